@@ -1,0 +1,60 @@
+"""Sharded PyTorch training. Names load on first use, so that the command line starts without importing torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardwise.errors import CheckpointError, ShardwiseError
+
+if TYPE_CHECKING:
+    from shardwise.checkpoint import export
+    from shardwise.comm import init
+    from shardwise.engine import (
+        Precision,
+        clip_grad_norm_,
+        full_state_dict,
+        full_tensors,
+        gathered,
+        join,
+        local,
+        no_sync,
+        normalize_grads_,
+        shard,
+        unshard,
+        unwrap,
+    )
+    from shardwise.optim import AdamW
+
+__version__ = "0.1.0"
+__all__ = [
+    "AdamW",
+    "CheckpointError",
+    "Precision",
+    "ShardwiseError",
+    "clip_grad_norm_",
+    "export",
+    "full_state_dict",
+    "full_tensors",
+    "gathered",
+    "init",
+    "join",
+    "local",
+    "no_sync",
+    "normalize_grads_",
+    "shard",
+    "unshard",
+    "unwrap",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for package in ("comm", "engine", "optim", "checkpoint"):
+            module = import_module(f"shardwise.{package}")
+            if name in module.__all__:
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,95 @@
+"""Real ranks for tests: long-lived worker processes that form a fresh gloo world for each job."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+
+def _serve(connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    while True:
+        try:
+            job = connection.recv_bytes()
+        except EOFError:
+            return
+        try:
+            rendezvous, backend, rank, size, function, args, kwargs = pickle.loads(job)
+            store = dist.FileStore(rendezvous, -1)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+            connection.send_bytes(pickle.dumps((True, function(*args, **kwargs))))
+        except BaseException:
+            connection.send_bytes(pickle.dumps((False, traceback.format_exc())))
+        # The world outlives the job until every rank has answered, so no rank sees another hang up early.
+        connection.recv_bytes()
+        dist.destroy_process_group()
+        gc.collect(1)
+
+
+class RankPool:
+    """`pool.run(3, function, *args)` calls a module-level function on 3 ranks and returns their results."""
+
+    def __init__(self):
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["tests.support.preload"])
+        self._workers = []
+
+    def run(self, size, function, *args, deadline=120, backend="gloo", dying=(), **kwargs):
+        """`dying` lists the ranks that must be killed during the job; their result is None."""
+        while len(self._workers) < size:
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs,), daemon=True)
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        connections = [connection for _, connection in self._workers[:size]]
+        with tempfile.TemporaryDirectory() as folder:
+            for rank, connection in enumerate(connections):
+                connection.send_bytes(pickle.dumps((f"{folder}/store", backend, rank, size, function, args, kwargs)))
+            try:
+                results = self._collect(connections, time.monotonic() + deadline, dying)
+            except BaseException:
+                self.close()
+                raise
+            if dying:
+                self.close()
+            else:
+                for connection in connections:
+                    connection.send_bytes(b"")
+        return results
+
+    def _collect(self, connections, deadline, dying):
+        results = {}
+        while waiting := [connection for rank, connection in enumerate(connections) if rank not in results]:
+            ready = wait(waiting, timeout=max(0, deadline - time.monotonic()))
+            if not ready:
+                pytest.fail(f"ranks {[connections.index(c) for c in waiting]} missed the deadline", pytrace=False)
+            for connection in ready:
+                rank = connections.index(connection)
+                try:
+                    succeeded, results[rank] = pickle.loads(connection.recv_bytes())
+                except EOFError:
+                    assert rank in dying, f"rank {rank} died"
+                    results[rank] = None
+                    continue
+                if not succeeded:
+                    pytest.fail(f"rank {rank} failed:\n{results[rank]}", pytrace=False)
+                assert rank not in dying, f"rank {rank} should have died"
+        return [results[rank] for rank in range(len(connections))]
+
+    def close(self):
+        for process, connection in self._workers:
+            process.kill()
+            process.join()
+            connection.close()
+        self._workers = []

@@ -1,0 +1,4 @@
+"""Imported once by the fork server, so that a new rank starts in milliseconds."""
+
+import torch._dynamo  # noqa: F401
+import transformers.modeling_utils  # noqa: F401
