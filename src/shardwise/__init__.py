@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import CheckpointError, ShardwiseError
 
 if TYPE_CHECKING:
-    from shardwise.checkpoint import export
+    from shardwise.checkpoint import export, load, save
     from shardwise.comm import init
     from shardwise.engine import (
         Precision,
@@ -37,9 +37,11 @@ __all__ = [
     "gathered",
     "init",
     "join",
+    "load",
     "local",
     "no_sync",
     "normalize_grads_",
+    "save",
     "shard",
     "unshard",
     "unwrap",
