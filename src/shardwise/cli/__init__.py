@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""The `shardwise` command: arguments and output only."""
+
+from shardwise.cli.entry import main
+
+__all__ = ["main"]
