@@ -1,0 +1,277 @@
+"""Replace some files of a folder, from several ranks, so that a reader finds the old set or the new one, never a mix.
+
+New files are written to a hidden staging folder inside the folder, made durable, and moved up. The *marker*, the file
+that readers open first, moves last.
+
+- If no other new file has the name of an old one, replacing the marker is the commit, and it is atomic for any reader.
+- Otherwise the commit is a journal in the staging folder. The old marker goes first, so other programs find no
+  checkpoint while the files move; after a kill, `finish_interrupted` completes the move.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardwise.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from shardwise.comm import Team
+
+TOKEN = "[0-9a-f]{16}"
+"""Matches `Staging.token`, for building the pattern `owns`."""
+
+_STAGING_PREFIX = ".shardwise-staging-"
+_LOCK = ".shardwise-lock"
+_JOURNAL = ".shardwise-journal"
+
+
+@dataclass
+class Staging:
+    folder: Path
+    token: str
+    """Unique to this save and the same on every rank. Put it in the names of data files where the format allows."""
+    marker: str
+    """Rank 0 may change it until the end of the block."""
+    names: set[str] = field(default_factory=set)
+
+    def file(self, name: str) -> Path:
+        """Where this rank is to write the file `name`. Rank 0 commits only once it sees the whole of that file."""
+        self.names.add(name)
+        return self.folder / name
+
+
+@contextmanager
+def replacing(folder: Path, team: "Team", *, marker: str, owns: str) -> Iterator[Staging]:
+    """Collective. What the block writes to the staging folder (files only) replaces the old files when it ends.
+
+    `owns` is a regular expression for the whole names of files that an earlier save of this kind would have left. Those
+    are deleted after the commit; nothing else is. The block need not fsync. If it fails on any rank, all raise
+    `CheckpointError` and the folder is as it was. Of several saves at once to one folder, the last to commit stays.
+    """
+    token = team.broadcast_bytes(secrets.token_hex(8).encode() if team.rank == 0 else None).decode()
+    staging = Staging(folder / f"{_STAGING_PREFIX}{token}", token, marker)
+    with ExitStack() as cleanup:
+        with failing_together(team, f"Could not save to {folder}"):
+            if team.rank == 0:
+                _begin(staging, cleanup)
+        with failing_together(team, f"Could not save to {folder}"):
+            # On a shared file system, rank 0's folder may not show here yet.
+            staging.folder.mkdir(parents=True, exist_ok=True)
+            yield staging
+            sizes = {name: _sync(staging.folder / name) for name in staging.names}
+        reports = team.gather_bytes(json.dumps(sizes).encode())
+        with failing_together(team, f"Could not save to {folder}"):
+            if reports is not None:
+                _commit(staging, {name: size for report in reports for name, size in json.loads(report).items()}, owns)
+
+
+@contextmanager
+def failing_together(team: "Team", doing: str) -> Iterator[None]:
+    """Collective at exit: any error in the block, on any rank, is a `CheckpointError` on all that starts `doing`."""
+    with team.together(CheckpointError):
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            cure = ". Make room: the old files are deleted only once the new ones are whole." if full else ""
+            raise CheckpointError(f"{doing}: {type(error).__name__}: {error}{cure}") from error
+
+
+def finish_interrupted(folder: Path) -> None:
+    """Complete a replacement that was killed after its commit. Call it before reading the folder."""
+    if any((staged / _JOURNAL).exists() for staged in _staging_folders(folder)):
+        with _locked(folder):
+            _clear_leftovers(folder)
+
+
+def patience() -> float:
+    """How many seconds a file that another rank can see may take to show up on this one."""
+    return float(os.environ.get("SHARDWISE_FILE_TIMEOUT", 60))
+
+
+def wait_until(condition: Callable[[], bool], deadline: float) -> bool:
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def size_seen(path: Path) -> int | None:
+    """The size of a file, or None if it is absent, asked in a way that gets past the caches of NFS clients."""
+    for _ in range(2):
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            with suppress(OSError):
+                os.scandir(path.parent).close()
+            continue
+        try:
+            return os.fstat(descriptor).st_size
+        finally:
+            os.close(descriptor)
+    return None
+
+
+def _begin(staging: Staging, cleanup: ExitStack) -> None:
+    folder = staging.folder.parent
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in created:
+        _sync(path.parent)
+    with _locked(folder):
+        _clear_leftovers(folder)
+        staging.folder.mkdir()
+        # Held until the save ends or its process dies: that is how other saves tell it from a leftover.
+        alive = os.open(staging.folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        cleanup.callback(_discard, staging.folder, alive)
+        _try_lock(alive)
+
+
+def _discard(staged: Path, alive: int) -> None:
+    os.close(alive)
+    if not (staged / _JOURNAL).exists():
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def _commit(staging: Staging, sizes: dict[str, int], owns: str) -> None:
+    folder, staged, deadline = staging.folder.parent, staging.folder, time.monotonic() + patience()
+    for name, size in sizes.items():
+        if not wait_until(lambda: size_seen(staged / name) == size, deadline):  # noqa: B023
+            raise CheckpointError(
+                f"Rank 0 does not see the whole of {staged / name} after {patience():g} s. Save to a file system that "
+                "all ranks share; if it is only slow, raise SHARDWISE_FILE_TIMEOUT."
+            )
+    names = (set(os.listdir(staged)) | set(sizes)) - {_LOCK}
+    if staging.marker not in names:
+        raise CheckpointError(f"The save to {folder} did not write {staging.marker}.")
+    for name in names - set(sizes):
+        _sync(staged / name)
+    with _locked(folder):
+        _clear_leftovers(folder, keep=staged)
+        present = set(os.listdir(folder))
+        obsolete = sorted(name for name in present - names if re.fullmatch(owns, name))
+        if present & names <= {staging.marker}:
+            _move_up(staged, staging.marker, obsolete)
+        else:
+            draft = staged / f"{_JOURNAL}.draft"
+            draft.write_text(json.dumps({"marker": staging.marker, "obsolete": obsolete}))
+            _sync(draft)
+            draft.replace(staged / _JOURNAL)
+            _sync(staged)
+            _sync(folder)
+            _replay(staged)
+
+
+def _move_up(staged: Path, marker: str, obsolete: list[str]) -> None:
+    folder = staged.parent
+    for name in sorted(set(os.listdir(staged)) - {marker, _LOCK, _JOURNAL}):
+        os.replace(staged / name, folder / name)
+    _sync(folder)
+    os.replace(staged / marker, folder / marker)
+    _sync(folder)
+    _delete(folder, obsolete)
+
+
+def _replay(staged: Path) -> None:
+    """Carry out a journal. Safe to repeat from any point: the marker leaves the staging folder last."""
+    try:
+        journal = json.loads((staged / _JOURNAL).read_bytes())
+        marker, obsolete = journal["marker"], journal["obsolete"]
+        if any(Path(name).name != name or name in ("", "..") for name in (marker, *obsolete)):
+            raise ValueError("it points outside the folder")
+    except (ValueError, TypeError, KeyError) as error:
+        raise CheckpointError(f"{staged / _JOURNAL} is damaged ({error}). Delete {staged}.") from error
+    if (staged / marker).exists():
+        _delete(staged.parent, [marker, *obsolete])
+        _sync(staged.parent)
+        _move_up(staged, marker, [])
+    (staged / _JOURNAL).unlink()
+
+
+def _delete(folder: Path, names: list[str]) -> None:
+    for name in names:
+        # A file that will not go is no reason to fail a save that is committed; the next one tries again.
+        with suppress(OSError):
+            (folder / name).unlink()
+
+
+def _clear_leftovers(folder: Path, keep: Path | None = None) -> None:
+    """With the folder locked: finish the dead saves that had committed, and delete those that had not."""
+    for staged in _staging_folders(folder):
+        if staged == keep:
+            continue
+        if (staged / _JOURNAL).exists():
+            _replay(staged)
+        if not _is_alive(staged):
+            shutil.rmtree(staged, ignore_errors=True)
+
+
+def _staging_folders(folder: Path) -> list[Path]:
+    found = folder.glob(f"{_STAGING_PREFIX}*") if folder.is_dir() else ()
+    pattern = re.escape(_STAGING_PREFIX) + TOKEN
+    return [path for path in found if re.fullmatch(pattern, path.name) and not path.is_symlink()]
+
+
+def _is_alive(staged: Path) -> bool:
+    try:
+        with open(staged / _LOCK, "r+b") as lock:
+            return not _try_lock(lock.fileno())
+    except OSError:
+        return False
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from committing to `folder`. The lock file exists only while it is held."""
+    path, deadline = folder / _LOCK, time.monotonic() + patience()
+    while True:
+        with open(path, "a+b") as lock:
+            if not wait_until(lambda: _try_lock(lock.fileno()), deadline):
+                raise CheckpointError(f"Another process has held {path} for {patience():g} s. End it, or let it end.")
+            # The last holder deleted the file that it had locked; a lock on that one keeps nobody out.
+            try:
+                if not os.path.samestat(os.fstat(lock.fileno()), path.stat()):
+                    continue
+            except FileNotFoundError:
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+            return
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # This file system has no locks. One save at a time needs none.
+    return True
+
+
+def _sync(path: Path) -> int:
+    """Make a file, or a folder's list of names, durable. Returns the size."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+            raise
+    finally:
+        os.close(descriptor)
+    return path.stat().st_size
