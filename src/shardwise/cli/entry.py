@@ -1,7 +1,6 @@
 """Find the command, run it, and turn whatever goes wrong into one short message."""
 
 import argparse
-import os
 import pkgutil
 import signal
 import traceback
@@ -12,9 +11,7 @@ from typing import NoReturn
 from shardwise import __version__
 from shardwise.cli import commands
 from shardwise.errors import ShardwiseError
-from shardwise.launch.console import describe, say
-
-TRACEBACK_VARIABLE = "SHARDWISE_TRACEBACK"
+from shardwise.launch.console import TRACEBACK_VARIABLE, describe, say, wants_tracebacks
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except Exception as error:
         hint = ""
-        if os.environ.get(TRACEBACK_VARIABLE, "0") not in ("", "0"):
+        if wants_tracebacks():
             say(traceback.format_exc())
         elif not isinstance(error, ShardwiseError | OSError):
             hint = f" (set {TRACEBACK_VARIABLE}=1 for the traceback)"

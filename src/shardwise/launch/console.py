@@ -1,9 +1,13 @@
 """Messages for the person at the terminal."""
 
+import os
 import re
 import sys
+from contextlib import suppress
 
 from shardwise.errors import ShardwiseError
+
+TRACEBACK_VARIABLE = "SHARDWISE_TRACEBACK"
 
 _LONGEST_MESSAGE = 1500
 # Control characters other than tab and newline, the marks that reorder text, and bytes that were not valid Unicode.
@@ -17,8 +21,10 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     """Write a line to standard error, in one piece so that the lines of several ranks do not mix."""
-    sys.stderr.write(printable(text) + "\n")
-    sys.stderr.flush()
+    # Ctrl-C also ends the `tee` that reads us, and that must not cost the checkpoint we are about to write.
+    with suppress(OSError):
+        sys.stderr.write(printable(text) + "\n")
+        sys.stderr.flush()
 
 
 def describe(error: BaseException) -> str:
@@ -27,3 +33,7 @@ def describe(error: BaseException) -> str:
     if not isinstance(error, ShardwiseError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return text if len(text) <= _LONGEST_MESSAGE else text[:_LONGEST_MESSAGE] + " [...]"
+
+
+def wants_tracebacks() -> bool:
+    return os.environ.get(TRACEBACK_VARIABLE, "0") not in ("", "0")

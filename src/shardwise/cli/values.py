@@ -1,0 +1,29 @@
+"""Types for numeric options, which refuse a wrong value while the arguments are parsed."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+Number = TypeVar("Number", int, float)
+
+
+def _checked(kind: type[Number], accepts: Callable[[Number], bool], expected: str) -> Callable[[str], Number]:
+    def parse(text: str) -> Number:
+        try:
+            value = kind(text)
+            if math.isfinite(value) and accepts(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return parse
+
+
+positive_int = _checked(int, lambda value: value > 0, "a whole number above 0")
+count = _checked(int, lambda value: value >= 0, "a whole number, 0 or more")
+seed = _checked(int, lambda value: 0 <= value < 2**32, f"a whole number from 0 to {2**32 - 1}")
+positive = _checked(float, lambda value: value > 0, "a number above 0")
+non_negative = _checked(float, lambda value: value >= 0, "a number, 0 or more")
+fraction = _checked(float, lambda value: 0 <= value < 1, "a number from 0 up to, but not including, 1")

@@ -1,0 +1,42 @@
+"""The first code a rank runs: start the program as Python would, and leave a report if it fails.
+
+Arguments: REPORT_PATH (script | module | function) TARGET [ARGUMENT ...]
+"""
+
+import os
+import pkgutil
+import runpy
+import sys
+from pathlib import Path
+
+from shardwise.launch.failure import Failure
+from shardwise.launch.signals import STOP_SIGNALS
+
+
+def _run(kind: str, target: str, arguments: list[str]) -> None:
+    sys.argv = [target, *arguments]
+    if kind == "script":
+        sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
+        runpy.run_path(os.path.abspath(target), run_name="__main__")
+    elif kind == "module":
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        raise SystemExit(pkgutil.resolve_name(target)(*arguments))
+
+
+def main() -> None:
+    report, kind, target, *arguments = sys.argv[1:]
+    rank_pid = os.getpid()
+    try:
+        _run(kind, target, arguments)
+    except BaseException as error:
+        orderly = isinstance(error, SystemExit) and error.code in (None, 0, *(128 + stop for stop in STOP_SIGNALS))
+        if orderly or os.getpid() != rank_pid:  # A child that the program forked does not speak for the rank.
+            raise
+        Failure.of_exception(error).write(Path(report))
+        raise SystemExit(1) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""The rank processes of one host, and the promise that none outlives the launcher."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from shardwise.launch.failure import Failure
+from shardwise.launch.signals import STOP_SIGNALS
+
+
+@dataclass(frozen=True)
+class Program:
+    """What each rank runs: a script's path, a module's name, or `module:function`, which returns the exit code."""
+
+    kind: Literal["script", "module", "function"]
+    target: str
+    arguments: Sequence[str] = ()
+
+
+@dataclass
+class RankProcess:
+    rank: int
+    process: subprocess.Popen[bytes]
+    report: Path
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    @property
+    def stopped_by(self) -> int:
+        """The signal that the rank says it obeyed, by the shell's convention of exit code 128 + signal; else 0."""
+        number = (self.process.poll() or 0) - 128
+        return number if number in STOP_SIGNALS else 0
+
+    def failure(self) -> Failure | None:
+        # Poll first: a rank that has exited has also written all it ever will. A report counts without an exit,
+        # because a failed rank can hang on its way out.
+        code = self.process.poll()
+        if reported := Failure.read(self.report):
+            return reported
+        return Failure.of_silent_exit(code) if code and not self.stopped_by else None
+
+
+class RankProcesses:
+    """Each rank leads a session of its own. So Ctrl-C reaches only the launcher, and a rank's children die with it."""
+
+    def __init__(self) -> None:
+        self.ranks: list[RankProcess] = []
+        self._scratch = tempfile.mkdtemp(prefix="shardwise-")
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py"), self._scratch],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for rank in self.ranks:
+            with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
+                os.killpg(rank.process.pid, signal.SIGKILL)
+        for rank in self.ranks:
+            rank.process.wait()
+            self._tell_reaper(f"-{rank.process.pid}")
+        self._reaper.communicate()
+
+    def start(self, rank: int, program: Program, environment: Mapping[str, str]) -> None:
+        report = Path(self._scratch, f"{len(self.ranks)}.json")
+        # -P: files in the working directory must not shadow what the bootstrap imports. -u: as under torchrun.
+        python = [sys.executable, "-P", "-u", "-m", "shardwise.launch.bootstrap"]
+        command = [*python, str(report), program.kind, program.target, *program.arguments]
+        process = subprocess.Popen(command, env=environment, start_new_session=True)
+        self._tell_reaper(f"+{process.pid}")
+        self.ranks.append(RankProcess(rank, process, report))
+
+    def _tell_reaper(self, line: str) -> None:
+        assert self._reaper.stdin is not None
+        with suppress(BrokenPipeError):
+            self._reaper.stdin.write(f"{line}\n".encode())
