@@ -1,0 +1,23 @@
+"""Training data: from files or a hub data set to memory-mapped token sequences.
+
+`sources` finds the files, the readers turn them into `Row`s, `examples` gives a row its meaning, `tokenizing` makes
+samples of it and `store` caches those. A recipe that needs rows rather than samples stops at `open_source`.
+"""
+
+from shardwise.train.data.chat import PLAIN_CHAT_TEMPLATE
+from shardwise.train.data.corpus import Corpus, prepare
+from shardwise.train.data.rows import MAX_ROW_CHARS, Row, Tally
+from shardwise.train.data.sources import open_source
+from shardwise.train.data.store import Sample, Samples
+
+__all__ = [
+    "MAX_ROW_CHARS",
+    "PLAIN_CHAT_TEMPLATE",
+    "Corpus",
+    "Row",
+    "Sample",
+    "Samples",
+    "Tally",
+    "open_source",
+    "prepare",
+]

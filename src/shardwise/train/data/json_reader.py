@@ -1,0 +1,155 @@
+"""Rows of a JSON file: one per line, pretty-printed in sequence, or in an array, whatever the extension says."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from shardwise.train.data.decoding import BYTE_ORDER_MARK, TextFile
+from shardwise.train.data.rows import COLUMNS, MAX_ROW_CHARS, Place, Row, Tally, column_name, listed, quoted
+
+_BLOCK_CHARS = 1 << 16
+# A value that is cut off by the end of the buffer fails at most this far from the end (`-Infinity`, `\ud83d\ude00`).
+_LONGEST_LITERAL = 16
+_BETWEEN_ROWS = re.compile(rf"[\s,{BYTE_ORDER_MARK}]*")
+
+
+class _SpelledFloat(float):
+    """A number that prints as the file spelled it: the answer `1.10` must not be taught as `1.1`."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The `json` module would silently keep the last of two values."""
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if members.setdefault(key, value) != value and key in COLUMNS | {"role", "content"}:
+            raise ValueError(f"the key `{key}` appears twice in one object")
+    return members
+
+
+DECODER = json.JSONDecoder(parse_float=_SpelledFloat, object_pairs_hook=_without_repeats)
+
+
+def read_json(file: TextFile, tally: Tally) -> Iterator[Row]:
+    scanner = _Scanner(file)
+    while first := scanner.peek():
+        if first == "[":
+            yield from _array_rows(scanner)
+        else:
+            place = scanner.place
+            yield from _object_rows(place, scanner.value(place), tally)
+
+
+def _array_rows(scanner: "_Scanner") -> Iterator[Row]:
+    opening = scanner.place
+    scanner.advance(1)
+    number = 0
+    while (first := scanner.peek()) != "]":
+        if not first:
+            raise opening.error("the array that opens here has no closing `]`. The file may be cut short.")
+        number += 1
+        place = scanner.place._replace(row=number)
+        yield _row(place, scanner.value(place))
+    scanner.advance(1)
+
+
+def _object_rows(place: Place, value: Any, tally: Tally) -> Iterator[Row]:
+    """The row that `value` is, or the rows in it if it is a wrapper such as `{"data": [...]}`."""
+    if isinstance(value, str):
+        raise place.error(f'{quoted(value)} is a bare string. Write each row as an object: {{"text": "..."}}')
+    row = _row(place, value)
+    lists = [] if _has_columns(row.fields) else [key for key, member in row.fields.items() if _holds_rows(member)]
+    if not lists:
+        yield row
+    elif len(lists) > 1:
+        raise place.error(f"there are rows under each of {listed(lists)}. Put the ones to use in a file of their own.")
+    else:
+        tally.count(f"Took the rows under {quoted(lists[0])} in {{}}", place, noun="JSON object")
+        for number, member in enumerate(row.fields[lists[0]], 1):
+            yield _row(place._replace(row=number), member)
+
+
+def _has_columns(value: Any) -> bool:
+    return isinstance(value, dict) and any(column_name(key) in COLUMNS for key in value)
+
+
+def _holds_rows(value: Any) -> bool:
+    return isinstance(value, list) and any(map(_has_columns, value))
+
+
+def _row(place: Place, value: Any) -> Row:
+    if isinstance(value, dict):
+        return Row.of(place, value.items())
+    if value is None or isinstance(value, str):
+        return Row(place, {"text": value})
+    raise place.error(f'{quoted(value)} is not a row. Write each row as an object: {{"text": "..."}}')
+
+
+class _Scanner:
+    """Decodes one value at a time from a buffer that holds little more than that value."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        self._buffer = ""
+        self._position = 0
+        self._line = 1
+
+    @property
+    def place(self) -> Place:
+        return Place(self._file.name, self._line)
+
+    def advance(self, chars: int) -> None:
+        self._line += self._buffer.count("\n", self._position, self._position + chars)
+        self._position += chars
+
+    def peek(self) -> str:
+        """Skip to the next value or bracket, and return its first character; nothing at the end of the file."""
+        while True:
+            gap = _BETWEEN_ROWS.match(self._buffer, self._position)
+            assert gap is not None
+            self.advance(gap.end() - gap.start())
+            if self._position < len(self._buffer) or not self._refill():
+                return self._buffer[self._position : self._position + 1]
+
+    def value(self, place: Place) -> Any:
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._buffer, self._position)
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - _LONGEST_LITERAL
+                if cut_off and len(self._buffer) - self._position > MAX_ROW_CHARS:
+                    raise place.too_large() from None
+                if not (cut_off and self._refill()):
+                    raise place.error(self._describe(error)) from None
+            except RecursionError:
+                raise place.error("this row is nested too deeply. Flatten or remove it.") from None
+            except ValueError as error:
+                raise place.error(f"{error}. Mend or remove this row.") from None
+            else:
+                if end - self._position > MAX_ROW_CHARS:
+                    raise place.too_large()
+                self.advance(end - self._position)
+                return value
+
+    def _refill(self) -> bool:
+        # Doubling keeps the repeated attempts at a long value linear in its length.
+        more = self._file.read(max(_BLOCK_CHARS, len(self._buffer) - self._position))
+        if more:
+            self._buffer = self._buffer[self._position :] + more
+            self._position = 0
+        return bool(more)
+
+    def _describe(self, error: json.JSONDecodeError) -> str:
+        rest = self._buffer[error.pos : error.pos + 30]
+        if not rest or error.msg.startswith("Unterminated"):
+            return "the file ends in the middle of this row. Complete or remove it."
+        line = self._line + self._buffer.count("\n", self._position, error.pos)
+        elsewhere = f" on line {line}" if line != self._line else ""
+        reason = error.msg.removesuffix(" at")
+        return f"this is not valid JSON ({reason} at {quoted(rest)}{elsewhere}). Mend or remove this row."

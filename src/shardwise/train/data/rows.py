@@ -1,0 +1,107 @@
+"""What all readers share: the row, where it came from, and how to tell the user about it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shardwise.errors import ShardwiseError
+
+MAX_ROW_CHARS = 10_000_000
+
+# The sets of columns that make a row trainable, in order of precedence.
+SHAPES = (("messages",), ("conversations",), ("prompt", "completion"), ("text",))
+COLUMNS = frozenset(column for shape in SHAPES for column in shape)
+EXPECTED_COLUMNS = "`text`, or `prompt` and `completion`, or `messages`"
+
+
+def printable(text: object, limit: int = 300) -> str:
+    """`text`, shortened, with control characters spelled out so that a file cannot drive the user's terminal."""
+    whole = str(text)
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in whole[:limit])
+    return shown + ("..." if len(whole) > limit else "")
+
+
+def quoted(value: object) -> str:
+    return f"`{printable(value, 60)}`"
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    shown = [quoted(name) for name in names]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+
+
+class Place(NamedTuple):
+    """Where a row starts. Lines and rows count from 1; `row` is set where a line does not single one out."""
+
+    file: str
+    line: int | None = None
+    row: int | None = None
+
+    def __str__(self) -> str:
+        line = f", line {self.line}" if self.line else ""
+        row = f", row {self.row}" if self.row else ""
+        return f"{printable(self.file)}{line}{row}"
+
+    def error(self, problem: str) -> ShardwiseError:
+        return ShardwiseError(f"{self}: {problem}")
+
+    def too_large(self) -> ShardwiseError:
+        return self.error(
+            f"this row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it into shorter rows or lines, "
+            "or look for a missing line break or closing quote."
+        )
+
+
+@dataclass(frozen=True)
+class Document:
+    """The `text` of a plain text file, in parts, because the file may not fit in memory."""
+
+    parts: Iterator[str]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record, with its column names in lower case and trimmed."""
+
+    place: Place
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, place: Place, cells: Iterable[tuple[str, Any]]) -> "Row":
+        fields: dict[str, Any] = {}
+        for spelling, value in cells:
+            name = column_name(spelling)
+            if fields.get(name) is None:
+                fields[name] = value
+            elif name in COLUMNS and value is not None:
+                raise place.error(f"there are two columns named `{name}`. Remove or rename one.")
+        return cls(place, fields)
+
+
+def column_name(spelling: str) -> str:
+    return spelling.strip().lower()
+
+
+class Tally:
+    """Counts what was skipped, cut or assumed, and where it first happened."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._first: dict[tuple[str, str], Place] = {}
+
+    def count(self, sentence: str, place: Place, *, noun: str = "row", times: int = 1) -> None:
+        """The first `{}` in `sentence` stands for the number and the noun."""
+        self._counts[sentence, noun] += times
+        self._first.setdefault((sentence, noun), place)
+
+    def notes(self) -> list[str]:
+        return [
+            f"{sentence.replace('{}', counted(number, noun), 1)} "
+            f"({'first: ' if number > 1 else ''}{self._first[sentence, noun]})."
+            for (sentence, noun), number in self._counts.items()
+        ]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,131 @@
+"""Rows of a CSV or TSV file. Cells stay text: `NA` and `007` are what they say."""
+
+import csv
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from shardwise.train.data.decoding import TextFile
+from shardwise.train.data.rows import (
+    COLUMNS,
+    EXPECTED_COLUMNS,
+    MAX_ROW_CHARS,
+    SHAPES,
+    Place,
+    Row,
+    Tally,
+    column_name,
+    quoted,
+)
+
+_DELIMITERS = ",;\t|"
+# In a table of one column a comma is part of the text. `TextFile` lets no NUL through, so this splits nothing.
+_NO_DELIMITER = "\0"
+_HEADER_SEARCH_LINES = 50
+_LONGEST_HEADER = 100_000
+
+
+class Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    padded: bool  # typed as `a, b`: the space after a delimiter is not part of a cell
+
+    @property
+    def is_complete(self) -> bool:
+        return any(set(shape) <= set(self.names) for shape in SHAPES)
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
+
+
+def parse_header(line: str) -> Header | None:
+    """`line` as a header, if it names a column that we know. That also settles the delimiter, with no guessing."""
+    if len(line) > _LONGEST_HEADER:
+        return None
+    readings = []
+    for delimiter in _DELIMITERS:
+        names = [column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+        if COLUMNS.intersection(names):
+            readings.append(Header(names, delimiter if len(names) > 1 else _NO_DELIMITER, f"{delimiter} " in line))
+    return max(readings, key=lambda header: len(header.names), default=None)
+
+
+def read_table(file: TextFile, tally: Tally) -> Iterator[Row]:
+    # The limit is the process's. It is only ever raised here, and `_records` enforces ours.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
+    lines = file.lines()
+    top = list(islice(lines, _HEADER_SEARCH_LINES))
+    filled = [(place, line) for place, line in top if line.strip(_DELIMITERS + ' "\n')]
+    if not filled and len(top) < _HEADER_SEARCH_LINES:
+        return
+    titles, header = _find_header(file.name, filled)
+    if titles:
+        tally.count("Skipped {} above the header", filled[0][0], noun="line", times=titles)
+    header_line = filled[titles][0].line
+    for place, cells in _records(chain(top[header_line:], lines), header):
+        if not any(cell.strip() for cell in cells):
+            continue
+        if header.width > 1 and [column_name(cell) for cell in cells] == header.names:
+            tally.count("Skipped {}", place, noun="repeated header")
+            continue
+        _check_width(place, cells, header)
+        yield Row.of(place, ((name, cell) for name, cell in zip(header.names, cells, strict=False) if name))
+
+
+def _find_header(name: str, filled: list[tuple[Place, str]]) -> tuple[int, Header]:
+    """The header, and its index in `filled`."""
+    headers = {index: header for index, (_, line) in enumerate(filled) if (header := parse_header(line))}
+    if not headers:
+        place, line = filled[0] if filled else (Place(name, 1), "")
+        raise place.error(
+            f"found {quoted(line.strip())}, and no header in the first {_HEADER_SEARCH_LINES} lines. "
+            f"Add a line that names the columns: {EXPECTED_COLUMNS}."
+        )
+    index = min(headers)
+    below = headers.get(index + 1)
+    # A title may itself be the one word "Messages" or "Text".
+    if below and below.is_complete and (headers[index].width == 1 or not headers[index].is_complete):
+        index += 1
+    header = headers[index]
+    Row.of(filled[index][0], ((name, "") for name in header.names))  # refuses a repeated column, at the header's line
+    return index, header
+
+
+def _check_width(place: Place, cells: list[str], header: Header) -> None:
+    """Too many or too few cells mean that a delimiter or line break inside a cell has shifted the rest."""
+    named = max(index for index, name in enumerate(header.names) if name) + 1
+    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+        raise place.error(
+            f"the header has {named} columns but this row has {len(cells)}. Put double quotes around any cell that "
+            f"holds {quoted(header.delimiter)} or a line break, or remove the line if it is not data."
+        )
+
+
+def _records(lines: Iterator[tuple[Place, str]], header: Header) -> Iterator[tuple[Place, list[str]]]:
+    """The cells of each record, with the line on which it starts: a quoted cell may span lines."""
+    start: Place | None = None
+    chars = 0
+
+    def bounded_lines() -> Iterator[str]:
+        nonlocal start, chars
+        for place, line in lines:
+            start = start or place
+            chars += len(line)
+            if chars > MAX_ROW_CHARS + 1:
+                raise start.too_large()
+            yield line
+
+    try:
+        for cells in csv.reader(
+            bounded_lines(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True
+        ):
+            assert start is not None
+            yield start, cells
+            start, chars = None, 0
+    except csv.Error:
+        assert start is not None
+        raise start.error(
+            'a cell that opens with " does not close with one. Put the whole cell in double quotes, and write each '
+            'quote inside it twice ("").'
+        ) from None

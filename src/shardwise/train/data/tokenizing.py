@@ -1,0 +1,184 @@
+"""Examples to token sequences, each token with whether it is learned."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shardwise.train.data.chat import ChatFormat
+from shardwise.train.data.examples import Completion, Conversation, Example, Text
+from shardwise.train.data.rows import Place, Tally
+
+# A tokenizer needs about a hundred bytes per character, so it is given long text in pieces and batches.
+_PIECE_CHARS = 1 << 15
+_BATCH_CHARS = 1 << 18
+_CONTEXT_CHARS = 64
+# The last place in a piece where tokenizers split anyway: before a space or, in scripts without them, after a line.
+_CUTS = (re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
+
+
+class Sequence(NamedTuple):
+    ids: list[int]
+    learned: list[bool]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    text: str
+    learned: bool
+    context: str  # the text just before this piece, in the same example
+
+
+@dataclass(frozen=True)
+class _End:
+    """Follows an example's pieces."""
+
+    place: Place
+
+
+@dataclass(frozen=True)
+class _Start:
+    """Precedes an example's pieces."""
+
+    windowed: bool  # plain text goes on in another sequence; anything else is truncated
+    add_bos: bool
+    add_eos: bool
+
+
+_Event = _Start | _Piece | _End
+
+
+class Encoder:
+    """Pieces end where learning starts or stops, so no token is part prompt and part answer: a prompt gets the tokens
+    that it will have at generation time. Elsewhere the tokens are those of the text as a whole."""
+
+    def __init__(self, tokenizer: Any, seq_len: int, tally: Tally) -> None:
+        self._tokenizer = tokenizer
+        self._seq_len = seq_len
+        self._tally = tally
+        self._chat: ChatFormat | None = None
+        bare, framed = self._encode(["a"])[0], tokenizer("a")["input_ids"]
+        self._bos: list[int] = framed[: framed.index(bare[0])] if bare else []
+        self._eos: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+    def sequences(self, examples: Iterable[Example]) -> Iterator[Sequence]:
+        """Each has at most `seq_len` tokens, of which the first is not learned and another is."""
+        ids: list[int] = []
+        learned: list[bool] = []
+        for event, new_ids in self._encoded(event for example in examples for event in self._events(example)):
+            if isinstance(event, _Start):
+                start, ids, learned, windows = event, [], [], 0
+                continue
+            if isinstance(event, _End):
+                new_ids = self._eos if start.add_eos and ids[-1:] != self._eos else []
+            elif start.add_bos and not ids and new_ids[: len(self._bos)] != self._bos:
+                ids, learned = list(self._bos), [False] * len(self._bos)
+            if start.windowed or len(ids) <= self._seq_len:
+                ids += new_ids
+                learned += [isinstance(event, _End) or event.learned] * len(new_ids)
+            if start.windowed:
+                # A window starts on the last token of the one before, so that every token is predicted once.
+                starts = range(0, len(ids) - self._seq_len, self._seq_len - 1)
+                yield from (self._sequence(ids, learned, first) for first in starts)
+                windows += len(starts)
+                ids, learned = ids[len(starts) * starts.step :], learned[len(starts) * starts.step :]
+            if isinstance(event, _End):
+                yield from self._last_sequence(event.place, ids, learned, windows)
+
+    def _last_sequence(self, place: Place, ids: list[int], learned: list[bool], windows: int) -> Iterator[Sequence]:
+        sequence = self._sequence(ids, learned, 0)
+        limit = f"--seq-len {self._seq_len}"
+        if windows:
+            self._tally.count(f"Cut {{}} into windows of {limit}, losing nothing", place, noun="long text")
+        if not any(sequence.learned):
+            reason = f"whose answer starts past {limit}" if any(learned[1:]) or ids[self._seq_len :] else "of one token"
+            self._tally.count(f"Dropped {{}} {reason}", place)
+            return
+        if len(ids) > self._seq_len:
+            self._tally.count(f"Truncated {{}} to {limit}", place)
+        yield sequence
+
+    def _sequence(self, ids: list[int], learned: list[bool], first: int) -> Sequence:
+        stop = first + self._seq_len
+        return Sequence(ids[first:stop], [False, *learned[first + 1 : stop]])
+
+    def _events(self, example: Example) -> Iterator[_Event]:
+        segments: list[tuple[Iterable[str], bool]]
+        if isinstance(example, Text):
+            yield _Start(windowed=True, add_bos=True, add_eos=True)
+            segments = [(example.parts, True)]
+        elif isinstance(example, Completion):
+            yield _Start(windowed=False, add_bos=True, add_eos=True)
+            segments = [([example.prompt], False), ([example.completion], True)]
+        else:
+            chat = self._chat_format(example)
+            # A model's own template writes the special tokens that it wants.
+            yield _Start(windowed=False, add_bos=chat.is_plain, add_eos=False)
+            segments = [([text], learned) for text, learned in chat.segments(example)]
+        context = ""
+        for parts, learned in segments:
+            for text in _pieces(parts):
+                yield _Piece(text, learned, context)
+                context = (context + text)[-_CONTEXT_CHARS:]
+        yield _End(example.place)
+
+    def _chat_format(self, conversation: Conversation) -> ChatFormat:
+        self._chat = self._chat or ChatFormat(self._tokenizer, conversation.place)
+        if self._chat.is_plain:
+            sentence = 'The tokenizer has no chat template: wrote {} as "User: ...\\nAssistant: ..."'
+            self._tally.count(sentence, conversation.place, noun="conversation")
+        return self._chat
+
+    def _encoded(self, events: Iterator[_Event]) -> Iterator[tuple[_Event, list[int]]]:
+        for batch in _batches(events):
+            pieces = [event for event in batch if isinstance(event, _Piece)]
+            contexts = self._encode([piece.context for piece in pieces])
+            wholes = self._encode([piece.context + piece.text for piece in pieces])
+            encoded = map(self._continuation, pieces, contexts, wholes)
+            for event in batch:
+                yield event, next(encoded) if isinstance(event, _Piece) else []
+
+    def _continuation(self, piece: _Piece, context: list[int], whole: list[int]) -> list[int]:
+        """A piece's tokens. Encoded alone it would count as a text's start, where SentencePiece adds a space."""
+        if whole[: len(context)] != context:
+            # A token straddles the boundary. Try a context that hardly ever merges with what follows.
+            context, whole, alone = self._encode(["\n", "\n" + piece.text, piece.text])
+            if whole[: len(context)] != context:
+                return alone
+        return whole[len(context) :]
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def _pieces(parts: Iterable[str]) -> Iterator[str]:
+    """The parts' text in pieces of bounded length. The cuts depend on the text alone, not on how it came in parts."""
+    held: list[str] = []
+    held_chars = 0
+    for part in parts:
+        held.append(part)
+        held_chars += len(part)
+        if held_chars > _PIECE_CHARS:
+            text, start = "".join(held), 0
+            while len(text) - start > _PIECE_CHARS:
+                cuts = (cut.match(text, start, start + _PIECE_CHARS) for cut in _CUTS)
+                stop = next((cut.end() for cut in cuts if cut), start + _PIECE_CHARS)
+                yield text[start:stop]
+                start = stop
+            held, held_chars = [text[start:]], len(text) - start
+    if held_chars:
+        yield "".join(held)
+
+
+def _batches(events: Iterator[_Event]) -> Iterator[list[_Event]]:
+    batch: list[_Event] = []
+    chars = 0
+    for event in events:
+        batch.append(event)
+        chars += len(event.text) + len(event.context) if isinstance(event, _Piece) else 1
+        if chars >= _BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    yield batch
