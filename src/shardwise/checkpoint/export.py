@@ -1,0 +1,147 @@
+"""Write a model, sharded or not, as a folder that the Hugging Face libraries open."""
+
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint import huggingface
+from shardwise.checkpoint.export_rules import Outline, Rule, Stream, follow, rename, stand_in
+from shardwise.checkpoint.folder import failing_together
+from shardwise.engine import Inventory, full_tensors, inventory, meet
+from shardwise.errors import CheckpointError
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def export(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    lora: Literal["merged", "adapter"] = "merged",
+    max_file_bytes: int = huggingface.MAX_FILE_BYTES,
+) -> None:
+    """Write `model` to the folder `path` as `save_pretrained` would. Collective; rank 0 writes, a unit at a time.
+
+    Args:
+        dtype: For all floating-point tensors. By default each has the dtype that it had before sharding.
+        lora: Fold LoRA into the weights, or write only the adapter, for `PeftModel.from_pretrained`.
+        max_file_bytes: A larger model is split into several files with an index. An adapter is always one file.
+
+    Raises:
+        CheckpointError: On every rank, if any fails. An earlier export in the folder is then untouched.
+    """
+    if not isinstance(model, nn.Module):
+        raise CheckpointError(f"export takes a path and one model, not {type(model).__name__}. Use a folder for each.")
+    meet(model, "export")
+    held = inventory(model)
+    team, doing = held.team, f"Could not export to {path}"
+    # Rank 0 commits when the stack closes, which is after all ranks have reported that they got through.
+    with failing_together(team, doing), ExitStack() as commit, torch.no_grad():
+        with failing_together(team, doing):
+            _check_options(dtype, lora)
+            if team.rank == 0:
+                plan = _plan(held, dtype, lora)
+                staging = commit.enter_context(huggingface.replacing_weights(Path(path), plan.stem))
+                plan.write_config(staging.folder)
+        with failing_together(team, doing):
+            tensors = full_tensors(model, reuse=True)
+            try:
+                if team.rank == 0:
+                    limit = sys.maxsize if plan.stem == huggingface.ADAPTER else max_file_bytes
+                    huggingface.write_weights(staging, plan.stem, plan.specs(dtype), plan.convert(tensors), limit)
+            finally:
+                deque(tensors, maxlen=0)  # Every rank takes part in every gather, even one that could not write.
+
+
+def _check_options(dtype: Any, lora: Any) -> None:
+    if dtype is not None and dtype not in _DTYPES:
+        raise CheckpointError(f"dtype must be None or one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
+    if lora not in ("merged", "adapter"):
+        raise CheckpointError(f"lora must be 'merged' or 'adapter', not {lora!r}.")
+
+
+@dataclass
+class _Plan:
+    outline: Outline
+    """What the files will hold."""
+    stages: list[list[Rule]] = field(default_factory=list)
+    stem: str = huggingface.MODEL
+    write_config: Callable[[Path], None] = lambda folder: None
+    keep_fp32: list[str] = field(default_factory=list)
+    """Patterns of the keys that the model's library would not load in 16 bits."""
+
+    def add(self, outline: Outline, rules: list[Rule]) -> None:
+        self.outline = outline
+        self.stages.append(rules)
+
+    def convert(self, tensors: Stream) -> Stream:
+        for rules in self.stages:
+            tensors = follow(rules, tensors)
+        return tensors
+
+    def specs(self, dtype: torch.dtype | None) -> huggingface.Specs:
+        def stored_as(name: str, tensor: torch.Tensor) -> torch.dtype:
+            if dtype is None or not tensor.is_floating_point():
+                return tensor.dtype
+            kept = dtype.itemsize < 4 and any(re.search(pattern, name) for pattern in self.keep_fp32)
+            return torch.float32 if kept else dtype
+
+        return {name: (tensor.shape, stored_as(name, tensor)) for name, tensor in self.outline.tensors.items()}
+
+
+def _plan(held: Inventory, dtype: torch.dtype | None, lora: str) -> _Plan:
+    """The modules for PEFT and transformers are imported only for a model that is built from those libraries."""
+    plan = _Plan(_outline(held))
+    plan.add(plan.outline, [rename(name, name) for name in plan.outline.tensors])
+
+    if any(_is_a(module, "peft", "BaseTunerLayer", "PeftModel") for module in held.module.modules()):
+        from shardwise.checkpoint import export_lora
+
+        if lora == "adapter":
+            plan.add(*export_lora.adapter(plan.outline))
+            plan.stem = huggingface.ADAPTER
+            plan.write_config = lambda folder: export_lora.write_adapter_config(folder, plan.outline.module)
+            return plan
+        plan.add(*export_lora.merged(plan.outline))
+    elif lora == "adapter":
+        raise CheckpointError("lora='adapter' needs a model with LoRA from PEFT, and this one has none. Leave it out.")
+
+    model: Any = plan.outline.module
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise CheckpointError("Quantized weights cannot be exported. Use lora='adapter', or its own save_pretrained.")
+    if _is_a(model, "transformers", "PreTrainedModel"):
+        from shardwise.checkpoint import export_transformers
+
+        outline = plan.outline
+        plan.add(*export_transformers.as_saved(outline))
+        plan.write_config = lambda folder: export_transformers.write_config(folder, outline, dtype)
+        plan.keep_fp32 = export_transformers.fp32_patterns(model, dtype)
+    elif _is_a(model, "diffusers", "ModelMixin"):
+        plan.stem, plan.write_config = huggingface.DIFFUSERS_MODEL, model.save_config
+        plan.keep_fp32 = [rf"(^|\.){re.escape(name)}(\.|$)" for name in model._keep_in_fp32_modules or ()]
+    return plan
+
+
+def _outline(held: Inventory) -> Outline:
+    tensors = {}
+    for piece in held.pieces:
+        tensors.update(dict.fromkeys(piece.names, torch.empty(piece.shape, dtype=piece.dtype, device="meta")))
+    buffers = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in held.buffers.values()}
+    tensors.update({name: buffers[id(buffer)] for name, buffer in held.buffers.items()})
+    return Outline(stand_in(held.module, tensors), tensors)
+
+
+def _is_a(module: nn.Module, library: str, *classes: str) -> bool:
+    """`isinstance`, without importing the library."""
+    bases = type(module).__mro__
+    return any(base.__module__.startswith(f"{library}.") and base.__name__ in classes for base in bases)

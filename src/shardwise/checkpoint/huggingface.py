@@ -1,0 +1,197 @@
+"""Safetensors files as the Hugging Face libraries lay them out, written one tensor at a time by one process.
+
+safetensors' own writer takes a whole file's tensors at once. Here all shapes are known beforehand, so the headers are
+written first, and each tensor goes to its place as it arrives.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint.folder import Staging, replacing
+from shardwise.comm import Team
+from shardwise.errors import CheckpointError
+
+Specs = Mapping[str, tuple[torch.Size, torch.dtype]]
+
+MAX_FILE_BYTES = 5 * 10**9
+
+# How the names of weight files begin.
+MODEL, DIFFUSERS_MODEL, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
+
+_METADATA = {"format": "pt", "writer": "shardwise"}
+_CHUNK_ELEMENTS = 2**21
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def write_folder(
+    path: str | os.PathLike[str],
+    specs: Specs,
+    tensors: Iterable[tuple[str, Tensor]],
+    *,
+    max_file_bytes: int = MAX_FILE_BYTES,
+    config: dict[str, Any] | None = None,
+) -> None:
+    """Write `model.safetensors`, or numbered files and their index, in place of those in the folder `path`.
+
+    `tensors` gives each tensor of `specs` once, in any order, on any device; it is cast to its spec's dtype and is not
+    used after the next is asked for. `config`, if given, becomes `config.json`. On an error the folder stays as it was.
+    """
+    with replacing_weights(Path(path), MODEL) as staging:
+        if config is not None:
+            staging.file("config.json").write_text(_json(config))
+        write_weights(staging, MODEL, specs, tensors, max_file_bytes)
+
+
+@contextmanager
+def replacing_weights(folder: Path, stem: str) -> Iterator[Staging]:
+    """`replacing`, in this process alone, for the weight files that begin with `stem`."""
+    stale = [_weight_files(stem), *_other_kinds(folder, stem)]
+    with replacing(folder, Team.alone(), marker=f"{stem}.safetensors", owns="|".join(stale)) as staging:
+        yield staging
+
+
+def _weight_files(stem: str) -> str:
+    return rf"{stem}(-\d{{5,}}-of-\d{{5,}})?\.safetensors|{stem}\.safetensors\.index\.json"
+
+
+def _other_kinds(folder: Path, stem: str) -> Iterator[str]:
+    """Patterns for an earlier export of another kind, which must go: transformers puts an adapter on top of the weights
+    beside it, so that LoRA would count twice. What another program wrote, such as the base model, stays."""
+    for other in {MODEL, DIFFUSERS_MODEL, ADAPTER} - {stem}:
+        files = [path for path in folder.glob(f"{other}*.safetensors") if re.fullmatch(_weight_files(other), path.name)]
+        if files and all(map(_is_ours, files)):
+            yield _weight_files(other)
+            yield r"adapter_config\.json" if other == ADAPTER else r"(generation_)?config\.json"
+    if stem == MODEL and (folder / "adapter_config.json").exists() and not _is_ours(folder / f"{ADAPTER}.safetensors"):
+        raise CheckpointError(
+            f"{folder} holds an adapter from another program, which from_pretrained would apply on top of this export. "
+            "Move the adapter away, or export to another folder."
+        )
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.metadata() == _METADATA
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def write_weights(
+    staging: Staging, stem: str, specs: Specs, tensors: Iterable[tuple[str, Tensor]], max_file_bytes: int
+) -> None:
+    """Write the weight files, and their index if there are several."""
+    groups = _split(specs, max_file_bytes)
+    places: dict[str, tuple[Path, int]] = {}
+    unwritten: dict[Path, int] = {}
+    for number, group in enumerate(groups, 1):
+        suffix = f"-{number:05d}-of-{len(groups):05d}" if len(groups) > 1 else ""
+        path = staging.file(f"{stem}{suffix}.safetensors")
+        places.update({name: (path, offset) for name, offset in _write_header(path, group).items()})
+        unwritten[path] = len(group)
+    if len(groups) > 1:
+        staging.marker = f"{stem}.safetensors.index.json"
+        totals = {
+            "total_parameters": sum(shape.numel() for shape, _ in specs.values()),
+            "total_size": sum(shape.numel() * dtype.itemsize for shape, dtype in specs.values()),
+        }
+        weight_map = {name: path.name for name, (path, _) in places.items()}
+        staging.file(staging.marker).write_text(_json({"metadata": totals, "weight_map": weight_map}))
+
+    for name, tensor in tensors:
+        if name not in places or tensor.shape != specs[name][0]:
+            raise CheckpointError(f"Tensor {name!r} of shape {tuple(tensor.shape)} came twice, or was not announced.")
+        path, offset = places.pop(name)
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.writelines(_chunks(name, tensor, specs[name][1]))
+            unwritten[path] -= 1
+            # File by file: the other ranks would time out waiting for a whole model to reach the disk.
+            if not unwritten[path]:
+                file.flush()
+                os.fsync(file.fileno())
+    if places:
+        raise CheckpointError(f"Tensor {next(iter(places))!r} was announced but never came, so nothing was written.")
+
+
+def _split(specs: Specs, max_file_bytes: int) -> list[Specs]:
+    """Fill files in order, headers counted. A tensor that is over the limit gets a file to itself."""
+    if max_file_bytes < 1:
+        raise CheckpointError(f"max_file_bytes must be a positive number of bytes, not {max_file_bytes!r}.")
+    groups: list[dict[str, tuple[torch.Size, torch.dtype]]] = [{}]
+    size = empty = len(_header({})) + 8
+    for name, (shape, dtype) in specs.items():
+        if dtype not in _DTYPE_NAMES:
+            raise CheckpointError(f"safetensors cannot hold {name!r}, which is {dtype}. Give it another dtype.")
+        widest_entry = json.dumps({name: _entry(shape, dtype, max_file_bytes)})
+        needed = shape.numel() * dtype.itemsize + len(widest_entry)
+        if groups[-1] and size + needed > max_file_bytes:
+            groups.append({})
+            size = empty
+        groups[-1][name] = shape, dtype
+        size += needed
+    return list(groups)
+
+
+def _entry(shape: torch.Size, dtype: torch.dtype, start: int) -> dict[str, Any]:
+    stop = start + shape.numel() * dtype.itemsize
+    return {"dtype": _DTYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [start, stop]}
+
+
+def _header(entries: dict[str, Any]) -> bytes:
+    text = json.dumps({"__metadata__": _METADATA, **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _write_header(path: Path, specs: Specs) -> dict[str, int]:
+    """Returns where in the file each tensor goes. The widest dtypes come first, which keeps every tensor aligned."""
+    entries, stop = {}, 0
+    for name in sorted(specs, key=lambda name: -specs[name][1].itemsize):
+        entries[name] = _entry(*specs[name], stop)
+        stop = entries[name]["data_offsets"][1]
+    start = path.write_bytes(_header(entries))
+    return {name: start + entry["data_offsets"][0] for name, entry in entries.items()}
+
+
+def _chunks(name: str, tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
+    """The tensor's bytes. Casts and downloads go in chunks, so they never double a large tensor."""
+    if not tensor.numel():
+        return
+    for chunk in tensor.detach().reshape(-1).split(_CHUNK_ELEMENTS):
+        cast = chunk.to(dtype)
+        if dtype == torch.float16 != chunk.dtype and (cast.isinf() & chunk.isfinite()).any():
+            raise CheckpointError(f"{name!r} has values too large for float16. Export it as bfloat16 or float32.")
+        # A copy with a fresh stride: `contiguous` keeps any stride on one element, which a view as bytes refuses.
+        packed = cast if cast.stride() == (1,) else cast.clone(memory_format=torch.contiguous_format)
+        yield packed.cpu().view(torch.uint8).numpy().data
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, indent=2, sort_keys=True) + "\n"
