@@ -1,1 +1,29 @@
-__all__: list[str] = []
+"""Groups, collectives, agreement between ranks, streams and buffer reuse. No other package does any of these."""
+
+from shardwise.comm.agreement import Channel, Phase
+from shardwise.comm.buffers import BufferPool, holders
+from shardwise.comm.mesh import Grid, Mesh, grid_of
+from shardwise.comm.startup import as_seconds, init
+from shardwise.comm.streams import Job, Lane, Pending, download, finish, host_empty
+from shardwise.comm.team import Team, team_of, world
+
+__all__ = [
+    "BufferPool",
+    "Channel",
+    "Grid",
+    "Job",
+    "Lane",
+    "Mesh",
+    "Pending",
+    "Phase",
+    "Team",
+    "as_seconds",
+    "download",
+    "finish",
+    "grid_of",
+    "holders",
+    "host_empty",
+    "init",
+    "team_of",
+    "world",
+]

@@ -1,0 +1,88 @@
+"""Finding out, through the job's store, which rank the others are waiting for."""
+
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from types import TracebackType
+
+import torch.distributed as dist
+
+from shardwise.errors import ShardwiseError
+
+# How long ranks that gave up get to say so. One rank's timeout closes its sockets, so the others follow at once.
+_GRACE_SECONDS = 2.0
+_ADVICE = (
+    "It may have crashed, left early, or be waiting in a collective of your own. Those are safe only after a forward, "
+    "backward or step that every rank ran, or inside a forward where all ranks take one path: elsewhere, call "
+    "shardwise.join(model) first. If the rank is only slow, raise shard(timeout=...) or SHARDWISE_TIMEOUT."
+)
+
+
+def job_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+
+
+class Register:
+    """Notes that the ranks of one team leave for each other. Ranks are named as in the whole job."""
+
+    def __init__(self, job: dist.Store, name: str, ranks: Sequence[int]) -> None:
+        self._job, self._own = job, dist.PrefixStore(name, job)
+        self._ranks, self._rank = ranks, dist.get_rank()
+
+    def roll_call(self, what: str, seconds: float) -> None:
+        """Wait for every rank. A communicator that lacks one would time out without saying which."""
+        self._own.set(f"here/{self._rank}", "")
+        if self._own.add("count", 1) == len(self._ranks):
+            self._own.set("complete", "")
+        deadline = time.monotonic() + seconds
+        pause = 0.001
+        while not self._own.check(["complete"]):
+            if time.monotonic() > deadline or (pause > 0.1 and self._job.check(["failed"])):
+                absent = [rank for rank in self._ranks if not self._own.check([f"here/{rank}"])]
+                if absent:
+                    raise ShardwiseError(self._describe(absent, what, seconds))
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.2)
+
+    def explain(self, what: str, waited: float, cause: Exception) -> ShardwiseError:
+        """The error for a wait that failed."""
+        with suppress(RuntimeError):  # The store may have gone with the rank that held it.
+            self._own.set(f"gave up/{self._rank}", "")
+            deadline = time.monotonic() + _GRACE_SECONDS
+            absent = list(self._ranks)
+            while absent and time.monotonic() < deadline and not self._job.check(["failed"]):
+                time.sleep(0.05)
+                absent = [rank for rank in absent if not self._own.check([f"gave up/{rank}"])]
+            if absent:
+                return ShardwiseError(self._describe(absent, what, waited))
+        others = [rank for rank in self._ranks if rank != self._rank]
+        return ShardwiseError(
+            f"Rank {self._rank} lost {'one of ' * (len(others) > 1)}{name_ranks(others)} after waiting "
+            f"{waited:.0f} s {what}. {_ADVICE} ({cause})"
+        )
+
+    def _describe(self, absent: Sequence[int], what: str, waited: float) -> str:
+        if self._job.check(["failed"]):
+            return f"{self._job.get('failed').decode(errors='replace')}\n(Rank {self._rank} was waiting {what}.)"
+        who = name_ranks(absent).capitalize()
+        return f"{who} never arrived: rank {self._rank} waited {waited:.0f} s {what}. {_ADVICE}"
+
+
+def publish_crashes(job: dist.Store) -> None:
+    """Leave the first uncaught exception in the store, so that the ranks it strands can quote it."""
+    previous = getattr(sys.excepthook, "previous", sys.excepthook)
+    rank = dist.get_rank()
+
+    def publish(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        with suppress(RuntimeError):
+            job.compare_set("failed", "", f"Rank {rank} failed: {kind.__name__}: {error}"[:4000])
+        previous(kind, error, traceback)
+
+    publish.previous = previous  # type: ignore[attr-defined]
+    sys.excepthook = publish

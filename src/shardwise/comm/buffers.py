@@ -1,0 +1,52 @@
+"""Reuse of gather and gradient buffers."""
+
+import torch
+
+
+def holders(storage: torch.UntypedStorage) -> int:
+    """How many tensors view `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+class BufferPool:
+    """Hands out memory that no tensor views any more.
+
+    Nothing is ever given back by hand, so a weight that the model or autograd still refers to is never overwritten.
+    A GPU's caching allocator already works this way, and also lends idle buffers to activations, so the pool keeps
+    only host memory, where a fresh allocation costs a page fault for every 4 KiB.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._storages: list[torch.UntypedStorage] = []  # Least recently used first.
+        self._peak = 0
+
+    def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        if self._device.type != "cpu":
+            return torch.empty(numel, dtype=dtype, device=self._device)
+        size = numel * dtype.itemsize
+        fitting = [s for s in self._storages if size <= s.nbytes() <= 2 * size and not holders(s)]
+        if fitting:
+            storage = min(reversed(fitting), key=lambda s: s.nbytes())
+            self._storages = [s for s in self._storages if s is not storage]
+            storage.__dict__.clear()  # Whatever its last user noted on it.
+        else:
+            self._make_room(size)
+            storage = torch.UntypedStorage(size, device="cpu")
+        self._storages.append(storage)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (numel,))
+
+    def _make_room(self, size: int) -> None:
+        """Drop idle buffers, so that the pool stays within 1.5 times the most that was in use at once."""
+        self._peak = max(self._peak, size + sum(s.nbytes() for s in self._storages if holders(s)))
+        excess = size + sum(s.nbytes() for s in self._storages) - 1.5 * self._peak
+        kept = []
+        for storage in self._storages:
+            if excess > 0 and not holders(storage):
+                excess -= storage.nbytes()
+            else:
+                kept.append(storage)
+        self._storages = kept
+
+    def clear(self) -> None:
+        self._storages, self._peak = [], 0

@@ -1,0 +1,99 @@
+"""The ranks of one model, as a grid of replicas by shards, with the links between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise.comm.links import Link, open_link
+from shardwise.comm.streams import Job, finish
+from shardwise.comm.team import Team
+from shardwise.errors import ShardwiseError
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Job ranks. Each row holds one whole copy of the model."""
+
+    rows: tuple[tuple[int, ...], ...]
+    nccl: bool
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(rank for row in self.rows for rank in row)
+
+    def unsharded(self) -> "Grid":
+        return Grid(tuple((rank,) for rank in self.ranks), self.nccl)
+
+
+def grid_of(mesh: Any) -> Grid:
+    """Read `shard`'s `mesh` option."""
+    rows: Sequence[Sequence[int]]
+    if isinstance(mesh, DeviceMesh):
+        names = mesh.mesh_dim_names or ()
+        if mesh.ndim == 1:
+            rows = [mesh.mesh.tolist()]
+        elif mesh.ndim == 2 and set(names) == {"replicate", "shard"}:
+            rows = (mesh.mesh if names[0] == "replicate" else mesh.mesh.T).tolist()
+        else:
+            raise ShardwiseError(
+                f"The mesh has {mesh.ndim} dimensions named {names}. Pass a 1-D mesh, or a 2-D one with "
+                'mesh_dim_names=("replicate", "shard").'
+            )
+    elif mesh is None or isinstance(mesh, dist.ProcessGroup):
+        rows = [dist.get_process_group_ranks(mesh or dist.group.WORLD)]
+    elif isinstance(mesh, int) and mesh == dist.GroupMember.NON_GROUP_MEMBER:
+        rows = []
+    else:
+        raise ShardwiseError(f"mesh must be a process group or a DeviceMesh, not {type(mesh).__name__}.")
+    if not any(dist.get_rank() in row for row in rows):
+        raise ShardwiseError(f"Rank {dist.get_rank()} is not in the mesh. Call shard only on the mesh's ranks.")
+    group = mesh.get_group(0) if isinstance(mesh, DeviceMesh) else mesh
+    backend = str(dist.get_backend(group))
+    return Grid(tuple(map(tuple, rows)), nccl=backend != "gloo" and dist.is_nccl_available())
+
+
+class Mesh:
+    """Gathers and reduces have a communicator each, so that they overlap."""
+
+    def __init__(self, grid: Grid, team: Team, device: torch.device) -> None:
+        self.grid, self.team, self.device = grid, team, device
+        self.replicas, self.shards = len(grid.rows), len(grid.rows[0])
+        self.replica, self.shard = divmod(team.rank, self.shards)
+
+        def link(ranks: Sequence[int], purpose: str) -> Link:
+            return open_link(team, ranks, purpose, device, nccl=grid.nccl and device.type == "cuda")
+
+        row = grid.rows[self.replica]
+        self._everyone = link(grid.ranks, "gather")
+        self._gather, self._reduce = link(row, "gather"), link(row, "reduce")
+        self._across = link([row[self.shard] for row in grid.rows], "reduce") if self.replicas > 1 else None
+
+    def gather(self, whole: torch.Tensor, what: str) -> Job:
+        """Fill `whole` from each shard's own piece of it."""
+        return self._gather.all_gather(whole, what)
+
+    def reduce(self, out: torch.Tensor, whole: torch.Tensor, what: str) -> Job:
+        """Write the sum over all ranks of this shard's piece of `whole` to `out`."""
+        if self._across and self.shards == 1:
+            out.copy_(whole)
+        else:
+            yield from self._reduce.reduce_scatter(out, whole, what)
+        if self._across:
+            yield from self._across.all_reduce(out, what)
+
+    def combine(self, tensor: torch.Tensor, what: str, *, maximum: bool = False) -> None:
+        """Add up `tensor` over the shards of one replica, or take its maximum, in place."""
+        finish(self._reduce.all_reduce(tensor, what, maximum=maximum))
+
+    def add_up(self, tensor: torch.Tensor, what: str) -> None:
+        """Add up `tensor` over all ranks, in place."""
+        finish(self._everyone.all_reduce(tensor, what))
+
+    def broadcast(self, tensor: torch.Tensor, what: str) -> None:
+        """Give every rank rank 0's values of a contiguous `tensor`."""
+        if tensor.numel():
+            finish(self._everyone.broadcast(tensor.view(-1), what))
