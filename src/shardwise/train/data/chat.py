@@ -42,8 +42,11 @@ class ChatFormat:
         opening, found, closing = self._render(place, [question, _PLACEHOLDER_MESSAGE]).partition(_PLACEHOLDER)
         if not found:
             raise self._answer_not_found(place)
-        # White space between the generation prompt and the answer ("Assistant:" + " Yes") is the model's to write.
-        self._gap = opening[len(prompt) :] if opening.rstrip() == prompt.rstrip() else ""
+        # What lies between the generation prompt and the answer is the model's to write: the space in "Assistant: Yes",
+        # or a `<think>` block. But if the template has no generation prompt, the role's header lies there.
+        gap = opening[len(prompt) :] if opening.startswith(prompt) else ""
+        self._gap = gap if gap.isspace() or prompt != self._render(place, [question]) else ""
+        self._prompt_end = prompt[-1:]
         marker = self._marker.search(closing)
         self._end_of_turn = closing[: marker.end()] if marker else closing.rstrip()
 
@@ -94,8 +97,8 @@ class ChatFormat:
         start, stop = span
         if (marker := self._marker_at(text, start)) and marker.start() < start:
             start = marker.start()
-        elif text.endswith(self._gap, 0, start):
-            start -= len(self._gap)
+        lengths = range(len(self._gap), 0, -1)
+        start -= next((n for n in lengths if text.endswith(self._prompt_end + self._gap[:n], 0, start)), 0)
         if text.startswith(self._end_of_turn, stop):
             stop += len(self._end_of_turn)
         elif marker := self._marker_at(text, stop):

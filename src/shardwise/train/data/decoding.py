@@ -33,7 +33,7 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # no valid input decodes to, and are reported when the reader gets there.
 _UNDECODABLE = "\udcff"
 _MARK_UNDECODABLE = "shardwise.mark"
-codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end))
 _NOT_TEXT = re.compile(f"[\0{_UNDECODABLE}]")
 
 

@@ -31,7 +31,6 @@ _ROLES = {
     **dict.fromkeys(("function", "ipython"), "tool"),
 }
 _SERIALIZED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _MESSAGE_FORM = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 Message = dict[str, Any]
@@ -84,6 +83,8 @@ def example_of(row: Row, tally: Tally) -> Example | None:
 def _completion(row: Row, tally: Tally) -> Example | None:
     place, prompt, completion = row.place, row.fields["prompt"], row.fields["completion"]
     if not (_is_chat(prompt) or _is_chat(completion)):
+        if _is_empty(prompt):
+            tally.count("Kept {} with an empty `prompt`", place)
         return Completion(place, _text(place, "prompt", prompt), _text(place, "completion", completion))
     context, reply = (
         messages_of(place, column, value if _is_chat(value) else [{"role": role, "content": value}])
@@ -165,12 +166,10 @@ def _text(place: Place, column: str, value: Any) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if not isinstance(value, str | int | float | Decimal):
-        raise place.error(f"`{column}` is {quoted(value)}, not text. Make it one string.")
+        raise place.error(f"`{column}` is {quoted(value)}, not text. Make it one string, in one object per row.")
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if len(text) > MAX_ROW_CHARS:
         raise place.too_large()
-    if broken := _LONE_SURROGATE.search(text):
-        raise place.error(f"`{column}` holds {quoted(broken.group())}, which is only part of a character. Remove it.")
     return text
 
 

@@ -6,10 +6,12 @@ import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardwise.errors import ShardwiseError
 from shardwise.train.data.decoding import BYTE_ORDER_MARK, DECOMPRESSORS, TextFile, open_text, refuse_lfs_pointer
 from shardwise.train.data.json_reader import read_json
 from shardwise.train.data.rows import COLUMNS, Document, Place, Row, Tally, printable
@@ -27,6 +29,8 @@ ARROW_BATCH_ROWS = 64
 _SNIFFED_CHARS = 4096
 _JSON_ROW = re.compile(rf'\s*\[?\s*\{{\s*(".*)?"({"|".join(COLUMNS)})"\s*:', re.IGNORECASE | re.DOTALL)
 
+T = TypeVar("T")
+
 
 def format_by_name(path: Path) -> str | None:
     if path.suffix.lower() in DECOMPRESSORS:
@@ -35,13 +39,17 @@ def format_by_name(path: Path) -> str | None:
 
 
 def read_file(path: Path, tally: Tally) -> Iterator[Row]:
+    return _guarded(path, _read_file(path, tally))
+
+
+def _guarded(path: Path | str, items: Iterator[T]) -> Iterator[T]:
     try:
-        yield from _read_file(path, tally)
+        yield from items
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         raise unreadable(path, error) from error
 
 
-def unreadable(path: Path | str, error: Exception) -> Exception:
+def unreadable(path: Path | str, error: Exception) -> ShardwiseError:
     reason = printable(getattr(error, "strerror", None) or error).rstrip(".")
     return Place(str(path)).error(f"cannot read this ({reason}). Check that it is complete and that you may read it.")
 
@@ -92,26 +100,19 @@ def _format_by_content(path: Path) -> str | None:
     if _JSON_ROW.match(head):
         return "JSON"
     header = parse_header(head.partition("\n")[0])
-    if header and header.is_complete and header.width > 1:
-        known = len(COLUMNS.intersection(header.names))
-        # A sentence such as "Text, like speech, ..." also begins with a column's name and a comma.
-        if header.delimiter == "\t" or known > 1:
-            return "table"
-    return None
+    if header is None or not header.is_complete or header.width == 1:
+        return None
+    # A sentence such as "Text, like speech, ..." also begins with a column's name and a comma.
+    is_prose = header.padded and not COLUMNS.issuperset(header.names)
+    return None if is_prose else "table"
 
 
 def _read_text(file: TextFile, tally: Tally) -> Iterator[Row]:
     parts = _trimmed(line for _, line in file.lines())
     first = next(parts, None)
-    yield Row(Place(file.name), {"text": "" if first is None else Document(_guarded(file, chain([first], parts)))})
-
-
-def _guarded(file: TextFile, parts: Iterator[str]) -> Iterator[str]:
-    """A document is read by whoever consumes it, outside `read_file` and its handler."""
-    try:
-        yield from parts
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise unreadable(file.name, error) from error
+    # The rest is read by whoever consumes the row, outside `read_file`'s guard.
+    text = "" if first is None else Document(_guarded(file.name, chain([first], parts)))
+    yield Row(Place(file.name), {"text": text})
 
 
 def _trimmed(lines: Iterator[str]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from shardwise.errors import ShardwiseError
 from shardwise.train.data.decoding import BYTE_ORDER_MARK, TextFile
 from shardwise.train.data.rows import COLUMNS, MAX_ROW_CHARS, Place, Row, Tally, column_name, listed, quoted
 
@@ -12,6 +13,8 @@ _BLOCK_CHARS = 1 << 16
 # A value that is cut off by the end of the buffer fails at most this far from the end (`-Infinity`, `\ud83d\ude00`).
 _LONGEST_LITERAL = 16
 _BETWEEN_ROWS = re.compile(rf"[\s,{BYTE_ORDER_MARK}]*")
+_REMARKS = ("//", "#", "```")  # comments, and the fence that comes along when rows are copied from a page
+_OPENS_A_LIST = re.compile(r'\{[^\[]{0,1000}"(?!messages|conversations)\w+"\s*:\s*\[\s*\{')
 
 
 class _SpelledFloat(float):
@@ -28,8 +31,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """The `json` module would silently keep the last of two values."""
     members: dict[str, Any] = {}
     for key, value in pairs:
-        if members.setdefault(key, value) != value and key in COLUMNS | {"role", "content"}:
+        if key in members and members[key] != value and key in COLUMNS | {"role", "content"}:
             raise ValueError(f"the key `{key}` appears twice in one object")
+        members[key] = value
     return members
 
 
@@ -37,7 +41,7 @@ DECODER = json.JSONDecoder(parse_float=_SpelledFloat, object_pairs_hook=_without
 
 
 def read_json(file: TextFile, tally: Tally) -> Iterator[Row]:
-    scanner = _Scanner(file)
+    scanner = _Scanner(file, tally)
     while first := scanner.peek():
         if first == "[":
             yield from _array_rows(scanner)
@@ -94,8 +98,9 @@ def _row(place: Place, value: Any) -> Row:
 class _Scanner:
     """Decodes one value at a time from a buffer that holds little more than that value."""
 
-    def __init__(self, file: TextFile) -> None:
+    def __init__(self, file: TextFile, tally: Tally) -> None:
         self._file = file
+        self._tally = tally
         self._buffer = ""
         self._position = 0
         self._line = 1
@@ -114,8 +119,12 @@ class _Scanner:
             gap = _BETWEEN_ROWS.match(self._buffer, self._position)
             assert gap is not None
             self.advance(gap.end() - gap.start())
-            if self._position < len(self._buffer) or not self._refill():
+            if len(self._buffer) - self._position < max(map(len, _REMARKS)) and self._refill():
+                continue
+            if not self._buffer.startswith(_REMARKS, self._position):
                 return self._buffer[self._position : self._position + 1]
+            self._tally.count("Skipped {}", self.place, noun="comment line")
+            self._skip_line()
 
     def value(self, place: Place) -> Any:
         while True:
@@ -124,7 +133,7 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - _LONGEST_LITERAL
                 if cut_off and len(self._buffer) - self._position > MAX_ROW_CHARS:
-                    raise place.too_large() from None
+                    raise self._too_large(place) from None
                 if not (cut_off and self._refill()):
                     raise place.error(self._describe(error)) from None
             except RecursionError:
@@ -133,9 +142,23 @@ class _Scanner:
                 raise place.error(f"{error}. Mend or remove this row.") from None
             else:
                 if end - self._position > MAX_ROW_CHARS:
-                    raise place.too_large()
+                    raise self._too_large(place)
                 self.advance(end - self._position)
                 return value
+
+    def _skip_line(self) -> None:
+        while (end := self._buffer.find("\n", self._position)) < 0:
+            if len(self._buffer) - self._position > MAX_ROW_CHARS:
+                raise self.place.too_large()
+            if not self._refill():
+                end = len(self._buffer)
+                break
+        self.advance(end - self._position)
+
+    def _too_large(self, place: Place) -> ShardwiseError:
+        if _OPENS_A_LIST.match(self._buffer, self._position):
+            return place.too_large("If it wraps a list of rows, save that list alone: an array may be of any size.")
+        return place.too_large()
 
     def _refill(self) -> bool:
         # Doubling keeps the repeated attempts at a long value linear in its length.

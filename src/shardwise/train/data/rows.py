@@ -46,11 +46,8 @@ class Place(NamedTuple):
     def error(self, problem: str) -> ShardwiseError:
         return ShardwiseError(f"{self}: {problem}")
 
-    def too_large(self) -> ShardwiseError:
-        return self.error(
-            f"this row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it into shorter rows or lines, "
-            "or look for a missing line break or closing quote."
-        )
+    def too_large(self, cure: str = "Split it, or look for a missing line break or closing quote.") -> ShardwiseError:
+        return self.error(f"this row is longer than the limit of {MAX_ROW_CHARS:,} characters. {cure}")
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ def _similar_path(path: Path) -> Path | None:
     if not path.parent.is_dir():
         return None
     siblings = {sibling.name.lower(): sibling for sibling in path.parent.iterdir()}
-    close = difflib.get_close_matches(path.name.lower(), siblings, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(path.name.lower(), siblings, n=1, cutoff=0.65)
     return siblings[close[0]] if close and siblings[close[0]] != path else None
 
 
@@ -130,7 +130,9 @@ def _open_folder(folder: Path, config: str | None, split: str | None) -> FileSou
         wanted = _SPLITS.get(split.lower(), split) if split else "train"
         if wanted not in named:
             raise Place(str(folder)).error(f"no file is named for {quoted(split)}. Splits: {listed(named) or 'none'}.")
-        skipped |= {path: f"outside the {quoted(wanted)} split" for path in files if splits[path] != wanted}
+        takes_unnamed = not split and not (folder / "dataset_dict.json").exists()
+        taken = {wanted, None} if takes_unnamed else {wanted}
+        skipped |= {path: f"outside the {quoted(wanted)} split" for path in files if splits[path] not in taken}
     return FileSource([path for path in files if path not in skipped], skipped)
 
 

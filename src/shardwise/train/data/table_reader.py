@@ -21,6 +21,7 @@ from shardwise.train.data.rows import (
 _DELIMITERS = ",;\t|"
 # In a table of one column a comma is part of the text. `TextFile` lets no NUL through, so this splits nothing.
 _NO_DELIMITER = "\0"
+_FENCE = "```"  # comes along when a table is copied from a page
 _HEADER_SEARCH_LINES = 50
 _LONGEST_HEADER = 100_000
 
@@ -63,8 +64,9 @@ def read_table(file: TextFile, tally: Tally) -> Iterator[Row]:
     if titles:
         tally.count("Skipped {} above the header", filled[0][0], noun="line", times=titles)
     header_line = filled[titles][0].line
+    fenced = filled[0][1].startswith(_FENCE)
     for place, cells in _records(chain(top[header_line:], lines), header):
-        if not any(cell.strip() for cell in cells):
+        if not any(cell.strip() for cell in cells) or (fenced and cells == [_FENCE]):
             continue
         if header.width > 1 and [column_name(cell) for cell in cells] == header.names:
             tally.count("Skipped {}", place, noun="repeated header")

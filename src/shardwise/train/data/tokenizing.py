@@ -1,13 +1,14 @@
 """Examples to token sequences, each token with whether it is learned."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardwise.train.data.chat import ChatFormat
 from shardwise.train.data.examples import Completion, Conversation, Example, Text
-from shardwise.train.data.rows import Place, Tally
+from shardwise.train.data.rows import Place, Tally, quoted
 
 # A tokenizer needs about a hundred bytes per character, so it is given long text in pieces and batches.
 _PIECE_CHARS = 1 << 15
@@ -15,6 +16,8 @@ _BATCH_CHARS = 1 << 18
 _CONTEXT_CHARS = 64
 # The last place in a piece where tokenizers split anyway: before a space or, in scripts without them, after a line.
 _CUTS = (re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_COMBINING_ACCENT = re.compile("[\u0300-\u036f\u3099\u309a]")
 
 
 class Sequence(NamedTuple):
@@ -91,7 +94,7 @@ class Encoder:
         if windows:
             self._tally.count(f"Cut {{}} into windows of {limit}, losing nothing", place, noun="long text")
         if not any(sequence.learned):
-            reason = f"whose answer starts past {limit}" if any(learned[1:]) or ids[self._seq_len :] else "of one token"
+            reason = f"whose answer starts past {limit}" if len(ids) > self._seq_len else "with no token to predict"
             self._tally.count(f"Dropped {{}} {reason}", place)
             return
         if len(ids) > self._seq_len:
@@ -115,11 +118,16 @@ class Encoder:
             # A model's own template writes the special tokens that it wants.
             yield _Start(windowed=False, add_bos=chat.is_plain, add_eos=False)
             segments = [([text], learned) for text, learned in chat.segments(example)]
-        context = ""
+        context, decomposed = "", False
         for parts, learned in segments:
             for text in _pieces(parts):
+                if broken := _LONE_SURROGATE.search(text):
+                    raise example.place.error(f"{quoted(broken.group())} is only part of a character. Remove it.")
+                decomposed = decomposed or _has_decomposed_accents(text)
                 yield _Piece(text, learned, context)
                 context = (context + text)[-_CONTEXT_CHARS:]
+        if decomposed:
+            self._tally.count("Kept {} with accents as separate characters (NFD), unlike typed text", example.place)
         yield _End(example.place)
 
     def _chat_format(self, conversation: Conversation) -> ChatFormat:
@@ -151,6 +159,10 @@ class Encoder:
         if not texts:
             return []
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def _has_decomposed_accents(text: str) -> bool:
+    return not unicodedata.is_normalized("NFC", text) and bool(_COMBINING_ACCENT.search(text))
 
 
 def _pieces(parts: Iterable[str]) -> Iterator[str]:
