@@ -133,3 +133,18 @@ def test_held_out_data_from_another_source(write, tokenizer):
 )
 def test_wrong_options(options, expected, write, tokenizer):
     assert expected in refusal(write("a.txt", "short"), tokenizer, **options)
+
+
+def test_held_out_files_inside_the_training_folder_are_not_trained_on(write, tokenizer, tmp_path):
+    write("data/a.txt", "seen")
+    corpus = prepare("data", tokenizer, seq_len=16, eval_source=str(tmp_path / write("data/b.txt", "unseen")))
+    assert marked(tokenizer, corpus.train) == ["s«een</s>»"]
+    assert marked(tokenizer, corpus.held_out) == ["u«nseen</s>»"]
+    assert "Skipped 1 file held out for evaluation (data/b.txt)." in corpus.notes
+    assert texts("data", tokenizer) == ["seen", "unseen"]
+
+
+def test_evaluating_on_the_training_data_is_said_aloud(write, tokenizer):
+    corpus = prepare(write("a.jsonl", ROWS), tokenizer, seq_len=16, eval_source="./a.jsonl")
+    assert len(corpus.train) == len(corpus.held_out) == 40
+    assert "includes the training data" in corpus.notes[-1]

@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -61,6 +62,9 @@ SPELLINGS = {
     .replace("Sodium, in short?", '"Sodium, in short?"'),
     "title.csv": 'My "best prompts, 2nd try\n,\n\n' + CSV,
     "title-like-a-column.csv": "Messages\n" + CSV,
+    "two-titles.csv": "Text\nExported on Monday\n" + CSV,
+    "title-with-a-comma.csv": "Text, cleaned\n" + table(PAIRS, delimiter=";"),
+    "excel-unicode-title.txt": f"My prompts\t\n\t\n{TSV}".encode("utf-16"),
     "blank.csv": CSV.replace("007\n", "007\n\n,\n  \n") + ",\n\n",
     "fenced.csv": f"```csv\n{CSV}```\n",
     "joined.csv": "".join("\ufeff" + table([row]) for row in PAIRS),
@@ -106,7 +110,7 @@ def test_every_spelling_of_a_conversation(name, write, tokenizer):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", *WIDE])
 @pytest.mark.parametrize(
-    "story", ["  Text, like speech, is fun.\n\n Café", "Один день\nЕщё один", "今日は一日\n晴れです"]
+    "story", ["  Text, like speech, is fun.\n\n Café", "Один день\n Ещё один", "今日は一日\n晴れです"]
 )
 def test_a_text_file_in_any_encoding(story, encoding, write, tokenizer):
     saved = f"\n{story} \n\n".replace("\n", "\r\n").encode(encoding)
@@ -139,3 +143,22 @@ def test_json_may_be_cut_anywhere_between_reads(block, write, monkeypatch):
 def test_rows_need_no_completion_to_be_read(write):
     rows = open_source(write("a.csv", "Sums\nPrompt;Answer\n3+4;07\n")).rows(Tally())
     assert [(str(row.place), row.fields) for row in rows] == [("a.csv, line 3", {"prompt": "3+4", "answer": "07"})]
+
+
+def test_a_sentence_under_the_header_is_not_another_header(write, tokenizer):
+    rows = ["Text, like speech", "Messages, alas", "Messages", "Fine, thanks"]
+    assert texts(write("a.csv", "\n".join(["text", *rows])), tokenizer) == rows
+
+
+def test_a_text_that_quotes_a_table_is_text(write, tokenizer):
+    story = f"Save your rows like this:\n\n{CSV}".strip()
+    assert texts(write("a.txt", story), tokenizer) == [story]
+
+
+def test_a_title_like_a_header_above_one_column(write, tokenizer):
+    assert texts(write("a.csv", "Text, cleaned\ntext\nOne, two\n"), tokenizer) == ["One, two"]
+
+
+def test_conversations_that_datasets_saved_as_csv(tmp_path, tokenizer):
+    datasets.Dataset.from_list([{"messages": chat("It's {a} {b}", "\\ '\"} {")}]).to_csv(tmp_path / "a.csv")
+    assert texts(str(tmp_path / "a.csv"), tokenizer) == ["User: It's {a} {b}\nAssistant: \\ '\"} {</s>\n"]

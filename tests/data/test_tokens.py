@@ -219,6 +219,22 @@ def test_notes_count_what_was_cut_dropped_or_assumed(write, tokenizer):
     }
 
 
+@pytest.mark.parametrize(
+    "row, note",
+    [
+        ({"text": "padded\0\0"}, "with control characters"),
+        ({"prompt": "\x1b[32mgreen", "completion": "a"}, "with control characters"),
+        ({"text": "copied\xa0from\xa0a\xa0page"}, "with no-break spaces"),
+        ({"messages": chat(None, "a")}, "with an empty message from the user"),
+    ],
+)
+def test_leftovers_of_an_export_are_kept_and_counted(row, note, write, tokenizer):
+    corpus = prepare(write("a.jsonl", json_lines([{"text": "a\ttab\r\n"}, row])), tokenizer, seq_len=64)
+    assert len(corpus.train) == 2
+    (kept,) = (each for each in corpus.notes if each.startswith("Kept"))
+    assert kept.startswith(f"Kept 1 row {note}") and kept.endswith("(a.jsonl, line 2).")
+
+
 def test_if_no_answer_fits_the_cure_is_a_longer_sequence(smollm):
     assert refusal(str(ROOT / "examples/sample-chat.jsonl"), smollm, seq_len=16).endswith("Raise --seq-len.")
 

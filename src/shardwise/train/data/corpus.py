@@ -14,7 +14,7 @@ from tqdm import tqdm
 from shardwise.errors import ShardwiseError
 from shardwise.train.data.examples import Example, example_of
 from shardwise.train.data.rows import Place, Tally, counted, printable
-from shardwise.train.data.sources import Source, open_source
+from shardwise.train.data.sources import Source, open_source, without_held_out
 from shardwise.train.data.store import Samples, Stored, load_or_build
 from shardwise.train.data.tokenizing import Encoder, Sequence
 
@@ -49,6 +49,8 @@ def prepare(
     # Both are found before either is read, so that a mistyped name does not wait for the other's tokenizing.
     names = [os.fspath(name) for name in (source, eval_source) if name is not None]
     sources = [open_source(name) for name in names]
+    unseen = sources[0] if eval_source is None else without_held_out(*sources)
+    sources[0] = unseen or sources[0]
     recipe = f"{seq_len} {_tokenizer_digest(tokenizer)} {_code_digest()}"
     stored = [_Job(name, opened, tokenizer, seq_len).run(recipe) for name, opened in zip(names, sources, strict=True)]
 
@@ -57,6 +59,8 @@ def prepare(
     train, held_out = samples.select(np.flatnonzero(~chosen)), samples.select(np.flatnonzero(chosen))
     if eval_source is not None:
         held_out = stored[1].samples
+        if unseen is None:
+            notes.append("The held-out data includes the training data, so its loss will not show overfitting.")
     elif eval_fraction:
         notes.append(f"Held out {len(held_out):,} of {counted(len(samples), 'sequence')} for evaluation.")
     content = " ".join(part.digest for part in stored).encode() + np.packbits(chosen).tobytes()

@@ -31,6 +31,8 @@ _ROLES = {
     **dict.fromkeys(("function", "ipython"), "tool"),
 }
 _SERIALIZED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+# NumPy prints an array with no commas between its items. Strings are matched so as to be passed over.
+_STRING_OR_MISSING_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}(?=\s+\{)""")
 _MESSAGE_FORM = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 Message = dict[str, Any]
@@ -110,6 +112,8 @@ def _conversation(row: Row, messages: list[Message], first_answer: int, tally: T
     if not answers:
         tally.count("Dropped {} with no answer from the assistant", row.place)
         return None
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+        tally.count("Kept {} with an empty message from the user", row.place)
     tools = row.fields.get("tools")
     tools = None if _is_empty(tools) else _deserialized(row.place, "tools", tools)
     return Conversation(row.place, messages, answers, tools)
@@ -142,7 +146,7 @@ def _message(place: Place, number: int, item: Any) -> Message:
 
 
 def _deserialized(place: Place, column: str, value: Any) -> Any:
-    """A table's cell holds a list as JSON or, if pandas wrote it, as a Python literal."""
+    """A table's cell holds a list as JSON or, if pandas or `datasets` wrote it, as a Python literal."""
     if not isinstance(value, str):
         return value
     if len(value) > MAX_ROW_CHARS:
@@ -153,7 +157,7 @@ def _deserialized(place: Place, column: str, value: Any) -> Any:
         reason = printable(getattr(error, "msg", error))
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(value.strip())
+            return ast.literal_eval(_STRING_OR_MISSING_COMMA.sub(lambda found: found[1] or "},", value.strip()))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise place.error(
             f"`{column}` is {quoted(value)}, which is not valid JSON ({reason}). Write it as a JSON list of objects."

@@ -99,12 +99,13 @@ def _format_by_content(path: Path) -> str | None:
         head = file.read(_SNIFFED_CHARS).lstrip(BYTE_ORDER_MARK + "\n")
     if _JSON_ROW.match(head):
         return "JSON"
-    header = parse_header(head.partition("\n")[0])
-    if header is None or not header.is_complete or header.width == 1:
-        return None
-    # A sentence such as "Text, like speech, ..." also begins with a column's name and a comma.
-    is_prose = header.padded and not COLUMNS.issuperset(header.names)
-    return None if is_prose else "table"
+    # A spreadsheet fills a title's line with tabs, which tells it from prose that goes on to quote a table.
+    for line in head.split("\n"):
+        if (header := parse_header(line)) and header.is_unmistakable:
+            return "table"
+        if line and not line.endswith("\t"):
+            break
+    return None
 
 
 def _read_text(file: TextFile, tally: Tally) -> Iterator[Row]:

@@ -71,6 +71,16 @@ class FileSource:
             yield from read_file(path, tally)
 
 
+def without_held_out(source: Source, held_out: Source) -> Source | None:
+    """`source` less the files that `held_out` reads too; None if that leaves nothing."""
+    if not (isinstance(source, FileSource) and isinstance(held_out, FileSource)):
+        return None if source.identity() == held_out.identity() else source
+    reserved = set(map(os.path.realpath, held_out.files))
+    shared = {path: "held out for evaluation" for path in source.files if os.path.realpath(path) in reserved}
+    files = [path for path in source.files if path not in shared]
+    return FileSource(files, source.skipped | shared) if files else None
+
+
 def _content_digest(path: Path) -> bytes:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:

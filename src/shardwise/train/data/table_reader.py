@@ -23,6 +23,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"
 _FENCE = "```"  # comes along when a table is copied from a page
 _HEADER_SEARCH_LINES = 50
+_MOST_TITLES = 5  # lines above a header, if one of them looks like a header itself
 _LONGEST_HEADER = 100_000
 
 
@@ -34,6 +35,16 @@ class Header(NamedTuple):
     @property
     def is_complete(self) -> bool:
         return any(set(shape) <= set(self.names) for shape in SHAPES)
+
+    @property
+    def may_be_prose(self) -> bool:
+        """A sentence such as "Text, like speech, ..." also begins with a column's name and a comma."""
+        return self.padded and not any(len(shape) > 1 and set(shape) <= set(self.names) for shape in SHAPES)
+
+    @property
+    def is_unmistakable(self) -> bool:
+        """Neither a title nor a line of text looks like this."""
+        return self.is_complete and self.width > 1 and not self.may_be_prose
 
     @property
     def width(self) -> int:
@@ -85,10 +96,12 @@ def _find_header(name: str, filled: list[tuple[Place, str]]) -> tuple[int, Heade
             f"Add a line that names the columns: {EXPECTED_COLUMNS}."
         )
     index = min(headers)
-    below = headers.get(index + 1)
-    # A title may itself be the one word "Messages" or "Text".
-    if below and below.is_complete and (headers[index].width == 1 or not headers[index].is_complete):
-        index += 1
+    first, below = headers[index], headers.get(index + 1)
+    if not first.is_unmistakable:
+        # A title may itself be "Messages" or "Text, cleaned".
+        if below and below.is_complete and (not first.is_complete or below.width == 1):
+            index += 1
+        index = next((at for at, header in headers.items() if header.is_unmistakable and at <= _MOST_TITLES), index)
     header = headers[index]
     Row.of(filled[index][0], ((name, "") for name in header.names))  # refuses a repeated column, at the header's line
     return index, header

@@ -17,6 +17,7 @@ _CONTEXT_CHARS = 64
 # The last place in a piece where tokenizers split anyway: before a space or, in scripts without them, after a line.
 _CUTS = (re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _COMBINING_ACCENT = re.compile("[\u0300-\u036f\u3099\u309a]")
 
 
@@ -118,16 +119,17 @@ class Encoder:
             # A model's own template writes the special tokens that it wants.
             yield _Start(windowed=False, add_bos=chat.is_plain, add_eos=False)
             segments = [([text], learned) for text, learned in chat.segments(example)]
-        context, decomposed = "", False
+        context = ""
+        oddities: set[str] = set()
         for parts, learned in segments:
             for text in _pieces(parts):
                 if broken := _LONE_SURROGATE.search(text):
                     raise example.place.error(f"{quoted(broken.group())} is only part of a character. Remove it.")
-                decomposed = decomposed or _has_decomposed_accents(text)
+                oddities.update(_oddities(text))
                 yield _Piece(text, learned, context)
                 context = (context + text)[-_CONTEXT_CHARS:]
-        if decomposed:
-            self._tally.count("Kept {} with accents as separate characters (NFD), unlike typed text", example.place)
+        for oddity in sorted(oddities):
+            self._tally.count(f"Kept {{}} with {oddity}", example.place)
         yield _End(example.place)
 
     def _chat_format(self, conversation: Conversation) -> ChatFormat:
@@ -161,8 +163,14 @@ class Encoder:
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
-def _has_decomposed_accents(text: str) -> bool:
-    return not unicodedata.is_normalized("NFC", text) and bool(_COMBINING_ACCENT.search(text))
+def _oddities(text: str) -> Iterator[str]:
+    """What an editor does not show and a tokenizer sees. It may be meant, so it is reported and not changed."""
+    if not unicodedata.is_normalized("NFC", text) and _COMBINING_ACCENT.search(text):
+        yield "accents as separate characters (NFD), unlike typed text"
+    if _CONTROL_CHARACTER.search(text):
+        yield "control characters, such as NUL or colour codes"
+    if "\xa0" in text:
+        yield "no-break spaces"
 
 
 def _pieces(parts: Iterable[str]) -> Iterator[str]:
