@@ -57,7 +57,7 @@ class Channel:
         self.agreed: deque[int] = deque()
         """Operations that every rank will run next, in this order."""
         self.lockstep = False
-        """All ranks promise to want the same, so nothing is exchanged."""
+        """All ranks promise to want the same, so they exchange only at calls, to check that they did."""
         self.exchanges = 0
 
     def propose(self, phase: Phase, schedule: Sequence[int]) -> None:
@@ -86,7 +86,7 @@ class Channel:
         """Serve the other ranks until each has come to this meeting point or a later kind."""
         while True:
             self._drain()
-            if self.lockstep:
+            if self.lockstep and phase != Phase.CALL:
                 marks = self._server.marks(phase)
                 return self._server.rest(phase, marks, marks)
             if self._exchange(phase, f"at {call}", call=call)[0] == phase:

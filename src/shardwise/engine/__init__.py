@@ -1,1 +1,32 @@
-__all__: list[str] = []
+"""Units, hooks, prefetch, precision and gradients. docs/architecture.md is the map."""
+
+from shardwise.engine.gathered import gathered
+from shardwise.engine.inventory import Inventory, Piece, as_slice, before_update, inventory, settle
+from shardwise.engine.lookup import meet, unwrap
+from shardwise.engine.precision import Precision
+from shardwise.engine.sharding import shard
+from shardwise.engine.slices import local
+from shardwise.engine.training import clip_grad_norm_, join, no_sync, normalize_grads_
+from shardwise.engine.whole import full_state_dict, full_tensors, unshard
+
+__all__ = [
+    "Inventory",
+    "Piece",
+    "Precision",
+    "as_slice",
+    "before_update",
+    "clip_grad_norm_",
+    "full_state_dict",
+    "full_tensors",
+    "gathered",
+    "inventory",
+    "join",
+    "local",
+    "meet",
+    "no_sync",
+    "normalize_grads_",
+    "settle",
+    "shard",
+    "unshard",
+    "unwrap",
+]

@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Optimizers."""
+
+from shardwise.optim.adamw import AdamW
+
+__all__ = ["AdamW"]

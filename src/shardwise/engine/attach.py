@@ -1,0 +1,106 @@
+"""Whole parameters: views of a gathered buffer that autograd follows back to one node per flat."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardwise.engine.flat import Flat, Slot
+from shardwise.errors import ShardwiseError
+
+OWN_ATTRIBUTES = ("_cut", "_role")
+"""What sharding adds to a parameter's attributes."""
+
+
+def refuse_edit(name: str) -> NoReturn:
+    raise ShardwiseError(
+        f"The model changed {name} in place during forward or backward, where each rank works on a copy of its own. "
+        "Make the change between steps, inside shardwise.gathered(model, writeback=True), or keep the tensor in a buffer."
+    )
+
+
+class Whole(Tensor):
+    """A plain tensor, except that a change through `.data` counts as a change, and so is not lost unnoticed."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        refuse_edit("a parameter")
+
+
+class Wholes:
+    """One unit's whole parameters. With `plain` they are of no subclass, as torch.compile wants."""
+
+    def __init__(self, buffers: dict[Flat, Tensor], *, plain: bool) -> None:
+        self._slots = [slot for flat in buffers for slot in flat.slots]
+        self._wanting = self._wanting_gradients()
+        self.tensors: dict[Slot, Tensor] = {}
+        self._bases = []
+        # Forward may turn gradients on further in, as reentrant checkpointing does, so no_grad is no reason to skip.
+        with torch.inference_mode(False), torch.enable_grad():
+            for flat, buffer in buffers.items():
+                base = buffer.data  # With a version counter of its own, which refilling the buffer leaves alone.
+                self._bases.append(base)
+                if trainable := [slot for slot in self._wanting if slot.flat is flat]:
+                    views = _Attach.apply_to_resting(trainable, [base], *(slot.param for slot in trainable))
+                    self.tensors.update(zip(trainable, views, strict=True))
+                self.tensors.update({slot: slot.view_in(base) for slot in flat.slots if slot not in self.tensors})
+        for slot, tensor in self.tensors.items():
+            if len(attributes := vars(slot.param)) > len(OWN_ATTRIBUTES):
+                vars(tensor).update({key: value for key, value in attributes.items() if key not in OWN_ATTRIBUTES})
+            if not plain:
+                tensor.__class__ = Whole
+                tensor._is_param = True  # type: ignore[attr-defined]
+
+    def _wanting_gradients(self) -> list[Slot]:
+        if torch.is_inference_mode_enabled():
+            return []
+        with torch._C.DisableTorchFunctionSubclass():
+            return [slot for slot in self._slots if slot.param.requires_grad]
+
+    def is_valid(self) -> bool:
+        return self._wanting == self._wanting_gradients()
+
+    def was_edited(self) -> bool:
+        return any(base._version for base in self._bases)
+
+
+class _Attach(torch.autograd.Function):
+    """Made as a unit's forward starts, so autograd runs it as soon as that unit's backward is over."""
+
+    @classmethod
+    def apply_to_resting(cls, *args: Any) -> tuple[Tensor, ...]:
+        """`apply`, past the guard that gives other functions whole parameters."""
+        return vars(torch._C._FunctionBase)["apply"].__get__(None, cls)(*args)
+
+    @staticmethod
+    def forward(ctx: Any, slots: list[Slot], base: list[Tensor], *params: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.slots = slots
+        return tuple([slot.view_in(base[0]) for slot in slots])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        with torch._C.DisableTorchFunctionSubclass():
+            wanted = {
+                slot: grad
+                for slot, grad, (leaf, _) in zip(ctx.slots, grads, ctx.next_functions, strict=True)
+                # The engine leaves out a leaf that is not among backward's `inputs`.
+                if grad is not None and slot.param.requires_grad and torch._C._will_engine_execute_node(leaf)
+            }
+        if wanted:
+            flat = ctx.slots[0].flat
+            flat.model.coordinator.receive(flat, {slot: _after_hooks(slot, grad) for slot, grad in wanted.items()})
+        return (None,) * (2 + len(grads))
+
+
+def _after_hooks(slot: Slot, grad: Tensor) -> Tensor:
+    for hook in list(slot.hooks.values()):
+        result = hook(grad)
+        grad = grad if result is None else result
+    return grad

@@ -1,0 +1,273 @@
+"""Passes and meetings: when this rank asks for collectives, and how it serves those of the others."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from shardwise.comm import Channel, Phase, Team
+from shardwise.engine.audit import Audit
+from shardwise.engine.flat import Flat, Slot
+from shardwise.engine.gradients import Ledger
+from shardwise.engine.holdings import MOST_ARRIVALS, Holdings
+from shardwise.engine.schedules import Pass, Schedules, Target
+from shardwise.engine.unit import Unit
+from shardwise.errors import ShardwiseError
+
+if TYPE_CHECKING:
+    from shardwise.engine.entry import Entry
+
+# These read every gradient on every rank, even on one that ran no backward.
+_GRADIENT_READERS = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
+
+
+class Coordinator:
+    """One per set of ranks, shared by all their models. It is the channel's server."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.channel = Channel(team, self)
+        self.audit = Audit()
+        self.ledger = Ledger(team)
+        self.after_forward = False
+        """A forward has ended, so a loss may be about to read weights."""
+        self.before_backward = False
+        """And that forward recorded a graph."""
+        self._holdings = Holdings()
+        self._targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
+        self._numbers = count()
+        self._schedules = Schedules(self._targets.get)
+        self._pass: Pass | None = None
+        self._ran_backward = False
+        self._may_owe_gradients = True
+        self._free_models = 0
+
+    @classmethod
+    def of(cls, team: Team) -> "Coordinator":
+        if cls not in team.shared:
+            team.shared[cls] = cls(team)
+        return team.shared[cls]
+
+    def enrol(self, target: Target) -> int:
+        """Number an operation. Ranks shard equal models in one order, so their numbers agree."""
+        operation = next(self._numbers)
+        self._targets[operation] = target
+        return operation
+
+    def count_model(self, *, lockstep: bool, change: int) -> None:
+        """Exchanges stop only if every model has promised lockstep."""
+        self._free_models += 0 if lockstep else change
+        self.channel.lockstep = not self._free_models
+
+    # What forward and backward ask for.
+
+    def is_running(self) -> bool:
+        """Whether the caller is within a forward or a backward."""
+        if torch._C._current_graph_task_id() != -1:
+            return True
+        self._abandon_failed_backward()
+        return self._pass is not None
+
+    @contextmanager
+    def forward(self, entry: "Entry") -> Iterator[None]:
+        """Around each module's forward. After an exception nothing is exchanged, so that it spreads at once."""
+        if self.is_running():
+            yield
+            return
+        started, schedule = self._schedules.forward(entry)
+        with self._running(started):
+            self._propose(Phase.FORWARD, schedule)
+            yield
+            if entry.model.gathers or schedule or started.trace:
+                self.channel.meet(Phase.FORWARD_END, "the end of a forward pass")
+        self._schedules.remember(started)
+        self.after_forward = True
+        self.before_backward |= torch.is_grad_enabled()
+        if not torch.is_grad_enabled():
+            for unit in entry.below:
+                self._holdings.release(unit)
+
+    def hold(self, unit: Unit) -> None:
+        """Make sure that `unit.held` has the current weights."""
+        unit.model.require_sharded()
+        running = self._contact(unit)
+        if unit not in self._holdings.held:
+            self._holdings.make_room_for(unit)
+            if running is not None:
+                running.used.append(unit.operation)
+        if unit.is_current():
+            pass
+        elif not unit.model.gathers:
+            self.run(unit.operation, agreed=False)
+        elif running is not None:
+            self._fetch(unit, running)
+        else:
+            with self._running(Pass(Phase.FORWARD, None)) as running:
+                self._fetch(unit, running)
+                self.channel.meet(Phase.FORWARD_END, f"a use of {unit.name} outside forward")
+        self._holdings.held[unit] = None
+
+    def whole_of(self, slot: Slot) -> Tensor:
+        self.hold(slot.flat.unit)
+        return slot.flat.unit.wholes().tensors[slot]
+
+    def buffer_of(self, flat: Flat) -> Tensor:
+        self.hold(flat.unit)
+        assert flat.unit.held is not None
+        return flat.unit.held.buffers[flat]
+
+    def receive(self, flat: Flat, grads: dict[Slot, Tensor]) -> None:
+        """Take whole gradients from autograd."""
+        flat.model.require_sharded()
+        running = self._contact(flat.unit)
+        assert running is not None
+        self._holdings.release(flat.unit)  # First, so that the inbox can have its memory.
+        self.ledger.deposit(flat, grads)
+        self._ran_backward = True
+        running.touched += grads
+        if not flat.model.defers:
+            running.trace.append(flat.operation)
+            self.channel.need(running.phase, flat.operation)
+            self._prefetch(MOST_ARRIVALS)
+
+    def keep(self, flat: Flat, grads: dict[Slot, Tensor]) -> None:
+        """Take whole gradients that were computed on an ordinary module. They are reduced when first needed."""
+        self.ledger.deposit(flat, grads)
+        self._ran_backward = True
+
+    def _fetch(self, unit: Unit, running: Pass) -> None:
+        running.trace.append(unit.operation)
+        if not self._holdings.is_coming(unit):
+            self.channel.need(running.phase, unit.operation)
+        self._holdings.claim(unit)
+        self._prefetch(1)
+
+    def _propose(self, phase: Phase, schedule: Sequence[int]) -> None:
+        if schedule:
+            self.channel.propose(phase, schedule)
+            self._prefetch(1)
+
+    def _prefetch(self, arrivals: int) -> None:
+        while self.channel.agreed and len(self._holdings.arrivals) < arrivals:
+            target = self._targets.get(self.channel.agreed[0])
+            if not isinstance(target, Unit) or not target.model.options.prefetch:
+                return
+            self.channel.run_next()
+
+    @contextmanager
+    def _running(self, started: Pass) -> Iterator[Pass]:
+        self._pass = started
+        try:
+            yield started
+        finally:
+            self._pass = None
+
+    # Backward has no entry point of ours. It starts when autograd first needs us, and ends in a callback.
+
+    def _contact(self, unit: Unit) -> Pass | None:
+        self._abandon_failed_backward()
+        if self._pass is None and torch._C._current_graph_task_id() != -1:
+            started, schedule = self._schedules.backward(unit, list(self._holdings.held))
+
+            def end() -> None:
+                self._end_backward(started)
+
+            # Reentrant checkpointing recomputes before it nests a backward, so this is the outermost one.
+            torch.autograd.Variable._execution_engine.queue_callback(end)
+            started.token = weakref.ref(end)
+            self._pass, self._ran_backward = started, True
+            self._propose(Phase.BACKWARD, schedule)
+        return self._pass
+
+    def _end_backward(self, ended: Pass) -> None:
+        models = {slot.model for slot in ended.touched}
+        self._flush([flat for flat in self.ledger.waiting if flat.model in models and not flat.model.defers])
+        self.channel.meet(Phase.BACKWARD_END, "the end of a backward pass")
+        self._schedules.remember(ended)
+        self._pass = None
+        self.after_forward = self.before_backward = False
+        for model in models:
+            model.backwards += 1
+
+    def _abandon_failed_backward(self) -> None:
+        failed = self._pass
+        if failed is None or failed.phase != Phase.BACKWARD:
+            return
+        if failed.token() is None or torch._C._current_graph_task_id() == -1:
+            self._pass = None
+            for slot in failed.touched:
+                slot.torn = True
+
+    def _flush(self, flats: list[Flat]) -> None:
+        """Reduce gradients that were put off."""
+        self._propose(Phase.BACKWARD, [flat.operation for flat in flats])
+        for flat in flats:
+            if flat.inbox is not None:
+                self.channel.need(Phase.BACKWARD, flat.operation)
+
+    # Meeting points outside a pass.
+
+    def meet(self, call: str, *, slots: Sequence[Slot] = ()) -> None:
+        """Serve the others until all make this same `call`. They must agree on what the gradients of `slots` hold."""
+        if self.is_running():
+            raise ShardwiseError(f"Shardwise cannot do {call} during a forward or backward pass. Do it between them.")
+        self.audit.slots = slots
+        try:
+            self._meet(Phase.CALL, call)
+        finally:
+            self.audit.slots = ()
+        self.after_forward = self.before_backward = False
+
+    def await_gradients(self, reader: str) -> None:
+        """Before the module named `reader` touches a `.grad`: other ranks may have more microbatches to add to it."""
+        wanted = self._ran_backward or (self._may_owe_gradients and reader in _GRADIENT_READERS)
+        if wanted and not self.is_running():
+            self._meet(Phase.GRADIENTS, "a use of .grad after backward")
+
+    def end_step(self) -> None:
+        self._may_owe_gradients, self.audit.edited = True, False
+        self._schedules.forget_forwards()
+
+    def _meet(self, phase: Phase, call: str) -> None:
+        self._flush(list(self.ledger.waiting))
+        self._ran_backward = self._may_owe_gradients = False
+        self.channel.meet(phase, call)
+
+    # The channel's server.
+
+    def run(self, operation: int, *, agreed: bool = True) -> None:
+        target = self._targets.get(operation)
+        if target is None:
+            raise ShardwiseError("Another rank uses a model that this rank has deleted. Delete it on all ranks at once.")
+        with torch.inference_mode(False), torch.no_grad():
+            if isinstance(target, Flat):
+                self.ledger.start_reduce(target)
+            elif agreed:
+                self._holdings.start_gather(target)
+            else:
+                target.accept(target.start_gather())
+        if agreed:
+            self.audit.record(operation)
+
+    def describe(self, operation: int) -> str:
+        target = self._targets[operation]
+        return f"the weights of {target.name}" if isinstance(target, Unit) else f"the gradients of {target.unit.name}"
+
+    def marks(self, phase: Phase) -> list[int]:
+        return [self.ledger.usage, *self.audit.marks()]
+
+    def rest(self, phase: Phase, lowest: Sequence[int], highest: Sequence[int]) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            # While a forward ends, another rank may be in the middle of a backward, and keeps what it has.
+            if phase > Phase.FORWARD_END or (self._pass is not None and self._pass.phase == Phase.FORWARD):
+                self._holdings.decline_all()
+            if phase > Phase.FORWARD_END:
+                self._holdings.release_all()
+                if self.channel.lockstep:
+                    self.audit.record(self.ledger.usage)
+                self.ledger.settle(same_usage=lowest[0] == highest[0] or lowest[1] != highest[1])
+        self.audit.check(phase, lowest[1:], highest[1:])

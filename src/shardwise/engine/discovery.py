@@ -1,0 +1,151 @@
+"""Dividing a model's parameters into units. Reads the model and changes nothing."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from shardwise.errors import ShardwiseError
+
+UnitChoice = type[nn.Module] | nn.Module | Iterable[type[nn.Module] | nn.Module] | Callable[[nn.Module], bool] | None
+
+# Below this many elements, an embedding or a head is not worth a collective of its own.
+_LARGE = 1 << 20
+
+
+@dataclass(eq=False)
+class UnitPlan:
+    name: str
+    roots: list[nn.Module]
+    parent: "UnitPlan | None"
+    params: list[nn.Parameter] = field(default_factory=list)
+
+    def lineage(self) -> list["UnitPlan"]:
+        """Itself and the units around it, outermost first."""
+        return [*(self.parent.lineage() if self.parent else ()), self]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(param.nbytes for param in self.params)
+
+
+def plain_name(name: str) -> str:
+    """`name` without what torch.compile adds."""
+    return name.replace("_orig_mod.", "").removesuffix("._orig_mod")
+
+
+def is_callable(module: nn.Module) -> bool:
+    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+
+
+def plan_units(model: nn.Module, choice: UnitChoice, bucket_bytes: int) -> list[UnitPlan]:
+    """The units in the order of their definition, the model's own first. Some may have no parameters."""
+    roots = _automatic_roots(model) if choice is None else _chosen_roots(model, choice)
+    plans: dict[nn.Module, UnitPlan] = {}
+    around: dict[nn.Parameter, list[UnitPlan]] = {}
+
+    def visit(module: nn.Module, name: str, outer: list[UnitPlan]) -> None:
+        if not outer or module in roots:
+            unit = UnitPlan(plain_name(name) or "the model's own unit", [module], outer[-1] if outer else None)
+            outer = [*outer, plans.setdefault(module, unit)]
+        for param in module.parameters(recurse=False):
+            # A tied parameter goes to the innermost unit that surrounds all of its uses.
+            around[param] = [unit for unit in around.get(param, outer) if unit in outer]
+        for key, child in module.named_children():
+            visit(child, f"{name}.{key}".lstrip("."), outer)
+
+    visit(model, "", [])
+    for param, units in around.items():
+        units[-1].params.append(param)
+    return _bucketed(list(plans.values()), bucket_bytes)
+
+
+def _bucketed(plans: list[UnitPlan], bucket_bytes: int) -> list[UnitPlan]:
+    parents = {plan.parent for plan in plans}
+    kept = plans[:1]
+    for plan in plans[1:]:
+        last = kept[-1]
+        neighbours = plan.parent is last.parent and not {plan, last} & parents
+        if neighbours and bucket_bytes and last.nbytes + plan.nbytes <= bucket_bytes:
+            last.name = f"{last.name.partition(' to ')[0]} to {plan.name}"
+            last.roots += plan.roots
+            last.params += plan.params
+        else:
+            kept.append(plan)
+    return kept
+
+
+def _chosen_roots(model: nn.Module, choice: Any) -> set[nn.Module]:
+    modules = list(model.modules())
+    if callable(choice) and not isinstance(choice, type | nn.Module):
+        chosen = {module for module in modules if choice(module)}
+    else:
+        listed = isinstance(choice, Iterable) and not isinstance(choice, str | nn.Sequential)
+        items = choice.values() if isinstance(choice, nn.ModuleDict) else choice if listed else [choice]
+        chosen = {module for item in items for module in _matches(item, modules)}
+    # A ModuleList is never called, so it stands for its members.
+    roots = {member for module in chosen for member in _callable_members(module)}
+    compiled = {module._modules["_orig_mod"]: module for module in modules if "_orig_mod" in module._modules}
+    return {compiled.get(root, root) for root in roots}
+
+
+def _matches(item: Any, modules: list[nn.Module]) -> list[nn.Module]:
+    if not isinstance(item, nn.Module) and not (isinstance(item, type) and issubclass(item, nn.Module)):
+        raise ShardwiseError(f"units takes module classes, modules or a predicate on modules, not {item!r}.")
+    found = [module for module in modules if module is item or (isinstance(item, type) and isinstance(module, item))]
+    if not found:
+        what = item.__name__ if isinstance(item, type) else f"this {type(item).__name__}"
+        raise ShardwiseError(f"units names {what}, which is not in the model. Leave units out to find the blocks.")
+    return found
+
+
+def _callable_members(module: nn.Module) -> Iterator[nn.Module]:
+    if is_callable(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _callable_members(child)
+
+
+def _automatic_roots(model: nn.Module) -> set[nn.Module]:
+    declared = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    blocks = set(_blocks(model, declared))
+    return blocks | set(_large_leftovers(model, blocks))
+
+
+def _blocks(parent: nn.Module, declared: set[str]) -> Iterator[nn.Module]:
+    children = [child for child in parent.children() if _size(child)]
+    repeats = Counter(map(_kind, children))
+    for child in children:
+        inner = list(child._modules.get("_orig_mod", child).modules())[1:]  # type: ignore[union-attr]
+        if _kind(child) in declared or isinstance(parent, nn.ModuleList):
+            is_block = _kind(child) in declared or not any(_kind(module) in declared for module in inner)
+        else:
+            # Twins that hold lists of their own, as an encoder and a decoder do, are stacks and not blocks.
+            is_stack = any(isinstance(module, nn.ModuleList) for module in inner)
+            is_block = repeats[_kind(child)] > 1 and not is_stack and bool(inner or isinstance(parent, nn.Sequential))
+        if is_block and is_callable(child):
+            yield child
+        else:
+            yield from _blocks(child, declared)
+
+
+def _large_leftovers(model: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """An untied embedding or head, which need not stay whole while the blocks run."""
+    threshold = max([_LARGE, *map(_size, blocks)])
+    inside = {module for block in blocks for module in block.modules()}
+    uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
+    for module in model.modules():
+        is_leaf = module not in inside and not module._modules and is_callable(module)
+        if is_leaf and _size(module) >= threshold and all(uses[param] == 1 for param in module.parameters()):
+            yield module
+
+
+def _size(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())
+
+
+def _kind(module: nn.Module) -> str:
+    return type(module._modules.get("_orig_mod", module)).__name__

@@ -1,0 +1,113 @@
+"""The way of a gradient: from autograd into a flat's inbox, through a reduce, to the parameter's `.grad`."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.comm import Pending, Team
+from shardwise.engine.flat import Flat, Slot
+from shardwise.engine.slices import Role, local, to_slice
+
+
+class _Reduce(NamedTuple):
+    flat: Flat
+    out: Tensor
+    pending: Pending
+    is_final: bool
+    """`out` is the flat's own gradient buffer, and not scratch."""
+
+
+class Ledger:
+    """The gradients of all models on one set of ranks."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self.waiting: dict[Flat, None] = {}
+        """The flats that have an inbox, oldest first."""
+        self.usage = 0
+        """A digest of `_used`. Ranks with equal digests need not compare further."""
+        self._used: set[Slot] = set()
+        self._reduced: dict[Flat, None] = {}
+        self._in_flight: _Reduce | None = None
+
+    def deposit(self, flat: Flat, grads: dict[Slot, Tensor]) -> None:
+        with torch.no_grad():
+            dense = [grad if grad.layout is torch.strided else grad.to_dense() for grad in grads.values()]
+            if flat.inbox is None:
+                inbox = _new_inbox(flat)
+                torch._foreach_copy_([slot.view_in(inbox) for slot in grads], dense)
+                absent = [slot.view_in(inbox) for slot in flat.slots if slot not in grads]
+                torch._foreach_zero_([inbox[flat.layout.used :], *absent])
+                flat.inbox = inbox
+            else:
+                torch._foreach_add_([slot.view_in(flat.inbox) for slot in grads], dense)
+        flat.in_inbox.update(grads)
+        self.waiting[flat] = None
+
+    def start_reduce(self, flat: Flat) -> None:
+        """Every rank calls this for the same flats in one order. One with nothing in its inbox sends zeros."""
+        self._finish_reduce()
+        model = flat.model
+        whole = _new_inbox(flat).zero_() if flat.inbox is None else flat.inbox
+        for slot in flat.in_inbox - self._used:
+            self._used.add(slot)
+            self.usage ^= hash((flat.operation, slot.offset, slot.shape.numel())) >> 2
+        flat.inbox, flat.in_inbox = None, set()
+        self.waiting.pop(flat, None)
+        self._reduced[flat] = None
+
+        is_final = whole.dtype == flat.stored and _has_no_gradients(flat)
+        out = (flat.gradient_pool if is_final else model.pool).take(flat.layout.piece, whole.dtype)
+        job = model.mesh.reduce(out, whole, f"for the gradients of {flat.unit.name}")
+        self._in_flight = _Reduce(flat, out, model.reduce_lane.submit(job, keep=[out, whole]), is_final)
+        if not model.options.overlap:
+            self._finish_reduce()
+
+    def _finish_reduce(self) -> None:
+        # On a 2-D mesh this runs a second collective, so all ranks must do it between the same two operations.
+        if self._in_flight is None:
+            return
+        (flat, out, pending, is_final), self._in_flight = self._in_flight, None
+        pending.wait()
+        scale = 1 / flat.model.mesh.team.size
+        for slot in flat.slots:
+            slot.tally += 1
+        if _has_no_gradients(flat):
+            mean = out if is_final else flat.gradient_pool.take(flat.layout.piece, flat.stored).copy_(out)
+            if scale != 1:
+                mean.mul_(scale)
+            for slot in flat.slots:
+                slot.arrived = mean[slot.region].view(slot.local_shape)
+            return
+        sums, addends = [], []
+        for slot in flat.slots:
+            if slot.grad is None and slot.arrived is None:
+                slot.arrived = out.new_zeros(slot.local_shape, dtype=flat.stored)
+            sums.append(local(slot.grad) if slot.grad is not None else slot.arrived)
+            addends.append(out[slot.region].view(slot.local_shape))
+        torch._foreach_add_(sums, addends, alpha=scale)  # type: ignore[arg-type]
+
+    def settle(self, *, same_usage: bool) -> None:
+        """Publish what has arrived. Collective. A parameter that no rank used keeps `None` for its gradient."""
+        self._finish_reduce()
+        slots = [slot for flat in self._reduced for slot in flat.slots]
+        used = np.array([slot in self._used for slot in slots], dtype=np.uint8)
+        if not same_usage:
+            used = self._team.combine(used, np.maximum, "to learn which parameters were used")
+        for slot, is_used in zip(slots, used.tolist(), strict=True):
+            if slot.arrived is not None and is_used:
+                slot.grad = to_slice(slot.arrived, slot, Role.GRADIENT)
+            elif slot.grad is None:
+                slot.forget_gradient()
+            slot.arrived = None
+        self._used, self._reduced, self.usage = set(), {}, 0
+
+
+def _new_inbox(flat: Flat) -> Tensor:
+    return flat.model.pool.take(flat.layout.numel, flat.model.options.precision.reduce_dtype(flat.stored))
+
+
+def _has_no_gradients(flat: Flat) -> bool:
+    return all(slot.grad is None and slot.arrived is None for slot in flat.slots)

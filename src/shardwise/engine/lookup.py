@@ -1,0 +1,66 @@
+"""From what the user passes to a public call, to the parameters and ranks that it is about."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor, nn
+
+from shardwise.engine.flat import Slot
+from shardwise.engine.resting import slot_of
+from shardwise.errors import ShardwiseError
+
+Models = nn.Module | Sequence[nn.Module]
+
+gathered_params: set[Tensor] = set()
+"""The resting parameters, and their whole stand-ins, of the `gathered` contexts that are open."""
+
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "_FabricModule": "_forward_module",
+}
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's module under any torch.compile, DDP or Lightning Fabric wrapper."""
+    for base in type(model).__mro__:
+        if base.__name__ in _WRAPPERS:
+            return unwrap(getattr(model, _WRAPPERS[base.__name__]))
+    return model
+
+
+def modules_of(models: Models, call: str) -> list[nn.Module]:
+    modules = [models] if isinstance(models, nn.Module) or not isinstance(models, Sequence) else list(models)
+    for module in modules:
+        if not isinstance(module, nn.Module):
+            raise ShardwiseError(f"{call} takes a model or a sequence of models, not a {type(module).__name__}.")
+    return modules
+
+
+def params_of(models: Models, call: str) -> list[nn.Parameter]:
+    params = list(dict.fromkeys(param for module in modules_of(models, call) for param in module.parameters()))
+    refuse_if_gathered(params, call)
+    return params
+
+
+def slots_in(params: Iterable[Tensor]) -> list[Slot]:
+    return [slot for param in params if (slot := slot_of(param))]
+
+
+def refuse_if_gathered(params: Iterable[Tensor], call: str) -> None:
+    if gathered_params and not gathered_params.isdisjoint(params):
+        raise ShardwiseError(f"{call} cannot run inside shardwise.gathered. Do it after that block.")
+
+
+def meet_over(slots: Sequence[Slot], call: str, *, uses_gradients: bool = False) -> None:
+    """Wait until all ranks make `call` about these same parameters."""
+    for coordinator in dict.fromkeys(slot.model.coordinator for slot in slots):
+        own = [slot for slot in slots if slot.model.coordinator is coordinator]
+        digest = zlib.crc32(repr([(slot.flat.operation, slot.offset) for slot in own]).encode())
+        coordinator.meet(f"{call} of {len(own)} parameters ({digest:08x})", slots=own if uses_gradients else ())
+
+
+def meet(models: Models, call: str) -> None:
+    """Wait until all ranks make `call`, and serve them meanwhile. For plain models it does nothing."""
+    meet_over(slots_in(params_of(models, call)), call)

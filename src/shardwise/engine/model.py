@@ -1,0 +1,162 @@
+"""One sharded model: its units, and the hooks that it has on the user's modules."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.comm import BufferPool, Lane, Mesh
+from shardwise.engine.buffers import BufferCasts
+from shardwise.engine.coordinator import Coordinator
+from shardwise.engine.discovery import UnitPlan, is_callable, plain_name
+from shardwise.engine.entry import Entry
+from shardwise.engine.flat import Flat, Slot
+from shardwise.engine.guards import method_guards
+from shardwise.engine.options import Options
+from shardwise.engine.precision import master_dtype
+from shardwise.engine.tables import Place
+from shardwise.engine.unit import Unit
+from shardwise.errors import ShardwiseError
+
+
+class ShardedModel:
+    """Making one only plans. The user's module refers to it through its hooks and parameters, and nothing else does."""
+
+    def __init__(self, module: nn.Module, plans: list[UnitPlan], mesh: Mesh, options: Options) -> None:
+        self.module, self.mesh, self.options = module, mesh, options
+        self.coordinator = Coordinator.of(mesh.team)
+        self.pool = BufferPool(mesh.device)
+        self.gather_lane, self.reduce_lane = Lane(mesh.device), Lane(mesh.device)
+        self.gathers = options.strategy != "none"
+        """Whether whole weights need other ranks."""
+        self.is_sharded = True
+        self.is_compiled = any("_orig_mod" in m._modules or m._compiled_call_impl for m in module.modules())
+        self.unsynced = 0
+        """How many `no_sync` contexts are open."""
+        self.backwards = self._backwards_last_step = 0
+        self.update_waits: list[Callable[[], None]] = []
+        self.buffer_casts = BufferCasts(module, options.precision.buffer)
+
+        self._units = self._make_units(plans)
+        self.flats = [flat for units in self._units.values() for unit in units for flat in unit.flats]
+        self.slots = [slot for flat in self.flats for slot in flat.slots]
+        self._roots = {root: plan for plan in plans for root in plan.roots}
+        self.hooks: dict[nn.Module, Hooks] = {}
+        self._make_hooks(module, [], {slot.param: slot for slot in self.slots})
+
+    @property
+    def defers(self) -> bool:
+        """Whether this backward keeps its gradients whole. ZeRO-1 does, unless it is expected to be the step's last."""
+        is_early = self.options.strategy == "optimizer" and self.backwards + 1 < self._backwards_last_step
+        return self.unsynced > 0 or is_early
+
+    def require_sharded(self) -> None:
+        if not self.is_sharded:
+            raise ShardwiseError("This comes from a model that has since been unsharded. Compute it again.")
+
+    def before_update(self) -> None:
+        """Wait for whatever still reads the shards, such as a background save."""
+        while self.update_waits:
+            self.update_waits.pop()()
+
+    def end_step(self) -> None:
+        if self.backwards:
+            self.backwards, self._backwards_last_step = 0, self.backwards
+
+    def _make_units(self, plans: list[UnitPlan]) -> dict[UnitPlan, list[Unit]]:
+        names = {param: plain_name(name) for name, param in self.module.named_parameters()}
+        compute = self.options.precision.compute_dtypes(self.module)
+        made: dict[UnitPlan, list[Unit]] = {}
+        for plan in plans:
+            groups: dict[tuple[bool, torch.dtype, torch.dtype], dict[nn.Parameter, str]] = {}
+            for param in plan.params:
+                stored = master_dtype(param.dtype) if param.requires_grad else param.dtype
+                groups.setdefault((param.requires_grad, stored, compute[param]), {})[param] = names[param]
+            ancestors = {unit for outer in plan.lineage()[:-1] for unit in made[outer]}
+            units: dict[bool, Unit] = {}
+            for (trainable, *dtypes), params in groups.items():
+                # Resident frozen weights never go stale, so they must not be gathered along with those that do.
+                key = trainable and self.options.resident
+                if key not in units:
+                    units[key] = Unit(self, plan.name)
+                units[key].flats.append(Flat(units[key], params, *dtypes))
+            made[plan] = list(units.values())
+            for unit in made[plan]:
+                unit.companions = ancestors | set(made[plan])
+        return made
+
+    def _make_hooks(self, module: nn.Module, around: list[Unit], slots: dict[nn.Parameter, Slot]) -> set[Unit]:
+        """Return the units of the parameters in and below `module`."""
+        is_unit = module in self._roots
+        around = [*around, *self._units[self._roots[module]]] if is_unit else around
+        own = {name: slots[param] for name, param in module._parameters.items() if param is not None}
+        below = {slot.flat.unit for slot in own.values()}
+        for child in module.children():
+            below |= self._make_hooks(child, around, slots)
+        if below and module not in self.hooks:
+            place = Place(module, own)
+            for name, slot in own.items():
+                slot.flat.unit.places.setdefault(place, {})[name] = slot
+            dtypes = {slot.flat.compute for slot in own.values()}
+            entry = Entry(
+                self,
+                module,
+                units=[unit for unit in around if unit in below],
+                below=sorted(below, key=lambda unit: unit.operation),
+                is_unit=is_unit,
+                cast=self.options.precision.input_cast(module, dtypes, is_model=module is self.module, is_unit=is_unit),
+            )
+            self.hooks[module] = Hooks(entry, place)
+        return below
+
+
+class Hooks:
+    """All that is changed on one module. They are attributes of the instance, so its class stays as it is."""
+
+    def __init__(self, entry: Entry, place: Place) -> None:
+        self.entry, self.place = entry, place
+        self._attributes = vars(entry.module)
+        self._replaced: dict[str, Any] = {}
+
+    @property
+    def is_attached(self) -> bool:
+        return bool(self._replaced)
+
+    def attach(self) -> None:
+        module, entry = self.entry.module, self.entry
+        self.place.take_over()
+        for name, guard in method_guards(module).items():
+            self._replace(name, guard)
+        if is_callable(module):
+            self._replace("forward", entry.wrap(module.forward))
+            self._replace("compile", partial(self._compile, module.compile))
+            self._enter_before_compiled_code()
+
+    def detach(self, params: dict[Slot, nn.Parameter]) -> None:
+        """Leave an ordinary module with `params` for its parameters."""
+        self.place.hand_back(params)
+        for name, original in self._replaced.items():
+            if original is None:
+                del self._attributes[name]
+            else:
+                self._attributes[name] = original
+        self._replaced = {}
+
+    def _replace(self, name: str, replacement: Callable[..., Any]) -> None:
+        self._replaced[name] = self._attributes.get(name)
+        self._attributes[name] = replacement
+
+    def _compile(self, inner: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        inner(*args, **kwargs)
+        self._enter_before_compiled_code()
+
+    def _enter_before_compiled_code(self) -> None:
+        if compiled := self.entry.module._compiled_call_impl:
+            self.entry.model.is_compiled = True
+            self._replace("_compiled_call_impl", self.entry.wrap(compiled))
+
+
+def models_of(slots: Iterable[Slot]) -> list[ShardedModel]:
+    return list(dict.fromkeys(slot.model for slot in slots))

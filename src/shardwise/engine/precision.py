@@ -1,0 +1,115 @@
+"""Which dtype each parameter rests, computes and is reduced in, and which inputs are cast to match."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from shardwise.errors import ShardwiseError
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+InputCast = Callable[[tuple[Any, ...], dict[str, Any]], Arguments]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """Mixed precision. Whatever is chosen here, a trainable 16-bit parameter rests as an fp32 master.
+
+    Args:
+        compute: The dtype of weights in forward and backward. None keeps each parameter's own.
+        reduce: The dtype in which ranks add up gradients. float64 and complex gradients keep theirs.
+        buffer: The dtype of floating-point buffers. None leaves them alone.
+        cast_inputs: What is cast to `compute`. "auto": the inputs of torch.nn's layers with weights, and the model's
+            first tensor unless it is one number per sample, such as a timestep. True: also every input of every unit.
+        keep_fp32: Modules that compute in fp32 all the same. "auto": the model's `_keep_in_fp32_modules`. Or a
+            sequence of module names, or False.
+    """
+
+    compute: torch.dtype | None = None
+    reduce: torch.dtype = torch.float32
+    buffer: torch.dtype | None = None
+    cast_inputs: bool | Literal["auto"] = "auto"
+    keep_fp32: bool | Literal["auto"] | tuple[str, ...] = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("compute", "reduce", "buffer"):
+            dtype = getattr(self, name)
+            if dtype not in _FLOATS and (dtype is not None or name == "reduce"):
+                raise ShardwiseError(f"Precision({name}=...) takes {', '.join(map(str, _FLOATS))}, not {dtype!r}.")
+        if self.cast_inputs not in ("auto", True, False):
+            raise ShardwiseError(f"cast_inputs is 'auto', True or False, not {self.cast_inputs!r}.")
+        if isinstance(self.keep_fp32, list | tuple | set) and all(isinstance(name, str) for name in self.keep_fp32):
+            object.__setattr__(self, "keep_fp32", tuple(sorted(self.keep_fp32)))
+        elif self.keep_fp32 not in ("auto", True, False):
+            raise ShardwiseError(f"keep_fp32 is 'auto', False or a list of module names, not {self.keep_fp32!r}.")
+
+    def reduce_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return stored if stored == torch.float64 or stored.is_complex else self.reduce
+
+    def compute_dtypes(self, model: nn.Module) -> dict[nn.Parameter, torch.dtype]:
+        dtypes = {param: param.dtype for param in model.parameters()}
+        if self.compute is None:
+            return dtypes
+        dtypes |= {param: self.compute for param in dtypes if param.dtype in _FLOATS}
+        if self.compute.itemsize == 2:
+            patterns = [re.compile(rf"(^|\.){name}($|\.)") for name in self._fp32_names(model)]
+            for name, param in model.named_parameters(remove_duplicate=False):
+                if param.dtype in _FLOATS and any(pattern.search(name) for pattern in patterns):
+                    dtypes[param] = torch.float32
+        for module in model.modules():
+            if _has_running_statistics(module):  # Its kernel wants weights and statistics in one dtype.
+                statistics = self.buffer or module.get_buffer("running_mean").dtype
+                dtypes |= dict.fromkeys(module.parameters(recurse=False), statistics)
+        return dtypes
+
+    def _fp32_names(self, model: nn.Module) -> set[str]:
+        if isinstance(self.keep_fp32, tuple):
+            return set(map(re.escape, self.keep_fp32))
+        lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict") if self.keep_fp32 else ()
+        return {name for module in model.modules() for key in lists for name in getattr(module, key, None) or ()}
+
+    def input_cast(self, module: nn.Module, own: set[torch.dtype], *, is_model: bool, is_unit: bool) -> InputCast | None:
+        """What to do to the inputs of `module`, whose own parameters compute in the dtypes `own`."""
+        if self.compute is None or not self.cast_inputs:
+            return None
+        if len(own) == 1 and own <= set(_FLOATS) and type(module).forward.__module__.startswith("torch.nn.modules"):
+            (dtype,) = own
+            return None if _has_running_statistics(module) and dtype == torch.float32 else partial(_cast_all, dtype)
+        if is_unit and self.cast_inputs is True:
+            return partial(_cast_all, self.compute)
+        return partial(_cast_first, self.compute) if is_model else None
+
+
+def master_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What a trainable parameter of `dtype` rests in."""
+    return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
+
+
+def _has_running_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase) and module.running_mean is not None
+
+
+def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _cast_all(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor):
+        return (_cast(dtype, args[0]),), kwargs
+    casts: dict[int, Tensor] = {}  # Attention tells self-attention by `query is key`.
+    return tree_map_only(Tensor, lambda tensor: casts.setdefault(id(tensor), _cast(dtype, tensor)), (args, kwargs))
+
+
+def _cast_first(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    if first is None or first.shape[1:].numel() <= 1:
+        return args, kwargs
+    cast = _cast(dtype, first)
+    return tuple(cast if a is first else a for a in args), {k: cast if v is first else v for k, v in kwargs.items()}

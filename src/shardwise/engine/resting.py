@@ -1,0 +1,141 @@
+"""A parameter between passes, and when a use of it is a reason to gather."""
+
+import sys
+from collections import OrderedDict
+from functools import cache, partial
+from types import FrameType
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from shardwise.engine.attach import OWN_ATTRIBUTES
+from shardwise.engine.flat import Slot, set_data
+from shardwise.engine.slices import Role, Slice, allow_foreach, local, refuse, to_slice
+from shardwise.errors import ShardwiseError
+
+
+class RestingParameter(Slice, nn.Parameter):
+    """Its gradient is kept in its slot, so that reading it can first wait for the other ranks' microbatches."""
+
+    _cut: Slot
+
+    @property
+    def grad(self) -> Tensor | None:
+        self._cut.model.coordinator.await_gradients(sys._getframe(1).f_globals.get("__name__", ""))
+        return self._cut.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        slot = self._cut
+        slot.model.coordinator.await_gradients("")
+        if value is None:
+            slot.grad = None
+            slot.forget_gradient()
+        elif value is not slot.grad:
+            slot.grad = to_slice(_as_gradient(slot, value), slot, Role.GRADIENT)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def register_hook(self, hook: Any) -> RemovableHandle:
+        handle = RemovableHandle(self._cut.hooks)
+        self._cut.hooks[handle.id] = hook
+        return handle
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> NoReturn:
+        refuse_late_hook(self._cut.name)
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise ShardwiseError(
+            "A sharded model or parameter cannot be copied. Copy it before shard and shard both, or copy it inside "
+            "shardwise.gathered(model)."
+        )
+
+
+def slot_of(tensor: Any) -> Slot | None:
+    return tensor._cut if isinstance(tensor, RestingParameter) else None
+
+
+def put_to_rest(slot: Slot) -> None:
+    """Mark the parameter, whose data is already this rank's range."""
+    param = slot.param
+    slot.hooks = cast(Any, param._backward_hooks) or OrderedDict()
+    param._backward_hooks = OrderedDict(backstop=partial(_refuse_direct_gradient, slot.name))  # type: ignore[assignment]
+    param.__class__ = _resting_class(slot.original_class)
+    vars(param).update(_cut=slot, _role=Role.WEIGHT)
+
+
+def wake(slot: Slot, whole: Tensor) -> None:
+    """Make the parameter an ordinary one again."""
+    param = slot.param
+    set_data(param, whole)
+    param.__class__ = slot.original_class
+    for name in OWN_ATTRIBUTES:
+        del vars(param)[name]
+    param._backward_hooks = slot.hooks
+
+
+@cache
+def _resting_class(original: type) -> type:
+    made = RestingParameter if original is nn.Parameter else type(original.__name__, (RestingParameter, original), {})
+    allow_foreach(made)
+    return made
+
+
+def _as_gradient(slot: Slot, value: Tensor) -> Tensor:
+    if value.dtype != slot.values.dtype:
+        value = value.to(slot.values.dtype)
+    if not isinstance(value, Slice) and value.shape == slot.shape:
+        return slot.part_of(value.detach()).to(slot.values.device, copy=True)
+    if value._cut.key == slot.key if isinstance(value, Slice) else value.shape == slot.local_shape:
+        return local(value).detach().view(slot.local_shape)
+    raise ShardwiseError(f"The gradient of {slot.name} must have the shape {list(slot.shape)}, or be a slice like it.")
+
+
+def refuse_late_hook(name: str) -> NoReturn:
+    raise ShardwiseError(
+        f"{name} cannot have a post-accumulate hook: a sharded gradient is complete only when backward has ended. "
+        "Do that work after backward(), or use register_hook."
+    )
+
+
+def _refuse_direct_gradient(name: str, grad: Tensor | None) -> None:
+    if grad is not None:
+        raise ShardwiseError(
+            f"The loss was computed from this rank's slice of {name}. Compute that term inside the model's forward or "
+            "after it, where the whole parameter is gathered for you."
+        )
+
+
+def is_read_by_model(slot: Slot) -> bool:
+    """Whether the model itself is asking: within a pass, or from another of its methods, such as `encode`."""
+    if slot.model.coordinator.is_running():
+        return True
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_argcount:
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, torch.optim.Optimizer):
+                return False
+            if isinstance(caller, nn.Module) and caller in slot.model.hooks:
+                return True
+        frame = frame.f_back
+    return False
+
+
+def whole_of(weight: Slice) -> Tensor:
+    slot = cast(Slot, weight._cut)
+    whole = slot.model.coordinator.whole_of(slot)
+    if weight is slot.param:
+        return whole
+    return whole.detach() if local(weight).ndim == len(slot.local_shape) else whole.detach().view(-1)
+
+
+def whole_or_refuse(tensor: Slice, doing: str) -> Tensor:
+    slot = cast(Slot, tensor._cut)
+    if tensor._role is Role.WEIGHT and (slot.model.coordinator.after_forward or is_read_by_model(slot)):
+        return whole_of(tensor)
+    refuse(tensor, doing)

@@ -1,0 +1,92 @@
+"""Saved-tensor hooks. Autograd keeps a note of each weight that it saves, and backward gathers the weight again."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardwise.engine.flat import Flat, Stamp
+from shardwise.engine.unit import LABEL
+
+
+class _Note(NamedTuple):
+    """Where a saved view of a weight lies in its flat."""
+
+    flat: Flat
+    stamp: Stamp
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+def noting_weights(*, is_unit: bool) -> AbstractContextManager[Any]:
+    """The hooks for one module's forward. They pass all but weights on to the hooks that are already active."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return nullcontext()
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if outer is None:
+        return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+    pack, unpack = outer
+    # Checkpointing must be shown the same tensors twice. A module within a unit is entered only the second time,
+    # when its unit is no longer installed, so it must then hide none.
+    if getattr(pack, "func", pack) in (_pack, _pack_for) or (
+        not is_unit and getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+    ):
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(partial(_pack_for, pack), partial(_unpack_for, unpack))
+
+
+def _note(tensor: Tensor) -> _Note | None:
+    label = getattr(tensor.untyped_storage(), LABEL, None) if torch._C._has_storage(tensor) else None
+    if label is None:
+        return None
+    flat = label[0]()
+    if flat is None or tensor.dtype != flat.compute or tensor.is_conj() or tensor.is_neg():
+        return None
+    return _Note(flat, label[1], tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+
+@torch.compiler.disable
+def _pack(tensor: Tensor) -> Any:
+    # Detached, as a node that kept its own output would be a cycle that nothing collects.
+    return _note(tensor) or (tensor.detach(), tensor._version)
+
+
+@torch.compiler.disable
+def _unpack(packed: Any) -> Tensor:
+    if type(packed) is _Note:
+        return _weight(packed)
+    tensor, version = packed
+    if tensor._version != version:  # Hooks turn off autograd's own check.
+        _refuse_modified(f"[{tensor.type()} {list(tensor.shape)}]", tensor._version, version)
+    return tensor
+
+
+@torch.compiler.disable
+def _pack_for(outer: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    return _note(tensor) or outer(tensor)
+
+
+@torch.compiler.disable
+def _unpack_for(outer: Callable[[Any], Tensor], packed: Any) -> Tensor:
+    return _weight(packed) if type(packed) is _Note else outer(packed)
+
+
+def _weight(note: _Note) -> Tensor:
+    flat = note.flat
+    if flat.stamp() != note.stamp:
+        for slot, version in zip(flat.slots, note.stamp, strict=True):
+            if slot.offset <= note.offset < slot.offset + slot.shape.numel() and slot.values._version != version:
+                _refuse_modified(f"the parameter {slot.name}", slot.values._version, version)
+    return flat.model.coordinator.buffer_of(flat).as_strided(note.size, note.stride, note.offset)
+
+
+def _refuse_modified(what: str, version: int, expected: int) -> NoReturn:
+    raise RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: "
+        f"{what} is at version {version}; expected version {expected} instead. Hint: enable anomaly detection to find "
+        "the operation that failed to compute its gradient, with torch.autograd.set_detect_anomaly(True)."
+    )

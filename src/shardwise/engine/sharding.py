@@ -1,0 +1,112 @@
+"""`shard`."""
+
+from datetime import timedelta
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from shardwise.comm import Mesh, as_seconds, grid_of, init, team_of
+from shardwise.engine.admission import check_model, check_ranks_agree
+from shardwise.engine.buffers import broadcast_buffers, move_buffers
+from shardwise.engine.coordinator import Coordinator
+from shardwise.engine.discovery import UnitChoice, plan_units
+from shardwise.engine.guards import guard_process
+from shardwise.engine.model import ShardedModel
+from shardwise.engine.options import Options, Strategy
+from shardwise.engine.precision import Precision
+from shardwise.engine.resting import put_to_rest
+from shardwise.engine.stepping import watch_optimizers
+from shardwise.errors import ShardwiseError
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def shard(
+    model: ModuleT,
+    *,
+    units: UnitChoice = None,
+    strategy: Strategy = "full",
+    precision: Precision | Literal["auto"] = "auto",
+    mesh: Any = None,
+    device: torch.device | str | int | None = None,
+    broadcast: bool = True,
+    recompute: bool = False,
+    lockstep: bool = False,
+    prefetch: bool = True,
+    overlap: bool = True,
+    bucket_bytes: int = 0,
+    timeout: float | timedelta | None = None,
+) -> ModuleT:
+    """Split `model` across the ranks, in place, and return it. Every rank of the mesh calls this with the same model.
+
+    Args:
+        units: The modules that are gathered as one: classes, modules or a predicate. None finds the repeated blocks.
+        strategy: What is split. "full": weights, gradients and optimizer state (ZeRO-3). "grads": the last two
+            (ZeRO-2). "optimizer": the last (ZeRO-1). "none": nothing, as in DDP.
+        precision: With "auto", each parameter computes in its own dtype, and a trainable 16-bit one has an fp32 master.
+        mesh: A process group or DeviceMesh; all ranks by default. A 2-D mesh has dimensions "replicate" and "shard".
+        device: Where the model computes. By default, what `init` returns.
+        broadcast: Start every rank from rank 0's weights and buffers. If False, they must be equal already.
+        recompute: Keep only each unit's inputs, and compute its activations again in backward.
+        lockstep: A promise that all ranks always take one path through the model, which saves agreeing on it.
+        prefetch: Gather the next unit while this one computes.
+        overlap: Reduce a unit's gradients while backward goes on.
+        bucket_bytes: Neighbouring units share their collectives while together they are no larger than this.
+        timeout: How many seconds a rank waits for the others. It holds for all models on these ranks.
+    """
+    own_device = init()
+    grid = grid_of(mesh)
+    team = team_of(grid.ranks, None if timeout is None else as_seconds(timeout))
+    coordinator = Coordinator.of(team)
+    coordinator.meet("shard")
+    with team.together():
+        options = Options(
+            strategy=strategy,
+            precision=Precision() if precision == "auto" else precision,
+            broadcast=broadcast,
+            recompute=recompute,
+            lockstep=lockstep,
+            prefetch=prefetch,
+            overlap=overlap,
+            bucket_bytes=bucket_bytes,
+        )
+        check_model(model)
+        plans = plan_units(model, units, bucket_bytes)
+        device = _resolve(device, own_device)
+    check_ranks_agree(team, model, plans, options, grid, device)
+
+    guard_process()
+    watch_optimizers()
+    with torch.inference_mode(False), torch.no_grad():
+        mesh = Mesh(grid.unsharded() if strategy == "none" else grid, team, device)
+        _take_over(ShardedModel(model, plans, mesh, options))
+    return model
+
+
+def _resolve(device: torch.device | str | int | None, own: torch.device) -> torch.device:
+    chosen = own if device is None else torch.device(device)
+    if chosen.type not in ("cpu", "cuda") or (chosen.type == "cuda" and not torch.cuda.is_available()):
+        raise ShardwiseError(f"device={device!r} is not available: Shardwise runs on 'cuda' and 'cpu'. Leave it out.")
+    return torch.device("cpu") if chosen.type == "cpu" else own if chosen.index is None else chosen
+
+
+def _take_over(model: ShardedModel) -> None:
+    """A flat at a time, so that the device never holds the whole model."""
+    modules = list(model.module.modules())
+    move_buffers(model.module, model.mesh.device)
+    model.buffer_casts.apply(modules)
+    if model.options.broadcast and model.mesh.team.size > 1:
+        broadcast_buffers(modules, model.mesh, persistent_only=False)
+    for flat in model.flats:
+        grads = {slot: slot.param.grad.to(model.mesh.device) for slot in flat.slots if slot.param.grad is not None}
+        for slot in grads:
+            slot.param.grad = None
+        flat.take_values()
+        for slot in flat.slots:
+            put_to_rest(slot)
+        if grads:
+            model.coordinator.keep(flat, grads)
+    for hooks in model.hooks.values():
+        hooks.attach()
+    model.coordinator.count_model(lockstep=model.options.lockstep, change=1)

@@ -1,0 +1,214 @@
+"""What happens when a torch function is given a slice: it runs locally, runs on all ranks, gathers, or is refused."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from shardwise.engine.attach import refuse_edit
+from shardwise.engine.flat import Cut, Slot
+from shardwise.engine.reductions import agree_on_overflow, reduce_slices
+from shardwise.engine.resting import is_read_by_model, whole_of
+from shardwise.engine.slice_kinds import Function, Kind, classify
+from shardwise.engine.slices import Role, Slice, refuse, to_slice
+from shardwise.errors import ShardwiseError
+
+_Kwargs = dict[str, Any]
+_CONVERSIONS = ("to", "type", "type_as")
+
+
+def dispatch(func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
+    function = classify(func)
+    with torch._C.DisableTorchFunctionSubclass():
+        if function.kind is Kind.METADATA:
+            return _metadata(function, func, args, kwargs)
+        slices = _slices_in([*args, *kwargs.values()])
+        slices[0]._cut.model.require_sharded()
+        if func is torch.autograd.grad:
+            raise ShardwiseError(
+                f"torch.autograd.grad cannot return the gradient of the sharded {slices[0]._cut.name}. Call backward() "
+                "and read .grad, or do it inside shardwise.gathered(model)."
+            )
+        if func in (torch.autograd.backward, Tensor.backward):  # The slices are its `inputs`.
+            return func(*args, **kwargs)
+        if "out" in kwargs:
+            function = function._replace(in_place=True)
+        written = _slices_in([kwargs.get("out", (*args, *kwargs.values())[0])]) if function.in_place else []
+        can_gather = not written and function.kind is not Kind.ALIAS and all(s._role is Role.WEIGHT for s in slices)
+        if not (can_gather and _wants_whole(function, slices)):
+            result = _on_slices(function, func, args, kwargs, written)
+            if result is not NotImplemented:
+                return result
+            can_gather = not written and all(s._role is Role.WEIGHT for s in slices)
+            cut = cast(Slot, slices[0]._cut)
+            if not (can_gather and (cut.model.coordinator.after_forward or is_read_by_model(cut))):
+                _refuse(function, slices)
+    args, kwargs = tree_map_only(Slice, whole_of, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _slices_in(values: Sequence[Any]) -> list[Slice]:
+    found = []
+    for value in values:
+        if isinstance(value, Slice):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _slices_in(value)
+    return found
+
+
+def _metadata(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
+    tensor = args[0]
+    if getattr(tensor, "_role", None) is not Role.WEIGHT:
+        return func(*args, **kwargs)
+    slot = tensor._cut
+    if function.name in ("shape", "size", "numel", "dtype") and slot.model.coordinator.is_running():
+        return func(torch.empty(slot.shape, dtype=slot.flat.compute, device="meta"), *args[1:], **kwargs)
+    result = func(*args, **kwargs)
+    if function.name in ("requires_grad", "requires_grad_") and tensor.requires_grad:
+        slot.flat.promote()
+    return result
+
+
+def _wants_whole(function: Function, weights: list[Slice]) -> bool:
+    slot = cast(Slot, weights[0]._cut)
+    is_recorded = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+    if is_recorded and slot.model.coordinator.before_backward and not function.name.endswith("_like"):
+        return True
+    return is_read_by_model(slot)
+
+
+def _on_slices(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs, written: list[Slice]) -> Any:
+    """The result without gathering, or NotImplemented."""
+    name = function.name
+    if name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor):
+        function = function._replace(kind=Kind.ELEMENTWISE)
+    if name in _CONVERSIONS and (not isinstance(args[0], Slice) or len(args) + len(kwargs) == 1):
+        return func(*args, **kwargs)
+    if name in _CONVERSIONS:
+        return _marked(func(*args, **kwargs), args[0]._cut)
+    if name in ("getitem", "setitem") and not isinstance(args[1], Slice):
+        if not (args[1] is Ellipsis or (isinstance(args[1], slice) and args[1] == slice(None))):
+            return NotImplemented
+        function = function._replace(kind=Kind.ALIAS if name == "getitem" else Kind.ELEMENTWISE)
+    elif name == "setitem" and not isinstance(args[2], Tensor):  # With a mask.
+        function = function._replace(kind=Kind.ELEMENTWISE)
+
+    if function.kind is Kind.ALIAS:
+        return _alias(function, func, args, kwargs)
+    if function.kind is Kind.ELEMENTWISE:
+        return _elementwise(function, func, args, kwargs, written)
+    if function.kind is Kind.REDUCTION and not function.in_place:
+        if name in ("equal", "allclose", "dot"):
+            operands = list(args[:2])
+            if _line_up(operands, may_cut=True) is None:
+                return NotImplemented
+            args = [*operands, *args[2:]]
+        return reduce_slices(function, args, kwargs)
+    if name in ("cat", "concat") and all(isinstance(part, Slice) and part.ndim == 1 for part in args[0]):
+        return _concatenate(args[0])
+    return NotImplemented
+
+
+def _alias(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
+    source = args[0]
+    if source._role is Role.WEIGHT and function.name != "detach" and _wants_whole(function, [source]):
+        return NotImplemented
+    rest = [*args[1:], *kwargs.values()]
+    if function.name in ("view", "reshape", "flatten") and rest not in ([], [-1], [(-1,)], [[-1]]):
+        return NotImplemented
+    result = func(*args, **kwargs)
+    # A weight's alias is later gathered as a detached one, which would lose a recorded gradient.
+    is_faithful = not result.requires_grad and not function.name.startswith("view_as")
+    return _marked(result, source._cut, source._role if is_faithful else Role.OTHER)
+
+
+def _elementwise(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs, written: list[Slice]) -> Any:
+    values = [list(value) if function.on_lists and isinstance(value, list | tuple) else value for value in args]
+    values += kwargs.values()
+    if function.on_lists:
+        lists = [value for value in values if isinstance(value, list) and value]
+        rows = [list(row) for row in zip(*lists, strict=True)]
+    else:
+        rows = [values]
+    cuts = []
+    for row in rows:
+        is_plain = not any(isinstance(value, Slice) for value in row)
+        cuts.append(None if is_plain else _line_up(row, may_cut=bool(written)))
+        if cuts[-1] is None and not is_plain:
+            return NotImplemented
+    if function.on_lists:
+        for column, lined_up in zip(lists, zip(*rows, strict=True), strict=True):
+            column[:] = lined_up
+    targets = kwargs.get("out", values[0]) if function.in_place else []
+    targets = targets if isinstance(targets, list | tuple) else [targets]
+    if not _adopt(targets, cuts):
+        return NotImplemented
+    _before_writing(function, written)
+
+    args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+    result = func(*args, **kwargs)
+    if function.name == "amp_foreach_non_finite_check_and_unscale":
+        agree_on_overflow(cuts, found=args[1])
+    results = result if isinstance(result, list | tuple) else [result] if isinstance(result, Tensor) else []
+    for tensor, cut in zip(results, cuts * len(results) if len(cuts) == 1 else cuts, strict=False):
+        _marked(tensor, cut)
+    return result
+
+
+def _line_up(operands: list[Any], *, may_cut: bool) -> Cut | None:
+    """The cut that all `operands` share, if any. With `may_cut`, those of the whole shape are replaced by their part."""
+    first = next(operand for operand in operands if isinstance(operand, Slice))
+    cut = first._cut
+    for index, operand in enumerate(operands):
+        if isinstance(operand, Slice):
+            if operand._cut is not cut and operand._cut.key != cut.key:
+                return None
+        elif isinstance(operand, Tensor) and operand.numel() != 1:
+            if operand.shape == cut.shape and may_cut and isinstance(cut, Slot):
+                operands[index] = to_slice(cut.part_of(operand).view(first.shape), cut)
+            elif operand.shape != first.shape or operand.shape == cut.shape:
+                return None
+    return cut
+
+
+def _adopt(targets: Sequence[Tensor], cuts: list[Cut | None]) -> bool:
+    """A plain tensor that is written from a slice, as an optimizer's `zeros(p.shape)` is, becomes one."""
+    for target, cut in zip(targets, cuts, strict=False):
+        if cut is not None and not isinstance(target, Slice):
+            if not isinstance(cut, Slot) or target.shape != cut.local_shape or type(target) is not Tensor:
+                return False
+            to_slice(target, cut)
+    return True
+
+
+def _before_writing(function: Function, written: list[Slice]) -> None:
+    for tensor in written:
+        slot = cast(Slot, tensor._cut)
+        if tensor._role is Role.WEIGHT:
+            if slot.model.coordinator.is_running():
+                refuse_edit(slot.name)
+            slot.model.before_update()
+        if tensor._role is Role.GRADIENT and function.name == "zero":
+            slot.forget_gradient()
+        elif tensor._role is not Role.OTHER:
+            slot.model.coordinator.audit.edited = True
+
+
+def _concatenate(parts: Sequence[Slice]) -> Any:
+    cuts = [part._cut for part in parts]
+    if any(cut.model.mesh.grid != cuts[0].model.mesh.grid for cut in cuts):
+        return NotImplemented
+    shape = torch.Size([sum(cut.shape.numel() for cut in cuts)])
+    joined = Cut(cuts[0].model, f"{cuts[0].name} and others", shape, tuple(cut.key for cut in cuts))
+    return to_slice(torch.cat(list(parts)), joined)
+
+
+def _marked(result: Tensor, cut: Cut | None, role: Role = Role.OTHER) -> Tensor:
+    return result if cut is None or isinstance(result, Slice) else to_slice(result, cut, role)
+
+
+def _refuse(function: Function, slices: list[Slice]) -> NoReturn:
+    refuse(slices[0], f"This call of {function.name!r}")

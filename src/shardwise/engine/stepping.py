@@ -1,0 +1,108 @@
+"""Hooks on every optimizer's step. For one that holds sharded parameters, the step is a meeting point."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardwise.engine.flat import Slot
+from shardwise.engine.lookup import refuse_if_gathered
+from shardwise.engine.model import models_of
+from shardwise.engine.resting import slot_of
+from shardwise.engine.slices import Slice, to_slice
+from shardwise.errors import ShardwiseError
+
+# Others of their kind are stopped by the first operation that needs a whole matrix.
+_NOT_ELEMENTWISE = {"Adafactor", "LBFGS", "Muon", "SparseAdam"}
+# State that is one number, even for a parameter that is one number too.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+_seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+@cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _slots_of(optimizer: Optimizer) -> list[Slot]:
+    return [slot for param in _params_of(optimizer) if (slot := slot_of(param))]
+
+
+@torch.compiler.disable
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    refuse_if_gathered(_params_of(optimizer), "An optimizer's step")
+    slots = _slots_of(optimizer)
+    if optimizer in _seen:
+        _refuse_orphaned_state(optimizer)
+    if not slots:
+        return None
+    if refused := _NOT_ELEMENTWISE & {base.__name__ for base in type(optimizer).__mro__}:
+        raise ShardwiseError(
+            f"{refused.pop()} needs whole tensors, and each rank has a flat slice. Use an element-wise optimizer, "
+            "such as shardwise.AdamW or torch.optim.SGD."
+        )
+    _seen.add(optimizer)
+    for slot in slots:
+        _slice_state(slot, optimizer.state.get(slot.param, {}))
+
+    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        _meet(optimizer, slots)
+        return None
+
+    def closure_then_meet() -> Any:
+        loss = closure()
+        _meet(optimizer, slots)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], closure_then_meet, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_then_meet}
+
+
+def _meet(optimizer: Optimizer, slots: list[Slot]) -> None:
+    models = models_of(slots)
+    call = f"{type(optimizer).__name__}.step() for {slots[0].name} of model {models[0].flats[0].operation}"
+    for coordinator in dict.fromkeys(model.coordinator for model in models):
+        coordinator.meet(call, slots=[slot for slot in slots if slot.model.coordinator is coordinator])
+    for model in models:
+        model.before_update()
+
+
+@torch.compiler.disable
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    slots = _slots_of(optimizer)
+    # Fused kernels write without counting a version, and an optimizer may skip a slice that is empty on this rank.
+    torch.autograd.graph.increment_version([slot.values for slot in slots if slot.grad is not None])
+    for model in models_of(slots):
+        model.end_step()
+        model.coordinator.end_step()
+
+
+def _slice_state(slot: Slot, state: dict[str, Any]) -> None:
+    """State from before `shard`, or from a plain model's optimizer, is whole. Keep this rank's range of it."""
+    for key, value in state.items():
+        if type(value) is Tensor and key not in _COUNTERS and value.shape == slot.shape:
+            dtype = slot.values.dtype if value.is_floating_point() else value.dtype
+            state[key] = to_slice(slot.part_of(value).to(slot.values.device, dtype, copy=True), slot)
+
+
+def _refuse_orphaned_state(optimizer: Optimizer) -> None:
+    for param, state in optimizer.state.items():
+        for value in state.values() if isinstance(state, dict) else ():
+            if isinstance(value, Slice) and value._cut is not slot_of(param) and not value._cut.model.is_sharded:
+                raise ShardwiseError(
+                    "This optimizer's state is sharded, and its model has since been unsharded. Make a new optimizer. "
+                    "To keep the state, call shardwise.save before unshard and shardwise.load after it."
+                )

@@ -1,0 +1,116 @@
+"""Parameters that are gathered together, and the life of their whole copy."""
+
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from shardwise.comm import Job, Pending
+from shardwise.engine.attach import Wholes
+from shardwise.engine.flat import Flat, Slot, Stamp
+
+if TYPE_CHECKING:
+    from shardwise.engine.model import ShardedModel
+    from shardwise.engine.tables import Place
+
+LABEL = "_shardwise_flat"
+"""An attribute of a gathered buffer's storage: a weak reference to its flat, and its stamp."""
+
+
+@dataclass
+class Gathering:
+    buffers: dict[Flat, Tensor]
+    stamps: list[Stamp]
+    pending: Pending
+    is_resident: bool
+
+
+class Unit:
+    def __init__(self, model: "ShardedModel", name: str) -> None:
+        self.model, self.name = model, name
+        self.companions: set[Unit] = set()
+        """The units of the same and of enclosing modules, which are likely to be needed again after this one."""
+        self.operation = model.coordinator.enrol(self)
+        self.flats: list[Flat] = []
+        self.places: dict[Place, dict[str, Slot]] = {}
+        """Where modules refer to the parameters."""
+        self.held: Gathering | None = None
+        self.installed = False
+        """Modules have whole parameters in place of resting ones, as a forward of theirs is running."""
+        self._wholes: Wholes | None = None
+        self._users = 0
+
+    def stamps(self) -> list[Stamp]:
+        return [flat.stamp() for flat in self.flats]
+
+    def is_current(self) -> bool:
+        return self.held is not None and self.held.stamps == self.stamps()
+
+    def start_gather(self) -> Gathering:
+        # A current resident copy may be in use, so a gather that only another rank wants goes to scratch buffers.
+        is_resident = self.model.options.resident and not self.is_current()
+        buffers = {
+            flat: flat.resident
+            if is_resident and flat.resident is not None
+            else self.model.pool.take(flat.layout.numel, flat.compute)
+            for flat in self.flats
+        }
+        pending = self.model.gather_lane.submit(_gather_all(buffers), keep=list(buffers.values()))
+        return Gathering(buffers, self.stamps(), pending, is_resident)
+
+    def accept(self, gathering: Gathering) -> None:
+        gathering.pending.wait()
+        self.held, self._wholes = gathering, None
+        for (flat, buffer), stamp in zip(gathering.buffers.items(), gathering.stamps, strict=True):
+            setattr(buffer.untyped_storage(), LABEL, (weakref.ref(flat), stamp))
+
+    def decline(self, gathering: Gathering) -> None:
+        if gathering.is_resident:
+            self.accept(gathering)
+        else:
+            gathering.pending.wait()
+
+    def release(self) -> None:
+        """Let go of the whole copy. Its memory is reused once no tensor views it."""
+        self._wholes = None
+        if self.held is not None and not self.held.is_resident:
+            self.held = None
+
+    def wholes(self) -> Wholes:
+        """The held copy as parameters. They are kept, so that all uses lead to one reduce."""
+        assert self.held is not None
+        if self._wholes is None or not self._wholes.is_valid():
+            self._wholes = Wholes(self.held.buffers, plain=self.model.is_compiled)
+        return self._wholes
+
+    def install(self) -> None:
+        if not self.installed:
+            tensors = self.wholes().tensors
+            for table, slots in self.places.items():
+                table.install({name: tensors[slot] for name, slot in slots.items()})
+            self.installed = True
+        self._users += 1
+
+    def uninstall(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self.installed = False
+            for table, slots in self.places.items():
+                table.restore(slots)
+
+    def take_edit(self) -> bool:
+        """Whether the whole copy was changed in place. If so it is forgotten."""
+        if self._wholes is None or not self._wholes.was_edited():
+            return False
+        self.held = self._wholes = None
+        return True
+
+
+def _gather_all(buffers: dict[Flat, Tensor]) -> Job:
+    jobs = [flat.gather(buffer) for flat, buffer in buffers.items()]
+    for job in jobs:
+        next(job, None)
+    yield
+    for job in jobs:
+        yield from job

@@ -1,0 +1,135 @@
+"""Getting whole tensors out of a sharded model."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.comm import BufferPool, Pending, finish
+from shardwise.engine.flat import Flat, Slot, flats_of
+from shardwise.engine.inventory import state_of
+from shardwise.engine.lookup import Models, meet_over, modules_of, params_of, slots_in
+from shardwise.engine.model import models_of
+from shardwise.engine.resting import slot_of, wake
+from shardwise.engine.slices import local
+from shardwise.errors import ShardwiseError
+
+
+def full_tensors(
+    model: nn.Module, *, dtype: torch.dtype | None = None, reuse: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield `(name, whole tensor)` for every `state_dict` key, a unit at a time. Every rank must go through them all.
+
+    Args:
+        dtype: For floating-point tensors. By default, trainable 16-bit weights come as their fp32 masters.
+        reuse: Yield views of the gather buffers. Each is then valid only until the next is asked for.
+    """
+    if not isinstance(model, nn.Module):
+        raise ShardwiseError(f"full_tensors and full_state_dict take one model, not a {type(model).__name__}.")
+    params_of(model, "shardwise.full_tensors")
+    names: dict[Slot, list[str]] = {}
+    others: dict[str, Tensor] = {}
+    for name, value in state_of(model).items():
+        if slot := slot_of(value):
+            names.setdefault(slot, []).append(name)
+        elif isinstance(value, Tensor):
+            others[name] = value
+    shapes = zlib.crc32(repr([(value.shape, value.dtype) for value in others.values()]).encode())
+    meet_over(list(names), f"full_tensors(dtype={dtype}) with buffers {shapes:08x}")
+
+    for slot, view in whole_masters(list(names), dtype):
+        tensor = view if reuse else view.clone()
+        yield from ((name, tensor) for name in names[slot])
+    mesh = next(iter(names)).model.mesh if names else None
+    for name, value in others.items():
+        tensor = value.detach().to(
+            mesh.device if mesh else value.device,
+            dtype if value.is_floating_point() else None,
+            copy=mesh is not None or not reuse,
+        )
+        if mesh is not None:  # Running statistics differ by rank, and rank 0's are the model's.
+            tensor = tensor.contiguous()
+            mesh.broadcast(tensor, f"for rank 0's {name}")
+        yield name, tensor
+
+
+def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
+    """`full_tensors` as a dict of CPU copies. Every rank calls it; with `rank0_only`, the others get an empty dict."""
+    slots = slots_in(params_of(model, "shardwise.full_state_dict"))
+    wanted = not (rank0_only and slots and slots[0].model.mesh.team.rank != 0)
+    copies: dict[str, Tensor] = {}
+    previous = copy = None
+    for name, tensor in full_tensors(model, reuse=True):
+        if wanted:
+            copies[name] = copy = copy if tensor is previous and copy is not None else tensor.to("cpu", copy=True)
+            previous = tensor  # Tied names follow each other, and stay tied.
+    return {name: copies.get(name, value) for name, value in state_of(model).items()} if wanted else {}
+
+
+def unshard(model: Models) -> Any:
+    """Make the model a plain one again, with whole parameters and gradients in its own dtypes. Returns it."""
+    slots = slots_in(params_of(model, "shardwise.unshard"))
+    inside = {module for root in modules_of(model, "unshard") for module in root.modules()}
+    models = models_of(slots)
+    if any(each.module not in inside for each in models):
+        raise ShardwiseError("unshard takes the model that was passed to shard. For a part of it, use gathered.")
+    meet_over(slots, "unshard")
+    for each in models:
+        each.before_update()
+        for flat in each.flats:
+            _wake_flat(flat)
+        for hooks in each.hooks.values():
+            hooks.detach({slot: slot.param for slot in hooks.place.slots.values()})
+        each.buffer_casts.undo(inside)
+        each.is_sharded = False
+        each.pool.clear()
+        each.coordinator.count_model(lockstep=each.options.lockstep, change=-1)
+    return model
+
+
+def whole_masters(slots: Sequence[Slot], dtype: torch.dtype | None = None) -> Iterator[tuple[Slot, Tensor]]:
+    """Views of the slots' whole values. Collective, after a meeting. The next flat travels while one is being used."""
+    pools: dict[torch.device, BufferPool] = {}
+
+    def start(flat: Flat) -> tuple[Tensor, Pending]:
+        # On the CPU the model's pool has warm pages, but it would keep a buffer of another size for good.
+        own = dtype if dtype and flat.stored.is_floating_point else flat.stored
+        device = flat.model.mesh.device
+        pool = flat.model.pool if own == flat.compute else pools.setdefault(device, BufferPool(device))
+        with torch.inference_mode(False):
+            whole = pool.take(flat.layout.numel, own)
+            return whole, flat.model.gather_lane.submit(flat.gather(whole), keep=[whole])
+
+    grouped = list(flats_of(slots).items())
+    coming = start(grouped[0][0]) if grouped else None
+    try:
+        for index, (_, own_slots) in enumerate(grouped):
+            assert coming is not None
+            whole, pending = coming
+            pending.wait()
+            coming = start(grouped[index + 1][0]) if index + 1 < len(grouped) else None
+            for slot in own_slots:
+                yield slot, slot.view_in(whole)
+    finally:
+        if coming is not None:
+            coming[1].wait()
+
+
+def _wake_flat(flat: Flat) -> None:
+    mesh = flat.model.mesh
+    grads = None
+    if any(slot.grad is not None for slot in flat.slots):
+        grads = flat.shard.new_zeros(flat.layout.numel)
+        for slot in flat.slots:
+            if slot.grad is not None:
+                grads[flat.own][slot.region].copy_(local(slot.grad).view(-1))
+        finish(mesh.gather(grads, f"for the gradients of {flat.unit.name}"))
+    for slot, view in whole_masters(flat.slots):
+        wake(slot, view.to(slot.dtype, copy=True))
+        if grads is not None and slot.grad is not None:
+            slot.param.grad = slot.view_in(grads).to(slot.dtype, copy=True)
+        slot.grad, slot.values = None, view.new_empty(0)
+    flat.shard, flat.resident, flat.unit.held = flat.shard.new_empty(0), None, None
+    flat.gradient_pool.clear()
