@@ -1,0 +1,205 @@
+"""Time to save, load and gather a model with its AdamW state: Shardwise against FSDP2 with DCP.
+
+Each contender runs in fresh processes and takes one step, so that there is optimizer state. It then repeats this cycle;
+a figure is the median, over the cycles after the warm-up, of the slowest rank's time.
+
+1. Save to a new folder. Both call fsync; Shardwise also computes checksums. DCP's time includes `get_state_dict`.
+2. Save to another folder in the background, and take a training step. "Held up" is the time in the call, plus any wait
+   for the copy before the update: Shardwise lets the copy overlap the forward and backward passes. "With the next step"
+   runs from the call to the end of that step, so it also shows what the writer takes from the training thread.
+3. Load, in turn, the first or the second of these checkpoints, from the page cache. Every rank's weights and optimizer
+   state, which the step changed, must then hash to what they were at the save.
+4. Gather every weight on every rank, one at a time. Afterwards, untimed, the gathered weights are checked.
+
+DCP gets cached plans and a process group of its own for the background. It runs twice: with `async_save`'s default
+stager, which the limit refers to, and with one that reuses its memory and overlaps the copy as Shardwise does.
+"""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import xxhash
+from torch import Tensor, nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import DTensor
+
+import shardwise as sw
+from benchmarks.contenders import CONTENDERS, Fsdp2, Shardwise
+from benchmarks.meters import Stopwatch, slowest
+from benchmarks.processes import BenchmarkError, run_ranks
+from benchmarks.settings import Settings, batch, build_model
+from benchmarks.table import Table, ratio, seconds
+from shardwise import engine
+
+# What is timed, against which peer, and the limit.
+ROWS = {
+    "Save": ("save", "dcp", 0.7),
+    "Load": ("load", "dcp", 0.4),
+    "Caller held up by a background save": ("held", "dcp", 0.25),
+    "Gather every weight": ("gather", "dcp", 0.5),
+    "Background save with the next step": ("overlapped", "dcp", None),
+    "Held up, DCP's stager overlapping": ("held", "dcp-overlapping", None),
+    "With the next step, DCP's stager overlapping": ("overlapped", "dcp-overlapping", None),
+}
+
+
+class Native(Shardwise):
+    def save(self, path: Path) -> None:
+        sw.save(path, self.model, self.optimizer)
+
+    def start_save(self, path: Path) -> Any:
+        return sw.save(path, self.model, self.optimizer, wait=False)
+
+    def wait_for_copy(self) -> None:
+        engine.settle(self.model)  # The optimizer's step would do this; here it can be timed apart.
+
+    def load(self, path: Path) -> None:
+        sw.load(path, self.model, self.optimizer)
+
+    def gather(self) -> Iterator[tuple[str, Tensor]]:
+        return sw.full_tensors(self.model, reuse=True)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return sw.local(tensor)
+
+
+class Dcp(Fsdp2):
+    stager: DefaultStager | None = None
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__(model, device)
+        self.background_group = dist.new_group(backend="gloo")
+
+    def _state(self) -> dict[str, Any]:
+        return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer), strict=True))
+
+    def save(self, path: Path) -> None:
+        writer = dcp.FileSystemWriter(path, sync_files=True)
+        dcp.save(self._state(), storage_writer=writer, planner=dcp.DefaultSavePlanner(enable_plan_caching=True))
+
+    def start_save(self, path: Path) -> Any:
+        return dcp.async_save(
+            self._state(),
+            storage_writer=dcp.FileSystemWriter(path, sync_files=True),
+            async_stager=self.stager,
+            planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
+            process_group=self.background_group,
+        )
+
+    def wait_for_copy(self) -> None:
+        """`async_save` returns only once it has copied."""
+
+    def load(self, path: Path) -> None:
+        state = self._state()
+        dcp.load(state, checkpoint_id=path)
+        set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+    def gather(self) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in self.model.state_dict().items():
+            yield name, tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class OverlappingDcp(Dcp):
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__(model, device)
+        gpu = device.type == "cuda"
+        options = StagingOptions(use_pinned_memory=gpu, use_shared_memory=False, use_non_blocking_copy=gpu)
+        self.stager = DefaultStager(options)
+
+    def start_save(self, path: Path) -> Any:
+        self.response = super().start_save(path)
+        return self.response.upload_completion
+
+    def wait_for_copy(self) -> None:
+        self.response.staging_completion.result()
+
+
+SAVERS: dict[str, type[Native | Dcp]] = {"shardwise": Native, "dcp": Dcp, "dcp-overlapping": OverlappingDcp}
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    chosen = tuple(CONTENDERS[name] for name in settings.contenders)
+    times: dict[str, dict[str, list[float]]] = {name: {} for name, saver in SAVERS.items() if issubclass(saver, chosen)}
+    if not times:
+        raise BenchmarkError("Only shardwise and fsdp2 save checkpoints. Name one of them in --contenders.")
+    for turn in range(settings.rounds):
+        for name in reversed(times) if turn % 2 else times:
+            with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
+                by_rank = run_ranks(f"checkpoints of {name}", _cycle, settings, name, Path(folder))
+            for job in by_rank[0]:
+                times[name].setdefault(job, []).extend(slowest([each[job][settings.warmup :] for each in by_rank]))
+
+    table = Table("Checkpoints", ["", "FSDP2 + DCP", "Shardwise", "Ratio"], samples=dict(times))
+    for label, (job, peer, limit) in ROWS.items():
+        theirs, ours = (median(times[name][job]) if name in times else None for name in (peer, "shardwise"))
+        compared = ratio(ours, theirs, limit if settings.has_limits else None)
+        table.rows.append([label, seconds(theirs), seconds(ours), compared])
+    table.notes.append("Every load gave back the saved weights and optimizer state, bit for bit.")
+    yield table
+
+
+def _cycle(settings: Settings, device: torch.device, name: str, folder: Path) -> dict[str, list[float]]:
+    saver, watch = SAVERS[name](build_model(settings), device), Stopwatch(device)
+    inputs = batch(min(settings.tokens), 0, dist.get_rank(), device)
+    saver.step(inputs)
+    saved = _fingerprint(saver)
+    for cycle in range(settings.warmup + settings.steps):
+        paths = folder / f"foreground-{cycle}", folder / f"background-{cycle}"
+        with watch.time("save"):
+            saver.save(paths[0])
+        with watch.time("overlapped"):
+            with watch.time("call", barrier=False):
+                future: Future[Any] = saver.start_save(paths[1])
+            saver.gradients(inputs)
+            with watch.time("wait", barrier=False):
+                saver.wait_for_copy()
+            saver.update()
+        future.result()
+        if _fingerprint(saver) == saved:
+            raise BenchmarkError("The step changed nothing, so the load cannot be checked.")
+        with watch.time("load"):
+            saver.load(paths[cycle % 2])
+        if _fingerprint(saver) != saved:
+            raise BenchmarkError(f"{paths[cycle % 2].name} did not load as it was saved.")
+        with watch.time("gather"):
+            for _ in saver.gather():
+                pass
+        if dist.get_rank() == 0:
+            for path in paths:
+                shutil.rmtree(path)
+    _check_gather(saver, device)
+    held = [call + wait for call, wait in zip(watch.seconds["call"], watch.seconds["wait"], strict=True)]
+    return {**watch.seconds, "held": held}
+
+
+def _fingerprint(saver: Native | Dcp) -> int:
+    digest = xxhash.xxh3_64()
+    for parameter in saver.model.parameters():
+        state = saver.optimizer.state[parameter]
+        for tensor in (parameter, *(state[key] for key in sorted(state))):
+            digest.update(saver.local(tensor).detach().reshape(-1).cpu().numpy().data)
+    return digest.intdigest()
+
+
+@torch.no_grad()
+def _check_gather(saver: Native | Dcp, device: torch.device) -> None:
+    parameters = dict(saver.model.named_parameters())
+    sums = torch.stack([saver.local(p).abs().sum(dtype=torch.float64) for p in parameters.values()]).to(device)
+    dist.all_reduce(sums)
+    gathered = {name: tensor.abs().sum(dtype=torch.float64).item() for name, tensor in saver.gather()}
+    for name, expected in zip(parameters, sums.tolist(), strict=True):
+        if not math.isclose(gathered[name], expected, rel_tol=1e-9):
+            raise BenchmarkError(f"The gathered {name} is not the sum of its shards.")

@@ -1,0 +1,72 @@
+"""Time and memory, read the same way for every contender."""
+
+import ctypes
+import gc
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+
+    @contextmanager
+    def time(self, name: str, *, barrier: bool = True) -> Iterator[None]:
+        """Time the body, from when all ranks are ready until this rank's device has finished it."""
+        if barrier:
+            dist.barrier()
+        self._synchronize()
+        start = time.perf_counter()
+        yield
+        self._synchronize()
+        self.seconds[name].append(time.perf_counter() - start)
+
+    def _synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+
+def slowest(samples_by_rank: list[list[float]]) -> list[float]:
+    """A collective job is done when its last rank is."""
+    return [max(samples) for samples in zip(*samples_by_rank, strict=True)]
+
+
+class PeakMemory:
+    """MiB above the level at construction: the resident set on the CPU (Linux only), torch's allocations on a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = device.type == "cuda"
+        self._available = self._gpu or Path("/proc/self/clear_refs").exists()
+        self._floor = 0.0
+        self.restart()
+        self._floor = self.peak() or 0.0
+
+    def restart(self) -> None:
+        """Forget the peak so far, and return freed memory to the system so that it does not count."""
+        gc.collect()
+        if self._gpu:
+            torch.cuda.reset_peak_memory_stats()
+        elif self._available:
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # Resets this process's VmHWM; see proc(5).
+
+    def peak(self) -> float | None:
+        if self._gpu:
+            return torch.cuda.max_memory_allocated() / 2**20 - self._floor
+        if not self._available:
+            return None
+        (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+        return int(kibibytes) / 2**10 - self._floor
+
+
+def highest(peaks: list[float | None]) -> float | None:
+    return max((peak for peak in peaks if peak is not None), default=None)

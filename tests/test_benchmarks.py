@@ -1,0 +1,39 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.step import check_losses, median_interval
+from benchmarks.table import Table
+
+
+def test_every_benchmark_runs_on_a_tiny_model(tmp_path):
+    options = "--model tiny --device cpu --tokens 8 --steps 1 --pairs 2 --depths 1"
+    contenders = ["shardwise", "lockstep", "fsdp2", "no-communication"]
+    report = tmp_path / "report.json"
+    command = [sys.executable, "-m", "benchmarks", *options.split(), "--contenders", *contenders, "--json", report]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    step, lockstep, checkpoint, memory = json.loads(report.read_text())["tables"]
+    assert list(step["samples"]) == contenders
+    assert "Losses agree" in done.stdout
+    assert len(lockstep["samples"]["lockstep"]) == 2
+    assert all("-" not in row for row in checkpoint["rows"])
+    assert "`checkpoint verify`" in memory["samples"]
+
+
+def test_losses_that_differ_are_a_failure():
+    table = Table("Step", [])
+    check_losses(table, [("no-communication", [3.0, 2.9]), ("shardwise", [3.0, 2.5]), ("fsdp2", [3.0, 2.5])])
+    assert not table.failures
+    for wrong in (2.51, float("nan")):
+        table = Table("Step", [])
+        check_losses(table, [("shardwise", [3.0, 2.5]), ("fsdp2", [3.0, wrong])])
+        assert "fsdp2" in table.failures[0]
+
+
+def test_the_interval_is_the_sign_tests():
+    assert median_interval(list(range(20, 0, -1))) == (6, 15)
+    assert median_interval([1, 2, 3, 4, 5, 6]) == (1, 6)
+    assert median_interval([1, 2, 3, 4, 5]) == (-float("inf"), float("inf"))
