@@ -1,1 +1,1 @@
-__all__: list[str] = []
+"""The recipe behind `shardwise train`: fine-tuning a Hugging Face causal language model."""

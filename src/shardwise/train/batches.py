@@ -1,0 +1,81 @@
+"""Which samples a step trains on, and how they are cut into microbatches for the ranks. Pure functions.
+
+Every rank computes the same answers from the same inputs, so none of this needs communication.
+"""
+
+import bisect
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+Microbatch = list[int]  # Indices of samples, longest first. It is empty where a rank has nothing to do.
+
+
+@dataclass(frozen=True)
+class SampleOrder:
+    """Each epoch is a fresh shuffle of all the samples, cut into batches, of which the last may be short."""
+
+    samples: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.samples / self.batch_size)
+
+    def batch(self, step: int) -> np.ndarray:
+        """The samples of a step, counted from 1."""
+        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        return _shuffle(self.samples, self.seed, epoch)[place * self.batch_size : (place + 1) * self.batch_size]
+
+
+@lru_cache(maxsize=1)
+def _shuffle(samples: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises that RandomState's stream never changes, so a run can be resumed after an upgrade.
+    return np.random.RandomState([seed, epoch]).permutation(samples)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Splitter:
+    """Cuts a batch into passes, each with one microbatch per rank.
+
+    Ranks gather weights together, so a pass lasts as long as its largest microbatch, padding included, plus a fixed
+    cost. Samples of like length go together, and the number of passes is the one that makes the whole step shortest.
+    """
+
+    ranks: int
+    max_tokens: int  # Per microbatch, with padding. A sample that is longer goes alone.
+    max_rows: int | None
+    pass_cost: int  # The fixed cost of a pass, as the number of tokens that would take as long.
+
+    def split(self, batch: np.ndarray, lengths: np.ndarray) -> list[list[Microbatch]]:
+        """The result is indexed by pass, then by rank. `lengths` is indexed by sample."""
+        ordered = batch[np.argsort(-lengths[batch].astype(np.int64), kind="stable")].tolist()
+        sizes = lengths[ordered].tolist()
+        passes = math.ceil(len(self._cut(sizes, self.max_tokens)) / self.ranks)
+        best = self._even_cut(sizes, passes)
+        while self._cost(more := self._even_cut(sizes, passes + 1)) < self._cost(best):
+            best, passes = more, passes + 1
+        microbatches = [ordered[rows] for _, rows in best]
+        microbatches += [[] for _ in range(-len(microbatches) % self.ranks)]
+        return [microbatches[start : start + self.ranks] for start in range(0, len(microbatches), self.ranks)]
+
+    def _cut(self, sizes: list[int], budget: int) -> list[tuple[int, slice]]:
+        """The fewest runs of `sizes` (descending) that each fit `budget`, as (tokens with padding, rows)."""
+        runs, start = [], 0
+        while start < len(sizes):
+            rows = max(1, min(budget // sizes[start], self.max_rows or len(sizes), len(sizes) - start))
+            runs.append((rows * sizes[start], slice(start, start + rows)))
+            start += rows
+        return runs
+
+    def _even_cut(self, sizes: list[int], passes: int) -> list[tuple[int, slice]]:
+        """The cut with the smallest budget that needs no more than `passes`, largest run first."""
+        budgets = range(min(self.max_tokens, sizes[0] * len(sizes)) + 1)
+        budget = bisect.bisect_left(budgets, True, key=lambda b: len(self._cut(sizes, b)) <= passes * self.ranks)
+        return sorted(self._cut(sizes, budget), key=lambda run: -run[0])
+
+    def _cost(self, runs: list[tuple[int, slice]]) -> int:
+        return sum(self.pass_cost + tokens for tokens, _ in runs[:: self.ranks])

@@ -1,0 +1,129 @@
+"""The sharded model and its optimizer, and what is done with a batch: gradients, an update, or only the loss."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+import shardwise as sw
+from shardwise.comm import Team
+from shardwise.train.batches import Splitter
+from shardwise.train.data import Sample, Samples
+from shardwise.train.job import Job
+from shardwise.train.loss import TokenLoss
+from shardwise.train.settings import Settings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# See `Splitter.pass_cost`. On a CPU a pass costs about as much as 125 tokens; the figure for GPUs is a guess.
+_PASS_COST = {"cpu": 128, "cuda": 1024}
+# The usual 65536 is for a mean over some 4096 tokens. Our losses are sums.
+_FIRST_LOSS_SCALE = 16.0
+
+
+class Learner:
+    def __init__(self, job: Job, team: Team, device: torch.device) -> None:
+        self._settings = settings = job.settings
+        self._team = team
+        self._device = device
+        self._splitter = Splitter(
+            ranks=team.size,
+            max_tokens=settings.micro_batch_tokens,
+            max_rows=settings.micro_batch_size,
+            pass_cost=_PASS_COST[device.type],
+        )
+        self.precision = _best_precision(device) if settings.precision == "auto" else settings.precision
+        with team.together():
+            # A 16-bit file stays 16-bit on the host, where the whole model lies until it is sharded.
+            model = job.pretrained.load(settings, torch.float32 if self.precision == "fp32" else "auto")
+        self._loss = TokenLoss(model, device)
+        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        if settings.compile:
+            _compile_blocks(model)
+        self.model = sw.shard(model, **_shard_options(settings, self.precision, team.size, device)).train()
+
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        matrices, vectors = [p for p in trainable if p.ndim >= 2], [p for p in trainable if p.ndim < 2]
+        self.optimizer = sw.AdamW([{"params": matrices}, {"params": vectors}], weight_decay=0.0)
+        self.scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "fp16")
+
+    def gradients(self, samples: Samples, batch: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """Leave the clipped gradients of the batch's mean token loss. Return this rank's term of it, and the norm."""
+        total, count = torch.zeros((), dtype=torch.float64, device=self._device), 0
+        self.scaler.scale(total)  # Its state is made on first use, and a rank may have no microbatch to use it on.
+        for microbatch in self._microbatches(samples, batch):
+            loss, tokens = self._loss(microbatch)
+            self.scaler.scale(loss).backward()
+            total += loss.detach()
+            count += tokens
+        count_on_all_ranks = sw.normalize_grads_(self.model, count)
+        self.scaler.unscale_(self.optimizer)
+        norm = sw.clip_grad_norm_(self.model, self._settings.max_grad_norm or float("inf"))
+        return total / count_on_all_ranks, norm
+
+    def update(self, lr: float) -> None:
+        # Set at every step, so that this command's options win over those that a checkpoint restored.
+        matrices, vectors = self.optimizer.param_groups
+        matrices.update(lr=lr, weight_decay=self._settings.weight_decay)
+        vectors.update(lr=lr)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def mean_loss(self, samples: Samples) -> float:
+        self.model.eval()
+        total, count = torch.zeros((), dtype=torch.float64, device=self._device), 0
+        by_length = np.argsort(samples.lengths, kind="stable")
+        chunk = max(self._settings.batch_size, 16 * self._team.size)
+        for start in range(0, len(samples), chunk):
+            for microbatch in self._microbatches(samples, by_length[start : start + chunk]):
+                loss, tokens = self._loss(microbatch)
+                total += loss
+                count += tokens
+        sw.join(self.model)
+        self.model.train()
+        loss_sum, token_count = self._team.sum([total.item(), count])
+        return loss_sum / token_count
+
+    def _microbatches(self, samples: Samples, batch: np.ndarray) -> Iterator[list[Sample]]:
+        for by_rank in self._splitter.split(batch, samples.lengths):
+            ours = by_rank[self._team.rank]
+            if ours or self._settings.lockstep:  # Lockstep is a promise to run every pass, even on nothing.
+                yield [samples[index] for index in ours]
+
+
+def _best_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def _shard_options(settings: Settings, precision: str, ranks: int, device: torch.device) -> dict[str, Any]:
+    options = {
+        "strategy": settings.strategy,
+        "precision": sw.Precision(compute=DTYPES[precision], reduce=DTYPES[settings.reduce_dtype]),
+        "recompute": settings.recompute,
+        "lockstep": settings.lockstep,
+        "prefetch": settings.prefetch,
+        "overlap": settings.overlap,
+        "timeout": settings.timeout,
+    }
+    if settings.bucket_mib is not None:
+        options["bucket_bytes"] = int(settings.bucket_mib * 2**20)
+    if settings.replicas > 1:
+        shape = settings.replicas, ranks // settings.replicas
+        options["mesh"] = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+    return options
+
+
+def _compile_blocks(model: torch.nn.Module) -> None:
+    block_names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    blocks = [module for module in model.modules() if type(module).__name__ in block_names]
+    if not blocks:
+        raise sw.ShardwiseError("This model does not name its blocks, so they cannot be compiled. Leave out --compile.")
+    for block in blocks:
+        block.compile(dynamic=True)  # Hardly two microbatches have the same shape.

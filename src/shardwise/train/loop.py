@@ -1,0 +1,154 @@
+"""One rank's part in a run, from resuming to the exported model."""
+
+import math
+import signal
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+import shardwise as sw
+from shardwise.comm import Team
+from shardwise.launch.console import say
+from shardwise.launch.signals import STOP_SIGNALS, StopRequest
+from shardwise.train.checkpoints import Checkpoints
+from shardwise.train.folder import Recipe, RunFolder
+from shardwise.train.history import History
+from shardwise.train.job import Job
+from shardwise.train.learner import DTYPES, Learner
+from shardwise.train.progress import Progress
+
+
+class Loop:
+    """Rank 0 holds the folder's lock throughout. It alone has a recipe to record, a history and a progress bar."""
+
+    def __init__(self, job: Job, recipe: Recipe | None, team: Team, device: torch.device) -> None:
+        self._job = job
+        self._settings = job.settings
+        self._recipe = recipe
+        self._team = team
+        self._device = device
+        self._folder = RunFolder(job.settings.out)
+        self._learner = Learner(job, team, device)
+        self._checkpoints = Checkpoints(self._folder, job.settings, self._learner, team)
+        self._stop = StopRequest(on_insist=_die)
+        self._history: History | None = None
+        self._progress: Progress | None = None
+
+    def run(self) -> int:
+        """Return 0, or 128 + the signal that stopped the run."""
+        step = self._checkpoints.resume()
+        with self._stop:
+            with ExitStack() as reports:
+                with self._team.together():
+                    if self._recipe is not None:
+                        self._folder.record(self._recipe, finished=False)
+                        self._open_reports(step, reports)
+                step, stopped_by = self._train(step)
+            if stopped_by:
+                again = (
+                    "Run the same command to carry on." if self._settings.keep else "With --keep 0 nothing is saved."
+                )
+                self._say(f"Stopped after step {step}. {again}")
+            else:
+                self._export()
+                self._say(f"Finished. The model is in {self._folder.model}")
+            self._team.barrier()  # Under torchrun, the first rank to exit with a code other than 0 ends the rest.
+        return 128 + stopped_by if stopped_by else 0
+
+    def _open_reports(self, step: int, reports: ExitStack) -> None:
+        learner, total, ranks = self._learner, self._job.total_steps, self._team.size
+        say(
+            f"Training {learner.trainable:,} of {learner.parameters:,} parameters for {total:,} steps, on {ranks} "
+            f"{self._device.type} rank{'s' * (ranks > 1)} in {learner.precision}."
+        )
+        if step:
+            say(f"Resuming from step {step}.")
+        self._history = History(self._folder, step, tensorboard=self._settings.tensorboard)
+        reports.callback(self._history.close)
+        self._progress = Progress(step, total, self._device)
+        reports.callback(self._progress.close)
+
+    def _train(self, step: int) -> tuple[int, int]:
+        """Return the last step taken, and the signal that stopped the run, or 0."""
+        stopped_by = 0
+        self._evaluate_if_due(step)
+        while step < self._job.total_steps and not stopped_by:
+            step += 1
+            self._take_step(step)
+            # A signal or a timer reaches each rank at its own moment. All act on it here, after the same step.
+            asked = [self._stop.signal == number for number in STOP_SIGNALS]
+            due, ended, *votes = self._team.sum([self._checkpoints.due(step), self._checkpoints.save_has_ended, *asked])
+            stopped_by = next((number for number, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), 0)
+            if ended:
+                self._checkpoints.wait()
+            if due or stopped_by or step == self._job.total_steps:
+                if self._history is not None:
+                    self._history.sync()
+                self._checkpoints.save(step)
+            if not stopped_by:
+                self._evaluate_if_due(step)
+        self._checkpoints.wait()
+        return step, stopped_by
+
+    def _take_step(self, step: int) -> None:
+        started = time.perf_counter()
+        samples, batch = self._job.corpus.train, self._job.order.batch(step)
+        lr = self._settings.lr_at(step, self._job.total_steps)
+        # Dropout then repeats after a resume, with no generator state to save.
+        torch.manual_seed(
+            int(np.random.SeedSequence([self._settings.seed, step, self._team.rank]).generate_state(1)[0])
+        )
+        our_loss, norm = self._learner.gradients(samples, batch)
+        self._learner.update(lr)
+        (loss,), grad_norm = self._team.sum([our_loss.item()]), float(norm)
+        self._refuse_divergence(step, loss, grad_norm)
+        if self._history is not None and self._progress is not None:
+            tokens, seconds = int(samples.lengths[batch].sum()), time.perf_counter() - started
+            self._history.add_step(
+                step, loss=loss, grad_norm=grad_norm, lr=lr, tokens=tokens, seconds=seconds, world_size=self._team.size
+            )
+            self._progress.advance(step, loss, tokens / seconds)
+
+    def _refuse_divergence(self, step: int, loss: float, grad_norm: float) -> None:
+        fp16 = self._learner.scaler.is_enabled()
+        if math.isfinite(loss) and fp16 and not math.isfinite(grad_norm):
+            self._say(f"Step {step} overflowed in fp16, so it made no update, and the loss scale was lowered.")
+        elif not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            self._checkpoints.wait()
+            raise sw.ShardwiseError(
+                f"Training diverged at step {step}: the loss is {loss:g} and the gradient norm {grad_norm:g}. "
+                f"That step was not saved. Try a lower --lr{', or --precision bf16' if fp16 else ''}."
+            )
+
+    def _evaluate_if_due(self, step: int) -> None:
+        every, held_out = self._settings.eval_every, self._job.corpus.held_out
+        if not len(held_out) or not (step in (0, self._job.total_steps) or (every and step % every == 0)):
+            return
+        if any(self._team.exchange(self._history is not None and self._history.has_evaluation(step))):
+            return
+        loss = self._learner.mean_loss(held_out)
+        if self._history is not None:
+            self._history.add_evaluation(step, loss)
+        self._say(f"Held-out loss at step {step}: {loss:.4f}")
+
+    def _export(self) -> None:
+        model, dtype = self._learner.model, DTYPES.get(self._settings.export_dtype or "")
+        sw.export(self._folder.model, model, dtype=dtype)
+        if self._settings.lora_rank:
+            sw.export(self._folder.adapter, model, dtype=dtype, lora="adapter")
+        with self._team.together():
+            if self._recipe is not None:
+                self._job.pretrained.tokenizer.save_pretrained(self._folder.model)
+                self._folder.record(self._recipe, finished=True)
+
+    def _say(self, text: str) -> None:
+        if self._progress is not None:
+            self._progress.say(text)
+
+
+def _die() -> None:
+    """Not by an exception, which would wait for the background save. Checkpoints are whole or absent anyway."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGINT)

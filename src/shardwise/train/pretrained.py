@@ -1,0 +1,135 @@
+"""Finding, checking and loading the Hugging Face model that a run starts from."""
+
+import json
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+from safetensors import safe_open
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import cached_file
+
+from shardwise.errors import ShardwiseError
+from shardwise.launch.console import describe
+from shardwise.train.settings import Settings
+
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_HASHED_BLOCKS, _BLOCK_BYTES = 1024, 64 * 1024
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A causal language model whose files are all on this host. Its weights are not read until `load`."""
+
+    name: str
+    folder: Path
+    config: Any
+    tokenizer: Any
+    weight_files: list[Path]
+
+    @staticmethod
+    def find(name: str, *, offline: bool = False) -> "Pretrained":
+        """`name` is a folder or a hub name; what is missing from the hub's cache is downloaded unless `offline`."""
+        name = os.path.expanduser(name)
+        if os.path.isdir(name):
+            if not Path(name, "config.json").exists():
+                raise ShardwiseError(f"{name} has no config.json. MODEL must be a folder written by save_pretrained.")
+        elif os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise ShardwiseError(f"There is no model folder {name}. MODEL must be a folder or a name on the hub.")
+        try:
+            return _fetch(name, offline)
+        except ShardwiseError:
+            raise
+        except Exception as error:  # The hub client, the tokenizers and the file formats share no root.
+            raise ShardwiseError(f"Cannot open the model {name}: {describe(error).splitlines()[0]}") from error
+
+    @property
+    def max_positions(self) -> int | None:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return limit if limit and limit > 0 else None
+
+    def fingerprint(self) -> str:
+        """The same wherever the files lie. Of a weights file over 64 MiB it covers evenly spaced blocks."""
+        digest = xxhash.xxh3_128((self.folder / "config.json").read_bytes())
+        for path in self.weight_files:
+            size = path.stat().st_size
+            digest.update(str(size).encode())
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_BLOCK_BYTES, size // _HASHED_BLOCKS)):
+                    digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
+        return digest.hexdigest()
+
+    def check_lora(self, settings: Settings) -> None:
+        with torch.device("meta"):
+            _add_lora(transformers.AutoModelForCausalLM.from_config(self.config), settings)
+
+    def load(self, settings: Settings, dtype: torch.dtype | str) -> torch.nn.Module:
+        # Seeded alike on every rank, so that LoRA starts from the same values at any world size.
+        torch.manual_seed(settings.seed)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            self.folder, dtype=dtype, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise ShardwiseError(f"The files of {self.name} lack {len(missing)} of its weights, such as {missing[0]}.")
+        model.name_or_path = self.name  # An adapter names its base model by this.
+        return _add_lora(model, settings) if settings.lora_rank else model
+
+
+def _fetch(name: str, offline: bool) -> Pretrained:
+    def fetch(file: str, *, required: bool = True) -> Any:
+        return cached_file(name, file, local_files_only=offline, _raise_exceptions_for_missing_entries=required)
+
+    folder = Path(fetch("config.json")).parent
+    # Left unset, trust_remote_code would have every rank ask at the terminal.
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # BERT has a causal class too, but unless it is set up as a decoder it would see the tokens it has to predict.
+    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder or encoder:
+        raise ShardwiseError(f"{name} is a {config.model_type} model, not a causal language model.")
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=offline, trust_remote_code=False)
+    if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens):  # What transformers makes of no files.
+        raise ShardwiseError(f"{name} has no tokenizer. Save one into that folder with tokenizer.save_pretrained.")
+    fetch("generation_config.json", required=False)
+
+    first = next((file for file in _WEIGHT_FILES if fetch(file, required=False)), None)
+    if first is None:
+        raise ShardwiseError(f"{name} has no weights: none of {', '.join(_WEIGHT_FILES)}.")
+    files = set(json.loads((folder / first).read_text())["weight_map"].values()) if first.endswith(".json") else {first}
+    weight_files = [Path(fetch(file)) for file in sorted(files)]
+    for path in weight_files:
+        if path.suffix == ".safetensors":
+            safe_open(path, "pt")  # Refuses a file that was cut short.
+    return Pretrained(name, folder, config, tokenizer, weight_files)
+
+
+def _add_lora(model: Any, settings: Settings) -> torch.nn.Module:
+    import peft
+
+    names = [name.strip() for name in settings.lora_targets.split(",")]
+    paths = [f".{path}" for path, _ in model.named_modules()]
+    if names != ["all-linear"]:
+        # peft is content if any one name matches, and a mistyped one would go untrained in silence.
+        for name in names:
+            if not any(path.endswith(f".{name}") for path in paths if path != "."):
+                raise ShardwiseError(f"--lora-targets: the model has no module named {name!r}.")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_scale,
+        lora_dropout=settings.lora_dropout,
+        target_modules="all-linear" if names == ["all-linear"] else names,
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft announces that it has set this for GPT-2.
+        return peft.get_peft_model(model, config)

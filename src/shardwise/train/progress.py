@@ -1,0 +1,43 @@
+"""How a run is going: a bar on a terminal, and a line now and then in a log."""
+
+import math
+import resource
+import sys
+import time
+
+import torch
+from tqdm import tqdm
+
+from shardwise.launch.console import say
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class Progress:
+    def __init__(self, done: int, total: int, device: torch.device) -> None:
+        self._total = total
+        self._device = device
+        self._last_line = -math.inf
+        self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True, disable=None)
+
+    def advance(self, step: int, loss: float, tokens_per_second: float) -> None:
+        status = f"loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, {_peak_bytes(self._device) / 2**30:.1f} GiB"
+        if not self._bar.disable:
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update()
+        elif step == self._total or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(f"step {step}/{self._total}: {status}")
+
+    def say(self, text: str) -> None:
+        with tqdm.external_write_mode(sys.stderr):
+            say(text)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

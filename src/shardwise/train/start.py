@@ -1,0 +1,93 @@
+"""The ways into a run: in this process alone, on ranks that we launch, or as a rank that torchrun launched."""
+
+import json
+import os
+import signal
+from contextlib import ExitStack
+from dataclasses import asdict
+
+import torch
+
+import shardwise as sw
+from shardwise import comm
+from shardwise.launch.console import describe, say
+from shardwise.launch.environment import default_nproc, launched_world_size
+from shardwise.launch.processes import Program
+from shardwise.launch.supervisor import launch
+from shardwise.train.folder import Recipe, RunFolder
+from shardwise.train.job import Job
+from shardwise.train.loop import Loop
+from shardwise.train.settings import Settings
+
+
+def train(settings: Settings, nproc: int | None = None) -> int:
+    """Run `shardwise train` and return its exit code."""
+    launched = launched_world_size()
+    if launched and nproc and nproc != launched:
+        raise sw.ShardwiseError(f"The launcher started {launched} ranks, not {nproc}. Leave out --nproc.")
+    ranks = launched or nproc or default_nproc()
+    if not launched and 0 < torch.cuda.device_count() < ranks:
+        raise sw.ShardwiseError(
+            f"--nproc {ranks} needs a GPU for each rank, and there are {torch.cuda.device_count()}."
+        )
+    if ranks % settings.replicas:
+        raise sw.ShardwiseError(f"--replicas {settings.replicas} does not divide the number of ranks, {ranks}.")
+    if launched:
+        return _as_rank_of_another_launcher(settings)
+
+    folder = RunFolder(settings.out)
+    folder.check_ours()  # Before the slow part.
+    job = Job.prepare(settings)
+    if ranks == 1:
+        return run_rank(job)
+    with folder.locked():  # Only a check: rank 0 takes the lock for the run, and reviews the folder again under it.
+        verdict = folder.review(job.recipe())
+    if verdict.finished:
+        say("\n".join(verdict.notes))
+        return 0
+    del job
+    program = Program("function", f"{__name__}:{_as_our_rank.__name__}", [json.dumps(asdict(settings))])
+    return launch(program, nproc=ranks, grace=settings.timeout)
+
+
+def _as_our_rank(settings: str) -> int:
+    # Until the first step there is nothing to save, and KeyboardInterrupt could not break into a wait for other ranks.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return run_rank(Job.prepare(Settings(**json.loads(settings)), offline=True, quiet=True))
+
+
+def _as_rank_of_another_launcher(settings: Settings) -> int:
+    """No process of ours came first. So each rank prepares, all but one finding the caches full, before they meet."""
+    problem, first_on_host = None, os.environ.get("LOCAL_RANK", "0") == "0"
+    try:
+        job = Job.prepare(settings, quiet=not first_on_host)
+    except Exception as error:
+        problem = describe(error)
+    team = comm.world()
+    problem = next(filter(None, team.exchange(problem)), None)
+    if problem is None:
+        return run_rank(job)
+    if first_on_host:
+        say(f"shardwise: {problem}")
+    team.barrier()  # The launcher ends all ranks when the first exits, and the message must be out by then.
+    return 1
+
+
+def run_rank(job: Job) -> int:
+    """Collective over the world: take this rank's part in the job, and return its exit code."""
+    device, team = sw.init(), comm.world()
+    folder = RunFolder(job.settings.out)
+    recipe: Recipe | None = None
+    finished = False
+    with ExitStack() as held:
+        with team.together():
+            if team.rank == 0:
+                held.enter_context(folder.locked())
+                recipe = job.recipe()
+                verdict = folder.review(recipe)
+                finished = verdict.finished
+                for note in verdict.notes if finished else job.corpus.notes + verdict.notes:
+                    say(note)
+        if any(team.exchange(finished)):
+            return 0
+        return Loop(job, recipe, team, device).run()

@@ -1,0 +1,138 @@
+"""A tiny model, ways to run a job, and the oracle that its results are held to."""
+
+import io
+import json
+import os
+from contextlib import redirect_stderr
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from shardwise import ShardwiseError
+from shardwise.train.job import Job
+from shardwise.train.start import run_rank
+
+WORDS = [f"w{number}" for number in range(30)]
+TEMPLATE = (
+    "{% for message in messages %}<{{ message.role }}> {{ message.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+
+
+def save_tiny_model(folder, seed=0):
+    special = ["<end>", "<unk>", "<user>", "<assistant>"]
+    vocabulary = {word: index for index, word in enumerate(special + WORDS)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(special)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", unk_token="<unk>")
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        vocab_size=len(vocabulary),
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=64,
+        initializer_range=0.2,
+        tie_word_embeddings=True,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+@dataclass
+class Outcome:
+    code: int | None
+    error: str | None
+    said: str
+
+
+def _run_and_listen(settings, cache, before):
+    os.environ["HF_DATASETS_CACHE"] = cache
+    with redirect_stderr(io.StringIO()) as said, pytest.MonkeyPatch.context() as patch:
+        if before:
+            before(patch)
+        try:
+            return Outcome(run_rank(Job.prepare(settings)), None, said.getvalue())
+        except ShardwiseError as error:
+            return Outcome(None, str(error), said.getvalue())
+
+
+def train_on(ranks, size, settings, before=None):
+    """Run on the pool's ranks, which start far sooner than the command's. `before(monkeypatch)` runs on each."""
+    first, *others = ranks.run(size, _run_and_listen, settings, os.environ["HF_DATASETS_CACHE"], before, deadline=240)
+    assert all((other.code, other.error) == (first.code, first.error) for other in others)
+    return first
+
+
+def arguments(settings):
+    """The command line for settings that turn nothing off."""
+    argv = ["train", settings.model, settings.data]
+    for field in fields(settings)[2:]:
+        if (value := getattr(settings, field.name)) != field.default:
+            flag = f"--{field.name.replace('_', '-')}"
+            argv.append(flag if value is True else f"{flag}={value}")
+    return argv
+
+
+def rows(settings, name="metrics.jsonl"):
+    path = Path(settings.out, name)
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def checkpoints(settings):
+    return sorted(os.listdir(Path(settings.out, "checkpoints")))
+
+
+def mean_loss(model, samples):
+    """By transformers' own loss, on one padded and masked batch."""
+
+    def padded(arrays, filler):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(array) for array in arrays], True, filler)
+
+    ids = padded([sample.input_ids for sample in samples], -1)
+    labels = padded([sample.labels for sample in samples], -100)
+    return model(input_ids=ids.clamp(min=0), attention_mask=ids >= 0, labels=labels).loss
+
+
+def oracle(settings):
+    """One plain process with stock PyTorch. Returns the trained model, and (loss, norm, tokens) for each step."""
+    job = Job.prepare(settings)
+    model = job.pretrained.load(settings, torch.float32).train()
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(
+        [{"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1)} for p in trainable]
+    )
+    curve = []
+    for step in range(1, job.total_steps + 1):
+        samples = [job.corpus.train[index] for index in job.order.batch(step)]
+        loss = mean_loss(model, samples)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trainable, settings.max_grad_norm or float("inf"))
+        for group in optimizer.param_groups:
+            group["lr"] = settings.lr_at(step, job.total_steps)
+        optimizer.step()
+        optimizer.zero_grad()
+        curve.append((loss.item(), norm.item(), sum(len(sample.input_ids) for sample in samples)))
+    return model.eval(), curve
+
+
+def assert_matches_oracle(settings, tolerance=1e-4):
+    expected_model, curve = oracle(settings)
+    losses, norms, tokens = zip(*curve, strict=True)
+    metrics = rows(settings)
+    assert [row["step"] for row in metrics] == list(range(1, len(curve) + 1))
+    assert [row["tokens"] for row in metrics] == list(tokens)
+    assert [row["loss"] for row in metrics] == pytest.approx(losses, rel=tolerance)
+    assert [row["grad_norm"] for row in metrics] == pytest.approx(norms, rel=10 * tolerance)
+
+    exported = transformers.AutoModelForCausalLM.from_pretrained(Path(settings.out, "model"))
+    probe = torch.arange(30)[None]
+    torch.testing.assert_close(exported(probe).logits, expected_model(probe).logits, rtol=0, atol=10 * tolerance)
+    return expected_model
