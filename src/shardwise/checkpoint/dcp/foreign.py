@@ -1,0 +1,153 @@
+"""Finds the models, the optimizers and the plain data in a DCP checkpoint that Shardwise did not write."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+from shardwise.checkpoint import plain
+from shardwise.checkpoint.contents import MODEL, OPTIMIZER, Catalogue, Key, OptimizerData, Plain
+from shardwise.checkpoint.dcp.metadata import METADATA
+from shardwise.checkpoint.dcp.reader import StoreReader
+from shardwise.checkpoint.dcp.seal import Place
+from shardwise.checkpoint.dcp.store import Store
+from shardwise.checkpoint.dcp.tree import EXTRA, section_of, top_key
+from shardwise.errors import CheckpointError
+
+Tree = dict[Any, Any]
+"""The nested state dict, with item names for leaves. A list is a dict with integer keys."""
+
+# These are the same for all elements. Their shape says so too, except for a parameter that is itself a scalar.
+_COUNTERS = {"step", "mu_product", "eta", "mu"}
+
+
+class _UnsafeItemError(CheckpointError):
+    """An item is whole, but holds more than plain data."""
+
+
+def open_foreign(store: Store, target: Catalogue | None) -> StoreReader:
+    tree = _tree_of(store)
+    optimizers: dict[str, tuple[Tree, str]] = {}
+    reader = StoreReader(store, Catalogue({}), {}, partial(_read_plain, store, tree, optimizers))
+    wanted = {key.section for key in target.specs} if target else set()
+    for top, node in list(tree.items()):
+        section = section_of(top)
+        if isinstance(node, dict) and (section in (MODEL, *wanted) or _is_model(store, node)):
+            for name, item in _flat(tree.pop(top)).items():
+                if item in store.index.tensors:
+                    reader.add(Key(section, name.replace("_orig_mod.", "")), Place(item))
+    for top in [top for top, node in tree.items() if _is_optimizer(node)]:
+        optimizers[section_of(top)] = _take_optimizer(reader, top, tree.pop(top))
+    return reader
+
+
+def _tree_of(store: Store) -> Tree:
+    """The state dict, rearranged if need be so that it has the top-level keys `model` and `optimizer`."""
+    tree: Tree = {}
+    for item in (*store.index.tensors, *store.index.values):
+        *branches, leaf = store.index.paths.get(item, (item,))
+        node: Any = tree
+        for branch in branches:
+            node = node.setdefault(branch, {}) if isinstance(node, dict) else None
+        if not isinstance(node, dict) or leaf in node:
+            raise CheckpointError(f"{store.folder / METADATA} is damaged: {item} has another item's place.")
+        node[leaf] = item
+    # PyTorch's tutorials wrap both in one stateful object, as in {"app": {"model": ..., "optim": ...}}.
+    wrapper = next((top for top, node in tree.items() if isinstance(node, dict) and _has_branch(node, MODEL)), None)
+    if wrapper is not None and MODEL not in tree:
+        tree |= tree.pop(wrapper)
+    if MODEL not in tree and _has_branch(tree, "state_dict"):
+        tree[MODEL] = tree.pop("state_dict")
+    if MODEL not in tree:
+        bare = [top for top, node in tree.items() if isinstance(node, str) and node in store.index.tensors]
+        tree[MODEL] = {top: tree.pop(top) for top in bare}
+    found = [top for top, node in tree.items() if _is_optimizer(node)]
+    if len(found) == 1 and OPTIMIZER not in tree and str(found[0]).startswith("opt"):
+        tree[OPTIMIZER] = tree.pop(found[0])
+    return {str(top): node for top, node in tree.items()}
+
+
+def _has_branch(node: Tree, key: str) -> bool:
+    return isinstance(node.get(key), dict)
+
+
+def _is_model(store: Store, node: Tree) -> bool:
+    tensors = all(isinstance(item, str) and item in store.index.tensors for item in node.values())
+    return tensors and any(str(name).endswith("weight") for name in node)
+
+
+def _is_optimizer(node: Any) -> bool:
+    return isinstance(node, dict) and _has_branch(node, "param_groups") and isinstance(node.get("state", {}), dict)
+
+
+def _flat(node: Tree, prefix: str = "") -> dict[str, str]:
+    flat = {}
+    for key, child in node.items():
+        flat |= _flat(child, f"{prefix}{key}.") if isinstance(child, dict) else {f"{prefix}{key}": child}
+    return flat
+
+
+def _take_optimizer(reader: StoreReader, top: str, node: Tree) -> tuple[Tree, str]:
+    """Move the per-element state from `node` to `reader`. Returns the rest, and the prefix of its parameters' names."""
+    state, specs, tensors = node.get("state", {}), reader.catalogue.specs, reader.store.index.tensors
+    models = dict.fromkeys(key.section for key in specs if not key.slot)
+    fitting = [section for section in models if all(Key(section, name) in specs for name in state)] or [MODEL]
+    # Among models with the same names, `critic_optimizer` belongs to `critic` and `optimizer_1` to `model_1`.
+    owner = max(fitting, key=lambda section: section != MODEL and top_key(section).removeprefix(MODEL) in top)
+    prefix = "" if owner == MODEL else f"{owner}:"
+    for name, slots in state.items():
+        weight = specs.get(Key(owner, name))
+        for slot, item in list(slots.items()) if isinstance(slots, dict) else ():
+            if isinstance(item, str) and item in tensors and slot not in _COUNTERS:
+                shape = tensors[item].shape
+                if weight.shape == shape if weight else shape:
+                    reader.add(Key(section_of(top), f"{prefix}{name}", str(slot)), Place(slots.pop(slot)))
+    return node, prefix
+
+
+def _read_plain(store: Store, rest: Tree, optimizers: dict[str, tuple[Tree, str]]) -> Plain:
+    found = Plain()
+    for section, (node, prefix) in optimizers.items():
+        groups = _value_of(store, node["param_groups"])
+        if not (isinstance(groups, list) and all(_lists_names(group) for group in groups)):
+            raise CheckpointError(
+                f"The {section} in {store.folder} does not list its parameters by name. Save the state dict that "
+                "torch.distributed.checkpoint.state_dict.get_state_dict gives, not optimizer.state_dict()."
+            )
+        found.optimizers[section] = OptimizerData(
+            groups=[group | {"params": [prefix + name for name in group["params"]]} for group in groups],
+            scalars={f"{prefix}{name}": _value_of(store, slots) for name, slots in node.get("state", {}).items()},
+        )
+    others = {}
+    for top, node in rest.items():
+        try:
+            others[top] = _value_of(store, node)
+        except _UnsafeItemError as error:
+            warnings.warn(f"{top!r} is left out. {error}", stacklevel=2)
+    found.objects = {top: value for top, value in others.items() if isinstance(value, dict) and top != EXTRA}
+    if isinstance(others.get(EXTRA), dict):
+        others |= others.pop(EXTRA)
+    found.extra = others or None
+    return found
+
+
+def _lists_names(group: Any) -> bool:
+    names = group.get("params") if isinstance(group, dict) else None
+    return isinstance(names, list) and all(isinstance(name, str) for name in names)
+
+
+def _value_of(store: Store, node: Tree | str) -> Any:
+    if isinstance(node, str):
+        if node in store.index.tensors:
+            return store.read_whole(node)
+        data = store.read_value(node)
+        try:
+            return plain.loads(data, f"{node} in {store.folder}")
+        except CheckpointError as error:
+            raise _UnsafeItemError(*error.args) from error
+    values = {key: _value_of(store, child) for key, child in node.items()}
+    if values and all(isinstance(key, int) for key in values):
+        return [values[position] for position in sorted(values)]
+    # DCP turns keys into strings. Left so, the milestones of a scheduler would silently never be reached.
+    if all(str(key).isdecimal() for key in values):
+        return {int(key): value for key, value in values.items()}
+    return values

@@ -1,0 +1,119 @@
+"""The two small files of a Megatron checkpoint: `metadata.json` names the back end, `common.pt` holds plain data."""
+
+import enum
+import io
+import json
+import re
+import zipfile
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint import plain
+from shardwise.checkpoint.contents import MODEL, OPTIMIZER, Plain
+from shardwise.checkpoint.dcp.metadata import StandIn, stand_in
+from shardwise.checkpoint.dcp.store import Store
+from shardwise.errors import CheckpointError
+
+BACKENDS, COMMON = "metadata.json", "common.pt"
+
+_TORCH_DIST = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+# What Megatron-LM and NeMo put in common.pt beside plain data: arguments, configs, enums, paths and generator states.
+# None of it is imported. Each class gets a stand-in that only records what it is given.
+_STOOD_IN_FOR = re.compile(
+    r"(megatron|nemo|lightning|pytorch_lightning|lightning_fabric|transformer_engine)\..+"
+    r"|argparse\.Namespace|types\.SimpleNamespace|signal\.Signals|datetime\.(datetime|timedelta)|_io\.BytesIO"
+    r"|pathlib\.(_local\.)?(Pure)?PosixPath|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))"
+    r"|torch\.nn\.(functional|init)\.\w+|torch\._C\._nn\.gelu|functools\.partial"
+)
+
+
+def small_files(data: Plain) -> dict[str, bytes]:
+    """Megatron merges `common.pt` into the state dict that it loads, so it holds no more than Megatron would put."""
+    common = {key: value for key, value in data.extra.items() if key != MODEL} if isinstance(data.extra, dict) else {}
+    if optimizer := data.optimizers.get(OPTIMIZER):
+        steps = [slots["step"] for slots in optimizer.scalars.values() if "step" in slots]
+        common[OPTIMIZER] = {
+            "state": {"common_step": steps[0]} if len({float(step) for step in steps}) == 1 else {},
+            "param_groups": [{key: group[key] for key in group if key != "params"} for group in optimizer.groups],
+        }
+    return {BACKENDS: json.dumps(_TORCH_DIST).encode(), COMMON: plain.dumps(common)}
+
+
+def check_backend(store: Store) -> None:
+    try:
+        backend = json.loads(store.read_file(BACKENDS))["sharded_backend"]
+    except (ValueError, TypeError, KeyError) as error:
+        raise CheckpointError(f"{store.folder / BACKENDS} is damaged: {error!r}. Use another checkpoint.") from error
+    if backend != "torch_dist":
+        raise CheckpointError(f"{store.folder} has Megatron's {backend!r} format. Save it as 'torch_dist'.")
+
+
+def read_common(store: Store) -> dict[Any, Any]:
+    data, source = store.read_file(COMMON), str(store.folder / COMMON)
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+                raise ValueError("it is compressed, which torch.save never does")
+            if any(member.CRC for member in archive.infolist()) and archive.testzip():
+                raise ValueError("its CRC is wrong")
+        needed = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
+    except Exception as error:
+        raise CheckpointError(f"{source} is damaged or unsafe to load: {error}. Use another checkpoint.") from error
+    with torch.serialization.safe_globals([(stand_in(name), name) for name in needed if _STOOD_IN_FOR.fullmatch(name)]):
+        common = _as_plain(plain.loads(data, source), {})
+    if not isinstance(common, dict):
+        raise CheckpointError(f"{source} does not hold a dict. Use another checkpoint.")
+    return common
+
+
+def take_optimizer(common: dict[Any, Any], names: list[str]) -> tuple[list[dict[str, Any]], Any]:
+    """Remove the optimizer from `common`. Returns its groups, and its count of steps or None."""
+    node = common.pop(OPTIMIZER, None) or common.pop("optimizer_states", None)
+    # Mixed-precision and distributed optimizers nest the inner one's state, and Lightning keeps a list.
+    while node and not (isinstance(node, dict) and "param_groups" in node):
+        node = node[0] if isinstance(node, list) else node.get(OPTIMIZER) if isinstance(node, dict) else None
+    groups = node["param_groups"] if node else []
+    steps = [node.get("state", {}).get("common_step") if node else None, *(group.get("step") for group in groups)]
+    step = next((step for step in steps if step is not None), None)
+    # Megatron does not record which parameters a group has, which only leaves no doubt if there is one.
+    if len(groups) != 1:
+        return [], step
+    return [{key: value for key, value in groups[0].items() if key != "step"} | {"params": names}], step
+
+
+def _as_plain(value: Any, done: dict[int, Any]) -> Any:
+    """Objects become dicts of their attributes, enums their values and paths strings, so that all can be saved again.
+
+    The objects are stand-ins, or real ones if Megatron has been imported: it marks some classes as safe.
+    """
+    if isinstance(value, enum.Enum):
+        return _as_plain(value.value, done)
+    if value is None or isinstance(value, int | float | str | bytes | torch.Tensor | torch.dtype | torch.Size):
+        return value
+    if id(value) not in done:
+        done[id(value)] = None  # What refers to itself ends here.
+        done[id(value)] = _container_as_plain(value, done)
+    return done[id(value)]
+
+
+def _container_as_plain(value: Any, done: dict[int, Any]) -> Any:
+    if isinstance(value, dict):
+        return {key if isinstance(key, int) else str(key): _as_plain(child, done) for key, child in value.items()}
+    if isinstance(value, list | tuple | set):
+        children = [_as_plain(child, done) for child in value]
+        return tuple(children) if isinstance(value, tuple) else children
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, StandIn):
+        if type(value).__name__.endswith("Path"):
+            return str(PurePath(*map(str, value.arguments)))
+        given = value.arguments[0] if len(value.arguments) == 1 else value.arguments
+        return _as_plain(given if value.state is None else value.state, done)
+    return _as_plain(vars(value), done) if hasattr(value, "__dict__") else str(value)
