@@ -1,1 +1,7 @@
-__all__: list[str] = []
+"""Save, load and export. docs/checkpoints.md is the guide, and `formats` says what a format has to provide."""
+
+from shardwise.checkpoint.exporting import export
+from shardwise.checkpoint.loading import Loaded, load
+from shardwise.checkpoint.saving import save
+
+__all__ = ["Loaded", "export", "load", "save"]

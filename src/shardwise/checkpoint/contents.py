@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 MODEL = "model"
@@ -66,6 +67,8 @@ class OptimizerData:
     """`param_groups`, with `"params"` a list of parameter names."""
     scalars: dict[str, dict[str, Any]]
     """By parameter name and slot, the state that is not per element, such as the 0-dim tensor `step`."""
+    kind: str | None = None
+    """The class of `torch.optim` that it is or derives from, if that is known. AdamW counts as `"Adam"`."""
 
 
 @dataclass
@@ -105,3 +108,12 @@ class Contents:
     """At most one per key. It is empty on a rank that holds only copies."""
     plain: Plain
     """Complete on rank 0; the other ranks must not use theirs."""
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, not a copy of it."""
+    if tensor.numel() == 0:
+        return memoryview(b"")
+    # The strides are spelt out since a tensor of one element may have any. DLPack because `Tensor.numpy` forbids its
+    # storage ever to be resized.
+    return numpy.from_dlpack(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)).data

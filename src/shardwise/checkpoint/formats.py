@@ -86,5 +86,16 @@ def detect(folder: Path) -> str:
     )
 
 
+def refuse_other_format(folder: Path, name: str) -> None:
+    """A folder holds one format: the files of a second would leave some program reading the older checkpoint."""
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
+    if (found := format_in(folder)) not in (None, name):
+        raise CheckpointError(
+            f"{folder} holds a checkpoint in the {found} format, which one in the {name} format will not replace. "
+            "Choose another folder, or delete that checkpoint."
+        )
+
+
 def _all_in(folder: Path, names: Iterable[str]) -> bool:
     return all((folder / name).exists() for name in names)

@@ -1,0 +1,177 @@
+"""Turn live models, optimizers and objects into the `Contents` of a save."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.checkpoint import plain
+from shardwise.checkpoint.contents import Catalogue, Contents, Key, OptimizerData, Part, Plain, Spec, bytes_of
+from shardwise.checkpoint.subjects import Owned, Subjects, kind_of, params_of
+from shardwise.engine import Inventory, local
+from shardwise.errors import CheckpointError
+
+# For a scalar parameter of a plain model, shape cannot tell these from state that is per element.
+_SCALAR_SLOTS = ("step", "mu_product", "eta", "mu")
+
+
+class Source(NamedTuple):
+    """A live range that this rank has to write."""
+
+    key: Key
+    start: int
+    values: torch.Tensor
+    guard: nn.Module | None
+    """The sharded model whose `before_update` comes before any change to it; None if it may change at any time."""
+
+    def part(self, fetch: Callable[[], torch.Tensor] | None = None) -> Part:
+        return Part(self.key, self.start, self.start + self.values.numel(), fetch or (lambda: _on_host(self.values)))
+
+
+@dataclass
+class Collected:
+    """Only the sources refer to live memory; the rest is a private copy."""
+
+    catalogue: Catalogue
+    sources: list[Source]
+    plain: Plain
+
+    def contents(self, parts: list[Part]) -> Contents:
+        return Contents(self.catalogue, parts, self.plain)
+
+
+class Collector:
+    """Making one is local, and is where a save refuses what it could not load. `agree` is collective."""
+
+    def __init__(self, subjects: Subjects, extra: Any, per_rank: Any, trainable_only: bool) -> None:
+        subjects.require_values()
+        self._subjects, self._team = subjects, subjects.team
+        self._catalogue = subjects.catalogue()
+        self._sources: list[Source] = []
+        self._plain = Plain(trainable_only=trainable_only)
+        self._buffers: dict[str, torch.Tensor] = {}
+        for section, model in subjects.models.items():
+            self._add_model(section, model, trainable_only and section in subjects.main_sections)
+        for section, optimizer in subjects.optimizers.items():
+            self._plain.optimizers[section] = self._add_optimizer(section, optimizer)
+        self._objects = {
+            name: plain.dumps_checked(item.state_dict(), f"The state of {name!r}")
+            for name, item in subjects.objects.items()
+        }
+        self._per_rank = plain.dumps_checked(per_rank, "`per_rank`")
+        if self._team.rank == 0:
+            self._plain.extra = _safe_copy(extra, "`extra`")
+            self._plain.objects = {name: plain.loads(data, name) for name, data in self._objects.items()}
+
+    def agree(self) -> Collected:
+        """Bring every rank's plain data to rank 0, and make the catalogue the same on all ranks."""
+        team = self._team
+        digests = {
+            "buffers": {name: xxhash.xxh3_64_hexdigest(bytes_of(_on_host(b))) for name, b in self._buffers.items()},
+            "objects": {name: xxhash.xxh3_64_hexdigest(data) for name, data in self._objects.items()},
+        }
+        first = plain.loads(team.broadcast_bytes(plain.dumps(digests) if team.rank == 0 else None), "rank 0's digests")
+        differing = {
+            kind: {name: values[name] for name, digest in digests[kind].items() if first[kind].get(name) != digest}
+            for kind, values in (("buffers", self._buffers), ("objects", self._objects))
+        }
+        scalars = {section: data.scalars for section, data in self._plain.optimizers.items()}
+        listing = repr((self._catalogue.specs, {section: list(names) for section, names in scalars.items()}))
+        same = len(set(team.exchange(xxhash.xxh3_64_hexdigest(listing.encode())))) == 1
+        if not same:
+            self._unite_catalogues()
+        report = plain.dumps({"per_rank": self._per_rank, "differing": differing, "scalars": {} if same else scalars})
+        for rank, data in enumerate(team.gather_bytes(report) or ()):
+            self._take_report(rank, plain.loads(data, f"What rank {rank} sent"))
+        return Collected(self._catalogue, self._sources, self._plain)
+
+    def _take_report(self, rank: int, report: dict[str, Any]) -> None:
+        self._plain.per_rank.append(plain.loads(report["per_rank"], "`per_rank`"))
+        buffers, objects = report["differing"]["buffers"], report["differing"]["objects"]
+        if buffers or objects:
+            objects = {name: plain.loads(data, name) for name, data in objects.items()}
+            self._plain.deviations[rank] = {"buffers": buffers, "objects": objects}
+        for section, scalars in report["scalars"].items():
+            for name, slots in scalars.items():
+                self._plain.optimizers[section].scalars.setdefault(name, slots)
+
+    def _unite_catalogues(self) -> None:
+        """A rank may lack the optimizer state of a parameter of which it holds nothing. Any other gap is an error."""
+        rows = [(tuple(key), *vars(spec).values()) for key, spec in self._catalogue.specs.items()]
+        specs: dict[Key, Spec] = {}
+        for rank, data in enumerate(self._team.exchange_bytes(plain.dumps(rows))):
+            for fields, *description in plain.loads(data, f"What rank {rank} sent"):
+                key, spec = Key(*fields), Spec(*description)
+                if specs.setdefault(key, spec) != spec:
+                    raise CheckpointError(f"Ranks disagree on {key}: {specs[key]}, but {spec} on rank {rank}.")
+        held = {source.key: source.values.numel() for source in self._sources}
+        for (key, spec), total in zip(specs.items(), self._team.sum([held.get(key, 0) for key in specs]), strict=True):
+            if total != spec.numel:
+                raise CheckpointError(
+                    f"The ranks hold {int(total)} of the {spec.numel} elements of {key}. Pass the same models, "
+                    "optimizers and options to save on every rank, after the same number of steps."
+                )
+        self._catalogue.specs = specs
+
+    def _add_model(self, section: str, model: Inventory, trainable_only: bool) -> None:
+        # A parameter with optimizer state was trained before it was frozen, so the base model does not have its values.
+        trained = {id(p) for opt in self._subjects.optimizers.values() for p in params_of(opt) if opt.state.get(p)}
+        for piece in model.pieces:
+            key = Key(section, piece.names[0])
+            if trainable_only and not piece.param.requires_grad and id(piece.param) not in trained:
+                del self._catalogue.specs[key]
+            else:
+                self._add_source(key, piece.start, piece.values, model)
+        for name, buffer in model.buffers.items():
+            self._buffers[str(Key(section, name))] = buffer.detach()
+            if self._team.rank == 0 and buffer.numel():
+                self._sources.append(Source(Key(section, name), 0, buffer.detach().reshape(-1), None))
+
+    def _add_source(self, key: Key, start: int, values: torch.Tensor, model: Inventory) -> None:
+        writes = model.replica == 0 if model.team.size > 1 else self._team.rank == 0
+        if writes and values.numel():
+            self._sources.append(Source(key, start, values.detach(), model.module if model.sharded else None))
+
+    def _add_optimizer(self, section: str, optimizer: Optimizer) -> OptimizerData:
+        groups, scalars = [], {}
+        for group in optimizer.param_groups:
+            owners = [self._subjects.owner(param, section) for param in group["params"]]
+            options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
+            names = [owned.names[0] for owned in owners]
+            groups.append(_safe_copy(options, f"A group of {section}") | {"params": names})
+            for name, owned in zip(names, owners, strict=True):
+                if slots := self._add_state(section, owned, optimizer.state.get(owned.piece.param, {})):
+                    scalars[name] = slots
+        return OptimizerData(groups, scalars, kind_of(optimizer))
+
+    def _add_state(self, section: str, owned: Owned, state: dict[str, Any]) -> dict[str, Any]:
+        """List one parameter's per-element state, and return a copy of the rest."""
+        piece, scalars = owned.piece, {}
+        for slot, value in state.items():
+            key = Key(section, owned.names[0], slot)
+            is_tensor = isinstance(value, torch.Tensor)
+            if is_tensor and value.shape == piece.param.shape and (value.ndim or slot not in _SCALAR_SLOTS):
+                self._catalogue.specs[key] = Spec(piece.shape, value.dtype)
+                self._add_source(key, piece.start, local(value).reshape(-1), owned.model)
+            elif is_tensor and value.numel() == 1:
+                scalars[slot] = local(value).detach().to("cpu", copy=True)
+            elif is_tensor and owned.model.sharded:
+                raise CheckpointError(
+                    f"{key} has shape {tuple(value.shape)}, which is neither one number nor one per element, so it "
+                    "cannot be split among other ranks. Use an element-wise optimizer."
+                )
+            else:
+                scalars[slot] = value if type(value) in (int, float, bool) else _safe_copy(value, str(key))
+        return scalars
+
+
+def _safe_copy(value: Any, what: str) -> Any:
+    return plain.loads(plain.dumps_checked(value, what), what)
+
+
+def _on_host(values: torch.Tensor) -> torch.Tensor:
+    return values.cpu().contiguous()

@@ -1,0 +1,192 @@
+"""`load`: match, verify and allocate; agree that all ranks could; and only then change anything."""
+
+import copy
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint import formats
+from shardwise.checkpoint.background import finish_earlier_saves
+from shardwise.checkpoint.folder import failing_together
+from shardwise.checkpoint.matching import Fill, Match, Matcher, ParameterState
+from shardwise.checkpoint.saving import require_agreement
+from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects
+from shardwise.engine import as_slice, local, meet, settle
+from shardwise.errors import CheckpointError
+
+_SCRATCH_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What `load` returns."""
+
+    extra: Any
+    per_rank: list[Any]
+    """By saving rank."""
+    missing: list[str]
+    """What the checkpoint had nothing for, and so is as it was."""
+    unexpected: list[str]
+    """What the checkpoint has for these models and optimizers, but they have no place for."""
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    state: Mapping[str, Stateful] | None = None,
+    strict: bool = True,
+    trainable_only: bool = False,
+) -> Loaded:
+    """Load the checkpoint in the folder `path`, whatever its format and the layout that it was saved from.
+
+    Collective over the model's mesh; local for a plain model. If the checkpoint is damaged or does not fit, every rank
+    raises `CheckpointError` and nothing has changed.
+
+    Args:
+        model, optimizer, state: As given to `save`. What is left out is not read.
+        strict: If false, names that are missing or unexpected are reported in the result and are no error.
+        trainable_only: Leave the frozen parameters of `model` as they are.
+    """
+    folder, subjects = Path(path).expanduser().absolute(), Subjects(model, optimizer, state)
+    team, doing = subjects.team, f"Could not load {folder}"
+    meet(subjects.modules, "load")
+    require_agreement(team, "load", path)
+    with failing_together(team, doing):
+        finish_earlier_saves()
+        subjects.require_values()
+    with failing_together(team, doing):
+        found = formats.detect(folder).encode() if team.rank == 0 else None
+    name = team.broadcast_bytes(found).decode()
+
+    # State made in inference mode could not be updated by the optimizer afterwards.
+    with ExitStack() as cleanup, torch.inference_mode(False), torch.no_grad():
+        with failing_together(team, doing):
+            reader = formats.by_name(name).open_reader(folder, team, subjects.catalogue())
+            cleanup.callback(reader.close)
+            plain = reader.plain()
+            match = Matcher(subjects, reader.catalogue, plain, strict, trainable_only).match()
+            if strict:
+                _require_complete(folder, match)
+            new_states = [_prepare_state(entry, reader, match.fills) for entry in match.states]
+            for key, start, values in match.fills:
+                if values.numel():
+                    reader.verify(key, start, start + values.numel())
+        _load_objects(subjects, match, doing)
+        with failing_together(team, f"Loading {folder} failed after it was verified, so load again before training"):
+            for module in subjects.modules:
+                settle(module)
+            _apply(match, new_states, reader)
+    return Loaded(plain.extra, plain.per_rank, match.missing + match.left_out, match.unexpected)
+
+
+def _require_complete(folder: Path, match: Match) -> None:
+    problems = [
+        f"{what} {', '.join(names[:5])}" + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+        for what, names in (("it lacks", match.missing), ("there is no place for its", match.unexpected))
+        if names
+    ]
+    if problems:
+        raise CheckpointError(
+            f"The checkpoint in {folder} does not fit: {'; '.join(problems)}. "
+            "Build the model and optimizer as they were saved, or pass strict=False to load what fits."
+        )
+
+
+def _prepare_state(entry: ParameterState, reader: formats.Reader, fills: list[Fill]) -> dict[str, Any]:
+    """The parameter's new state, whose per-element tensors are added to `fills`. Live ones are reused, not touched."""
+    piece = entry.owned.piece
+    live = entry.optimizer.state.get(piece.param, {})
+    state = dict(entry.scalars)
+    if isinstance(step := state.get("step"), torch.Tensor):
+        on_device = entry.group.get("fused") or entry.group.get("capturable")
+        state["step"] = step.to(piece.values.device, torch.float32, copy=True) if on_device else step.clone()
+    for slot, value in state.items():
+        if isinstance(value, torch.Tensor) and slot != "step":
+            state[slot] = value.to(piece.values.device if value.ndim else "cpu", copy=True)
+    for key in entry.tensors:
+        dtype, tensor = _state_dtype(entry, reader.catalogue.specs[key].dtype), live.get(key.slot)
+        if not (isinstance(tensor, torch.Tensor) and (tensor.shape, tensor.dtype) == (piece.param.shape, dtype)):
+            if entry.owned.model.sharded:
+                tensor = as_slice(piece.values.new_empty(piece.stop - piece.start, dtype=dtype), piece.param)
+            else:
+                tensor = torch.empty_like(piece.param, dtype=dtype)  # Fused optimizers need the parameter's strides.
+        state[key.slot] = tensor
+        fills.append(Fill(key, piece.start, local(tensor)))
+    return state
+
+
+def _state_dtype(entry: ParameterState, stored: torch.dtype) -> torch.dtype:
+    """As in `Optimizer.load_state_dict`, floating state takes its parameter's dtype."""
+    piece = entry.owned.piece
+    if not (stored.is_floating_point and piece.values.is_floating_point()):
+        return stored
+    if entry.owned.model.sharded and not piece.param.requires_grad:
+        return torch.promote_types(piece.values.dtype, torch.float32)  # That of the master it gets when unfrozen.
+    return piece.values.dtype
+
+
+def _load_objects(subjects: Subjects, match: Match, doing: str) -> None:
+    """Collective. Objects go first, since only they may still refuse, and they can be put back."""
+    earlier: list[tuple[Stateful, Any]] = []
+    try:
+        with subjects.team.together(CheckpointError):
+            for name, state in match.objects.items():
+                item = subjects.objects[name]
+                try:
+                    earlier.append((item, copy.deepcopy(item.state_dict())))
+                    item.load_state_dict(state)
+                except Exception as error:
+                    raise CheckpointError(f"{doing}: {name!r} refused its saved state: {error!r}") from error
+    except BaseException:
+        for item, state in reversed(earlier):
+            with suppress(Exception):  # The failure that led here is the one to report.
+                item.load_state_dict(state)
+        raise
+
+
+def _apply(match: Match, new_states: list[dict[str, Any]], reader: formats.Reader) -> None:
+    for fill in match.fills:
+        _fill(fill, reader)
+    for buffer, value in match.own_buffers:
+        buffer.copy_(value)
+    for entry, state in zip(match.states, new_states, strict=True):
+        if state:
+            entry.optimizer.state[entry.owned.piece.param] = state
+        else:
+            entry.optimizer.state.pop(entry.owned.piece.param, None)
+    for group, options in match.groups:
+        for name, value in options.items():
+            if isinstance(group.get(name), torch.Tensor):
+                group[name].copy_(torch.as_tensor(value, dtype=group[name].dtype))  # A captured graph may refer to it.
+            else:
+                group[name] = copy.deepcopy(value)
+
+
+def _fill(fill: Fill, reader: formats.Reader) -> None:
+    key, start, values = fill
+    stored = reader.catalogue.specs[key].dtype
+    if values.numel() == 0:
+        pass
+    elif not values.is_contiguous():
+        whole = torch.empty(values.shape, dtype=stored, device="cpu")
+        reader.read(key, start, whole.view(-1))
+        values.copy_(whole)
+    elif values.is_cpu and values.dtype == stored:
+        reader.read(key, start, values.view(-1))
+    else:
+        flat = values.view(-1)
+        scratch = torch.empty(min(flat.numel(), _SCRATCH_BYTES // stored.itemsize), dtype=stored, device="cpu")
+        for offset in range(0, flat.numel(), scratch.numel()):
+            window = scratch[: flat.numel() - offset]
+            reader.read(key, start + offset, window)
+            flat[offset : offset + window.numel()].copy_(window)
+    # This is how the engine learns that its compute copies are stale. It goes for empty ranges too, so that all ranks
+    # come to the same view of what to gather again.
+    torch.autograd.graph.increment_version(values)

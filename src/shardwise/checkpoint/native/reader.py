@@ -1,0 +1,166 @@
+"""Read a native checkpoint: verify chunks where they lie in the page cache, then read straight into place."""
+
+import mmap
+import os
+import stat
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from shardwise.checkpoint import plain
+from shardwise.checkpoint.contents import Catalogue, Key, Plain, bytes_of
+from shardwise.checkpoint.folder import failing_together, patience, size_seen, wait_until
+from shardwise.checkpoint.native import manifest
+from shardwise.checkpoint.native.manifest import CHECKSUM_CHARS, Manifest, checksum
+from shardwise.comm import Team
+from shardwise.errors import CheckpointError
+from shardwise.layout.planner import Planner, Span
+
+# A file that no rank is known to see is more likely gone than late, so it gets only this share of the usual patience.
+_SHARE_OF_PATIENCE = 0.05
+_MAX_OPEN_FILES = 256
+_MADV_POPULATE_READ = 22
+
+
+def open_reader(folder: Path, team: Team, target: Catalogue | None) -> "NativeReader":
+    # Rank 0's manifest is the one that counts: a stale cache elsewhere could still show an earlier save's.
+    reader = None
+    with failing_together(team, f"Could not read {folder}"):
+        if team.rank == 0:
+            reader = _open_latest(folder)
+    document = team.broadcast_bytes(reader.document if reader else None)
+    return reader or NativeReader(folder, document)
+
+
+def _open_latest(folder: Path) -> "NativeReader":
+    """Check that all files are there. A save by another process may commit meanwhile and delete them: start again."""
+    while True:
+        reader = NativeReader(folder, _read_manifest(folder))
+        try:
+            reader.open_all()
+        except CheckpointError:
+            reader.close()
+            if not reader.superseded():
+                raise
+        else:
+            return reader
+
+
+def _read_manifest(folder: Path) -> bytes:
+    path = folder / manifest.NAME
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size > manifest.MAX_BYTES:
+        raise CheckpointError(f"{path} is not a manifest: it is no regular file, or far too large.")
+    return path.read_bytes()
+
+
+class NativeReader:
+    def __init__(self, folder: Path, document: bytes) -> None:
+        self.document = document
+        self._folder = folder
+        self._manifest: Manifest = manifest.parse(document, str(folder / manifest.NAME))
+        self._planner = Planner(self._manifest.spans)
+        # An open file stays readable when a later save deletes it.
+        self._descriptors: dict[str, int] = {}
+        self._checked_headers: set[str] = set()
+        self.catalogue = self._manifest.catalogue
+
+    def plain(self) -> Plain:
+        name = self._manifest.plain_file
+        return plain.decode(self._head(name), str(self._folder / name))
+
+    def verify(self, key: Key, start: int, stop: int) -> None:
+        itemsize, step = self.catalogue.specs[key].dtype.itemsize, self._manifest.chunk_bytes
+        for copy in self._planner.copies(Span(key, start, stop)):
+            name, offset, checksums = copy.source.holder
+            if name not in self._checked_headers:
+                self._head(name)
+                self._checked_headers.add(name)
+            size = (copy.source.stop - copy.source.start) * itemsize
+            for chunk in range(copy.in_source.start * itemsize // step, -(-copy.in_source.stop * itemsize // step)):
+                found = self._checksum_at(name, offset + chunk * step, min(step, size - chunk * step))
+                if found != checksums[chunk * CHECKSUM_CHARS : (chunk + 1) * CHECKSUM_CHARS]:
+                    raise self._damaged(name, f"the checksum of {key} does not match, at byte {offset + chunk * step}")
+
+    def read(self, key: Key, start: int, out: torch.Tensor) -> None:
+        data, itemsize = bytes_of(out), out.dtype.itemsize
+        for copy in self._planner.copies(Span(key, start, start + out.numel())):
+            name, offset, _ = copy.source.holder
+            into = data[copy.in_target.start * itemsize : copy.in_target.stop * itemsize]
+            self._read_into(name, offset + copy.in_source.start * itemsize, into)
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def open_all(self) -> None:
+        deadline = time.monotonic() + patience() * _SHARE_OF_PATIENCE
+        for name in self._manifest.files:
+            self._descriptor(name, deadline)
+
+    def superseded(self) -> bool:
+        """Whether another save has replaced this checkpoint since it was opened."""
+        return _read_manifest(self._folder) != self.document
+
+    def _descriptor(self, name: str, deadline: float | None = None) -> int:
+        if name not in self._descriptors:
+            if len(self._descriptors) == _MAX_OPEN_FILES:
+                os.close(self._descriptors.pop(next(iter(self._descriptors))))
+            self._descriptors[name] = self._open(name, deadline or time.monotonic() + patience())
+        return self._descriptors[name]
+
+    def _open(self, name: str, deadline: float) -> int:
+        path, size = self._folder / name, self._manifest.files[name].size
+
+        wait_until(lambda: (size_seen(path) or 0) >= size, deadline)
+        found = size_seen(path)
+        if found is None:
+            raise CheckpointError(
+                f"{path} is missing, or another save has just replaced the checkpoint. Copy the whole folder to a file "
+                "system that all ranks share; if that is only slow, raise SHARDWISE_FILE_TIMEOUT."
+            )
+        if found != size:
+            raise self._damaged(name, f"it has {found} bytes and should have {size}")
+        return os.open(path, os.O_RDONLY)
+
+    def _head(self, name: str) -> bytes:
+        file = self._manifest.files[name]
+        self._descriptor(name)  # Checks the size on disk, before that much is allocated.
+        data = bytearray(file.head_bytes)
+        self._read_into(name, 0, memoryview(data))
+        if checksum(data) != file.head_checksum:
+            raise self._damaged(name, f"the checksum of its first {file.head_bytes} bytes does not match")
+        return bytes(data)
+
+    def _checksum_at(self, name: str, offset: int, size: int) -> str:
+        if sys.platform == "linux":
+            # Touching a mapped page that cannot be read kills the process. Populating first makes that an error, and
+            # the plain read below then reports it; so it does on older kernels and where files cannot be mapped.
+            skip, descriptor = offset % mmap.ALLOCATIONGRANULARITY, self._descriptor(name)
+            with (
+                suppress(OSError, ValueError),
+                mmap.mmap(descriptor, skip + size, access=mmap.ACCESS_READ, offset=offset - skip) as window,
+            ):
+                window.madvise(_MADV_POPULATE_READ)
+                with memoryview(window)[skip:] as chunk:
+                    return checksum(chunk)
+        data = memoryview(bytearray(size))
+        self._read_into(name, offset, data)
+        return checksum(data)
+
+    def _read_into(self, name: str, offset: int, into: memoryview) -> None:
+        descriptor = self._descriptor(name)
+        while into:
+            try:
+                count = os.preadv(descriptor, [into[: 1 << 30]], offset)
+            except OSError as error:
+                raise self._damaged(name, f"it cannot be read at byte {offset} ({error})") from error
+            if count == 0:
+                raise self._damaged(name, f"it ends at byte {offset}")
+            into, offset = into[count:], offset + count
+
+    def _damaged(self, name: str, reason: str) -> CheckpointError:
+        return CheckpointError(f"{self._folder / name} is damaged: {reason}. Use another checkpoint.")

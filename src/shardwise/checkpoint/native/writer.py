@@ -1,0 +1,104 @@
+"""Write a native checkpoint: each rank hashes its ranges and writes them from where they lie, with no copy between."""
+
+import ctypes
+import json
+from functools import cache
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint import plain
+from shardwise.checkpoint.contents import Contents, Part, Spec, bytes_of
+from shardwise.checkpoint.folder import failing_together, replacing
+from shardwise.checkpoint.native import manifest
+from shardwise.comm import Team
+from shardwise.errors import CheckpointError
+
+_WRITEBACK_BYTES = 16 << 20
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+def write(folder: Path, contents: Contents, team: Team) -> None:
+    for key, spec in contents.catalogue.specs.items():
+        if spec.dtype not in manifest.DTYPES:
+            raise CheckpointError(f"{key} has the dtype {spec.dtype}, which a checkpoint cannot hold. Cast it first.")
+    with replacing(folder, team, marker=manifest.NAME, owns=manifest.DATA_FILE) as staging:
+        entry = None
+        with failing_together(team, f"Could not save to {folder}"):
+            if contents.parts:
+                path = staging.file(f"shardwise-{staging.token}-rank{team.rank}.safetensors")
+                entry = _write_ranges(path, contents)
+        reports = team.gather_bytes(json.dumps(entry).encode())
+        if reports is not None:
+            data, name = plain.encode(contents.plain), f"shardwise-{staging.token}-plain.pt"
+            staging.file(name).write_bytes(data)
+            files = [file for file in map(json.loads, reports) if file]
+            plain_file = {"name": name, "size": len(data), "checksum": manifest.checksum(data)}
+            document = manifest.render(contents.catalogue, manifest.CHUNK_BYTES, files, plain_file)
+            # A save that would not load must not replace one that does.
+            manifest.parse(document, f"The new manifest for {folder}")
+            staging.file(manifest.NAME).write_bytes(document)
+
+
+def _write_ranges(path: Path, contents: Contents) -> dict[str, Any]:
+    """Write this rank's file, and return its entry in the manifest."""
+    specs = contents.catalogue.specs
+    indices = {key: index for index, key in enumerate(specs)}
+    # safetensors allows no padding, so widest first is what keeps every range aligned.
+    parts = sorted(contents.parts, key=lambda part: -specs[part.key].dtype.itemsize)
+    header = _header([(part, specs[part.key]) for part in parts])
+    with FileIO(path, "x") as file:
+        output = _Output(file)
+        header_checksum = output.append(memoryview(header))
+        ranges = [[indices[part.key], part.start, part.stop, output.append_part(part)] for part in parts]
+    entry = {"name": path.name, "size": output.size, "header_bytes": len(header), "header_checksum": header_checksum}
+    return entry | {"ranges": ranges}
+
+
+def _header(parts: list[tuple[Part, Spec]]) -> bytes:
+    entries, offset = {}, 0
+    for part, spec in parts:
+        dtype, size = manifest.DTYPES[spec.dtype], (part.stop - part.start) * spec.dtype.itemsize
+        entries[f"{part.key}[{part.start}:{part.stop}]"] = {
+            "dtype": dtype or "U8",
+            "shape": [part.stop - part.start if dtype else size],
+            "data_offsets": [offset, offset + size],
+        }
+        offset += size
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    return len(text).to_bytes(8, "little") + text
+
+
+class _Output:
+    """Appends to a file, and keeps the disk busy meanwhile so that little is left for the final fsync."""
+
+    def __init__(self, file: FileIO) -> None:
+        self._file = file
+        self._written_back = 0
+        self.size = 0
+
+    def append_part(self, part: Part) -> str:
+        data, step = bytes_of(part.fetch()), manifest.CHUNK_BYTES
+        return "".join(self.append(data[start : start + step]) for start in range(0, len(data), step))
+
+    def append(self, data: memoryview) -> str:
+        checksum = manifest.checksum(data)
+        self.size += len(data)
+        while data:
+            data = data[self._file.write(data) :]
+        if self.size - self._written_back >= _WRITEBACK_BYTES and (start_writeback := _sync_file_range()):
+            # Whole pages only: appending to a page that is on its way to the disk may have to wait for it.
+            length = (self.size - self._written_back) & -(2 << 20)
+            start_writeback(self._file.fileno(), self._written_back, length, _SYNC_FILE_RANGE_WRITE)
+            self._written_back += length
+        return checksum
+
+
+@cache
+def _sync_file_range() -> Any:
+    """Linux's call that starts writeback without waiting, or None. It is only a hint: fsync reports the errors."""
+    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
+    if function is not None:
+        function.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+    return function

@@ -1,0 +1,95 @@
+"""`save`."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint import formats
+from shardwise.checkpoint.background import SaveFuture, Snapshot, finish_earlier_saves
+from shardwise.checkpoint.collect import Collected, Collector
+from shardwise.checkpoint.folder import failing_together
+from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects
+from shardwise.comm import Team
+from shardwise.engine import meet
+from shardwise.errors import CheckpointError
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    state: Mapping[str, Stateful] | None = None,
+    extra: Any = None,
+    per_rank: Any = None,
+    trainable_only: bool = False,
+    format: str = "native",
+    wait: bool = True,
+) -> Future[None] | None:
+    """Save a checkpoint to the folder `path`, replacing the one there only once this one is whole and on disk.
+
+    Collective over the model's mesh; local for a plain model. A failure raises `CheckpointError` on every rank.
+
+    Args:
+        model, optimizer: One, or a sequence of them. Optimizer state is saved under its parameter's name.
+        state: Named objects with `state_dict` and `load_state_dict`, other sharded models and optimizers among them.
+        extra: Rank 0's plain data: tensors, numbers, strings, and containers of those.
+        per_rank: Each rank's plain data.
+        trainable_only: Leave out the frozen parameters of `model`.
+        format: `"native"`, `"dcp"` or `"megatron"`.
+        wait: If false, return a future and write in the background. Later steps do not reach the checkpoint. A
+            failure that the future is not asked for is raised by the next `save` or `load`, or ends the process with
+            status 1.
+    """
+    folder, subjects = Path(path).expanduser().absolute(), Subjects(model, optimizer, state)
+    team, doing = subjects.team, f"Could not save to {folder}"
+    meet(subjects.modules, "save")
+    require_agreement(team, "save", path, format=format, wait=bool(wait), trainable_only=bool(trainable_only))
+    with failing_together(team, doing):
+        finish_earlier_saves()
+        writer = formats.by_name(format)
+        if team.rank == 0:
+            formats.refuse_other_format(folder, format)
+        collector = Collector(subjects, extra, per_rank, bool(trainable_only))
+    with failing_together(team, doing):
+        collected = collector.agree()
+    if not wait:
+        return _save_in_background(folder, writer, collected, subjects)
+    with failing_together(team, doing):
+        writer.write(folder, collected.contents([source.part() for source in collected.sources]), team)
+    return None
+
+
+def require_agreement(team: Team, call: str, path: str | os.PathLike[str], **options: Any) -> None:
+    """Collective. Ranks that disagree on these would wait for each other's files or messages until they time out."""
+    calls = team.exchange([os.fspath(path), os.path.realpath(path), repr(options)])
+    for rank, (given, resolved, chosen) in enumerate(calls):
+        if chosen != calls[0][2] or (given != calls[0][0] and resolved != calls[0][1]):
+            raise CheckpointError(
+                f"Rank 0 called {call} with {calls[0][0]} and {calls[0][2]}, but rank {rank} with {given} and "
+                f"{chosen}. Pass the same path and options on every rank."
+            )
+
+
+def _save_in_background(folder: Path, writer: formats.Format, collected: Collected, subjects: Subjects) -> SaveFuture:
+    team, doing = subjects.team.fork("checkpoint"), f"Could not save to {folder}"
+    snapshot = None
+    try:
+        with failing_together(subjects.team, doing):
+            snapshot = Snapshot(subjects.modules[0], collected.sources)
+        contents = collected.contents(snapshot.parts)
+
+        def work() -> None:
+            with failing_together(team, doing):
+                snapshot.complete()
+            with failing_together(team, doing):
+                writer.write(folder, contents, team)
+
+        return SaveFuture(folder, work)
+    except BaseException:
+        # No thread will make the copy, so the next update must not wait for one.
+        if snapshot is not None:
+            snapshot.abandon()
+        raise

@@ -1,0 +1,153 @@
+"""Work on a checkpoint with no model: in one process, and with at most one tensor in memory at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint import formats, huggingface
+from shardwise.checkpoint.contents import MODEL, Catalogue, Contents, Key, Part, Plain, Spec
+from shardwise.checkpoint.folder import failing_together
+from shardwise.checkpoint.weight_files import WeightsReader, weight_files
+from shardwise.comm import Team
+from shardwise.errors import CheckpointError
+
+HUGGING_FACE = "hf"
+
+Progress = Callable[[int, int], None]
+"""Told the bytes done and the bytes in all."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    format: str
+    reader: formats.Reader
+
+
+@contextmanager
+def open_stored(path: Path, config: dict[str, Any] | None = None) -> Iterator[Stored]:
+    """Open a checkpoint of any format, or safetensors weights. `config` stands in for the model's `config.json`."""
+    team = Team.alone()
+    with failing_together(team, f"Could not read {path}"):
+        if formats.format_in(path) is None and weight_files(path):
+            stored = Stored(path, HUGGING_FACE, WeightsReader(path))
+        else:
+            name, target = formats.detect(path), None if config is None else Catalogue({}, config)
+            stored = Stored(path, name, formats.by_name(name).open_reader(path, team, target))
+        if config is not None:
+            stored.reader.catalogue.config = config
+    with closing(stored.reader):
+        yield stored
+
+
+def plain_of(stored: Stored) -> Plain:
+    with failing_together(Team.alone(), f"Could not read {stored.path}"):
+        return stored.reader.plain()
+
+
+def verify(stored: Stored, progress: Progress) -> None:
+    """Check all of it, as far as its format allows. Raises `CheckpointError` at the first damage."""
+    plain_of(stored)
+    meter = _Meter(stored.reader.catalogue.specs, progress)
+    with failing_together(Team.alone(), f"Could not read {stored.path}"):
+        for key, spec in stored.reader.catalogue.specs.items():
+            if spec.numel:
+                stored.reader.verify(key, 0, spec.numel)
+                meter.count(key)
+
+
+def convert(
+    stored: Stored,
+    folder: Path,
+    format: str,
+    progress: Progress,
+    *,
+    weights_only: bool = False,
+    dtype: torch.dtype | None = None,
+    max_file_bytes: int = huggingface.MAX_FILE_BYTES,
+) -> None:
+    """Write what `stored` holds to `folder`. `dtype` and `max_file_bytes` are for Hugging Face folders."""
+    if folder.resolve() == stored.path.resolve():
+        raise CheckpointError(f"{folder} is the checkpoint that is being converted. Choose another folder.")
+    catalogue, plain = stored.reader.catalogue, plain_of(stored)
+    if weights_only or format == HUGGING_FACE:
+        specs = {key: spec for key, spec in catalogue.specs.items() if key.section == MODEL}
+        catalogue, plain = Catalogue(specs, catalogue.config), Plain(trainable_only=plain.trainable_only)
+    meter = _Meter(catalogue.specs, progress)
+
+    def fetch(key: Key) -> torch.Tensor:
+        spec = catalogue.specs[key]
+        if not spec.numel:
+            return torch.empty(0, dtype=spec.dtype)
+        stored.reader.verify(key, 0, spec.numel)
+        values = torch.empty(spec.numel, dtype=spec.dtype)
+        stored.reader.read(key, 0, values)
+        meter.count(key)
+        return values
+
+    team = Team.alone()
+    with failing_together(team, f"Could not convert {stored.path}"):
+        if format == HUGGING_FACE:
+            _require_whole_model(stored.path, catalogue, plain)
+            _write_hugging_face(folder, catalogue, fetch, dtype, max_file_bytes)
+        else:
+            formats.refuse_other_format(folder, format)
+            parts = [Part(key, 0, spec.numel, partial(fetch, key)) for key, spec in catalogue.specs.items() if spec.numel]
+            contents = Contents(catalogue, parts, replace(plain, per_rank=plain.per_rank or [None]))
+            formats.by_name(format).write(folder, contents, team)
+
+
+def _require_whole_model(path: Path, catalogue: Catalogue, plain: Plain) -> None:
+    if not catalogue.specs:
+        raise CheckpointError(f"{path} holds no model weights.")
+    if plain.trainable_only or any(key.name.startswith("base_model.model.") for key in catalogue.specs):
+        raise CheckpointError(
+            f"{path} holds only the trainable weights, or a model with PEFT adapters, which from_pretrained would not "
+            "open. Load it into the model and call shardwise.export."
+        )
+
+
+def _write_hugging_face(
+    folder: Path,
+    catalogue: Catalogue,
+    fetch: Callable[[Key], torch.Tensor],
+    dtype: torch.dtype | None,
+    max_file_bytes: int,
+) -> None:
+    config = catalogue.config
+    # transformers ties the weights again if its config says so. For anyone else, every name has to be in the file.
+    reties = bool(config and config.get("tie_word_embeddings"))
+    names = {key: (key.name,) if reties else (key.name, *spec.aliases) for key, spec in catalogue.specs.items()}
+    specs = {}
+    for key, spec in catalogue.specs.items():
+        written = dtype if dtype and spec.dtype.is_floating_point else spec.model_dtype or spec.dtype
+        specs |= dict.fromkeys(names[key], (spec.shape, written))
+    if config and (floating := [entry for entry in specs.values() if entry[1].is_floating_point]):
+        main_dtype = max(floating, key=lambda entry: entry[0].numel())[1]
+        config = {name: value for name, value in config.items() if name != "torch_dtype"}
+        config["dtype"] = str(main_dtype).removeprefix("torch.")
+
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        for key, spec in catalogue.specs.items():
+            tensor = fetch(key).view(spec.shape)
+            yield from ((name, tensor) for name in names[key])
+
+    huggingface.write_folder(folder, specs, tensors(), max_file_bytes=max_file_bytes, config=config)
+
+
+class _Meter:
+    """Counts each tensor once, however often a format fetches it."""
+
+    def __init__(self, specs: dict[Key, Spec], progress: Progress) -> None:
+        self._left = {key: spec.numel * spec.dtype.itemsize for key, spec in specs.items()}
+        self._done, self._total = 0, sum(self._left.values())
+        self._progress = progress
+
+    def count(self, key: Key) -> None:
+        self._done += self._left.pop(key, 0)
+        self._progress(self._done, self._total)
