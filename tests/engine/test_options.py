@@ -8,7 +8,6 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from tests.support.parity import (
-    STRATEGIES,
     Block,
     Net,
     batch,
@@ -169,7 +168,7 @@ def _compiled(when):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     def build():
-        model = Net()
+        model = Net(depth=10)
         for index, block in enumerate(model.blocks):
             if when == "before":
                 block.compile(backend=counting, fullgraph=True)
@@ -186,8 +185,8 @@ def _compiled(when):
                 block.compile(backend=counting, fullgraph=True)
         one_pass(compiled[model], rank, step)
 
-    for strategy in STRATEGIES[:2]:
-        check_training(build, work, strategy=strategy, recompute=strategy == "grads")
+    check_training(build, work)
+    check_training(build, work, strategy="grads", recompute=True, precision=sw.Precision(compute=torch.float32))
     return len(graphs)
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from shardwise.engine.attach import refuse_edit
-from shardwise.engine.precision import InputCast
 from shardwise.engine.recompute import checkpointed
 from shardwise.engine.saved import noting_weights
 from shardwise.engine.unit import Unit
@@ -22,38 +21,49 @@ _numbers = count()
 
 
 class Entry:
-    """Any module with parameters in or below it is a way into the model, so each has one."""
+    """Any module with parameters in or below it is a way into the model, so each has one.
+
+    A wrapper steps aside while it has nothing to do. The modules within a running unit then cost nothing, and
+    torch.compile sees them as they were, so that equal blocks share one graph.
+    """
 
     def __init__(
-        self,
-        model: "ShardedModel",
-        module: nn.Module,
-        *,
-        units: list[Unit],
-        below: list[Unit],
-        is_unit: bool,
-        cast: InputCast | None,
+        self, model: "ShardedModel", module: nn.Module, *, units: list[Unit], below: list[Unit], is_unit: bool
     ) -> None:
         self.model, self.module, self.number = model, module, next(_numbers)
         self.units = units
         """What its forward needs whole, outermost first. Units nested in it have entries of their own."""
         self.below = below
         """Those and the nested ones."""
-        self.is_unit, self.cast = is_unit, cast
+        self.is_unit = is_unit
         self.recomputes = is_unit and model.options.recompute and module is not model.module
-        self.is_active = False
+        self._attributes = vars(module)
+        self._wrapper: Callable[..., Any] | None = None
+        self._wrapped: Callable[..., Any] | None = None
+        """The instance's own `forward`, if it had one."""
+        self._is_aside = False
 
     def wrap(self, inner: Callable[..., Any]) -> Callable[..., Any]:
-        return update_wrapper(partial(_call, self, inner), inner)
+        return update_wrapper(partial(_enter, self, inner), inner)
 
-    def is_ready(self) -> bool:
-        """Whether an enclosing call has done all there is to do."""
-        if self.is_unit or not self.units:
-            return self.is_active
-        for unit in self.units:  # noqa: SIM110 (It runs for every module, and a generator is slower.)
-            if not unit.installed:
-                return False
+    def wrap_forward(self) -> Callable[..., Any]:
+        self._wrapper, self._wrapped = self.wrap(self.module.forward), self._attributes.get("forward")
+        return self._wrapper
+
+    def step_aside(self) -> bool:
+        """Returns False if it is aside already, or if another library has wrapped it in turn."""
+        if self._wrapper is None or self._attributes.get("forward") is not self._wrapper:
+            return False
+        if self._wrapped is None:
+            del self._attributes["forward"]
+        else:
+            self._attributes["forward"] = self._wrapped
+        self._is_aside = True
         return True
+
+    def step_back(self) -> None:
+        if self._is_aside:
+            self._attributes["forward"], self._is_aside = self._wrapper, False
 
     @torch.compiler.disable
     def open(self) -> ExitStack:
@@ -64,30 +74,25 @@ class Entry:
                 coordinator.hold(unit)
                 unit.install()
                 stack.callback(unit.uninstall)
+            if self.step_aside():
+                stack.callback(self.step_back)
             stack.enter_context(noting_weights(is_unit=self.is_unit))
-            stack.callback(setattr, self, "is_active", False)
-            self.is_active = True
-            stack.push(self._check_unedited)
+            stack.callback(self._check_unedited)
             return stack.pop_all()
 
-    def _check_unedited(self, *_: object) -> None:
+    def _check_unedited(self) -> None:
         for unit in self.units:
             if unit.take_edit():
                 refuse_edit(f"a parameter of {unit.name}")
 
 
-def _call(entry: Entry, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """torch.compile traces this for the modules within a compiled block, which are always ready."""
-    if entry.cast is not None:
-        args, kwargs = entry.cast(args, kwargs)
-    if entry.is_ready():
-        return inner(*args, **kwargs)
-    return _enter(entry, inner, torch.compiler.is_compiling(), args, kwargs)
+# Under torch.compile of the whole model, these two run as they are and what they call is compiled.
 
 
 @torch.compiler.disable(recursive=False)
-def _enter(entry: Entry, inner: Callable[..., Any], is_compiled: bool, args: Any, kwargs: Any) -> Any:
-    entry.model.is_compiled |= is_compiled
+def _enter(entry: Entry, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch._C._dynamo.eval_frame.get_eval_frame_callback():
+        entry.model.is_compiled = True
     if entry.recomputes and torch.is_grad_enabled():
         return checkpointed(entry.module, partial(_run, entry, inner), args, kwargs)
     return _run(entry, inner, args, kwargs)

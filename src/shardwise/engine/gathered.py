@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from shardwise.engine.attach import OWN_ATTRIBUTES
 from shardwise.engine.buffers import broadcast_buffers
 from shardwise.engine.flat import Slot, flats_of
+from shardwise.engine.hooks import Hooks
 from shardwise.engine.lookup import Models, gathered_params, meet_over, modules_of, slots_in
-from shardwise.engine.model import Hooks, models_of
+from shardwise.engine.model import models_of
 from shardwise.engine.whole import whole_masters
 from shardwise.errors import ShardwiseError
 

@@ -1,8 +1,6 @@
 """One sharded model: its units, and the hooks that it has on the user's modules."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,10 +8,10 @@ from torch import nn
 from shardwise.comm import BufferPool, Lane, Mesh
 from shardwise.engine.buffers import BufferCasts
 from shardwise.engine.coordinator import Coordinator
-from shardwise.engine.discovery import UnitPlan, is_callable, plain_name
+from shardwise.engine.discovery import UnitPlan, plain_name
 from shardwise.engine.entry import Entry
 from shardwise.engine.flat import Flat, Slot
-from shardwise.engine.guards import method_guards
+from shardwise.engine.hooks import Hooks
 from shardwise.engine.options import Options
 from shardwise.engine.precision import master_dtype
 from shardwise.engine.tables import Place
@@ -99,63 +97,14 @@ class ShardedModel:
             place = Place(module, own)
             for name, slot in own.items():
                 slot.flat.unit.places.setdefault(place, {})[name] = slot
+            units = [unit for unit in around if unit in below]
+            entry = Entry(self, module, units=units, below=sorted(below, key=lambda u: u.operation), is_unit=is_unit)
+            if units and not is_unit:
+                units[-1].inner_entries.append(entry)
             dtypes = {slot.flat.compute for slot in own.values()}
-            entry = Entry(
-                self,
-                module,
-                units=[unit for unit in around if unit in below],
-                below=sorted(below, key=lambda unit: unit.operation),
-                is_unit=is_unit,
-                cast=self.options.precision.input_cast(module, dtypes, is_model=module is self.module, is_unit=is_unit),
-            )
-            self.hooks[module] = Hooks(entry, place)
+            cast = self.options.precision.input_cast(module, dtypes, is_model=module is self.module, is_unit=is_unit)
+            self.hooks[module] = Hooks(entry, place, cast)
         return below
-
-
-class Hooks:
-    """All that is changed on one module. They are attributes of the instance, so its class stays as it is."""
-
-    def __init__(self, entry: Entry, place: Place) -> None:
-        self.entry, self.place = entry, place
-        self._attributes = vars(entry.module)
-        self._replaced: dict[str, Any] = {}
-
-    @property
-    def is_attached(self) -> bool:
-        return bool(self._replaced)
-
-    def attach(self) -> None:
-        module, entry = self.entry.module, self.entry
-        self.place.take_over()
-        for name, guard in method_guards(module).items():
-            self._replace(name, guard)
-        if is_callable(module):
-            self._replace("forward", entry.wrap(module.forward))
-            self._replace("compile", partial(self._compile, module.compile))
-            self._enter_before_compiled_code()
-
-    def detach(self, params: dict[Slot, nn.Parameter]) -> None:
-        """Leave an ordinary module with `params` for its parameters."""
-        self.place.hand_back(params)
-        for name, original in self._replaced.items():
-            if original is None:
-                del self._attributes[name]
-            else:
-                self._attributes[name] = original
-        self._replaced = {}
-
-    def _replace(self, name: str, replacement: Callable[..., Any]) -> None:
-        self._replaced[name] = self._attributes.get(name)
-        self._attributes[name] = replacement
-
-    def _compile(self, inner: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        inner(*args, **kwargs)
-        self._enter_before_compiled_code()
-
-    def _enter_before_compiled_code(self) -> None:
-        if compiled := self.entry.module._compiled_call_impl:
-            self.entry.model.is_compiled = True
-            self._replace("_compiled_call_impl", self.entry.wrap(compiled))
 
 
 def models_of(slots: Iterable[Slot]) -> list[ShardedModel]:

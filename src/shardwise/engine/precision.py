@@ -1,9 +1,10 @@
 """Which dtype each parameter rests, computes and is reduced in, and which inputs are cast to match."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -15,7 +16,8 @@ from shardwise.errors import ShardwiseError
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-InputCast = Callable[[tuple[Any, ...], dict[str, Any]], Arguments]
+InputCast = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Arguments]
+"""A forward pre-hook."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +83,10 @@ class Precision:
             return None
         if len(own) == 1 and own <= set(_FLOATS) and type(module).forward.__module__.startswith("torch.nn.modules"):
             (dtype,) = own
-            return None if _has_running_statistics(module) and dtype == torch.float32 else partial(_cast_all, dtype)
+            return None if _has_running_statistics(module) and dtype == torch.float32 else _cast_all(dtype)
         if is_unit and self.cast_inputs is True:
-            return partial(_cast_all, self.compute)
-        return partial(_cast_first, self.compute) if is_model else None
+            return _cast_all(self.compute)
+        return _cast_first(self.compute) if is_model else None
 
 
 def master_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -100,16 +102,22 @@ def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
-def _cast_all(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor):
-        return (_cast(dtype, args[0]),), kwargs
-    casts: dict[int, Tensor] = {}  # Attention tells self-attention by `query is key`.
-    return tree_map_only(Tensor, lambda tensor: casts.setdefault(id(tensor), _cast(dtype, tensor)), (args, kwargs))
+@cache  # One function for all layers, so that compiled blocks share their graph.
+def _cast_all(dtype: torch.dtype) -> InputCast:
+    def cast_all(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if not kwargs and len(args) == 1 and isinstance(args[0], Tensor):
+            return (_cast(dtype, args[0]),), kwargs
+        return tree_map_only(Tensor, lambda tensor: _cast(dtype, tensor), (args, kwargs))
+
+    return cast_all
 
 
-def _cast_first(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-    if first is None or first.shape[1:].numel() <= 1:
-        return args, kwargs
-    cast = _cast(dtype, first)
-    return tuple(cast if a is first else a for a in args), {k: cast if v is first else v for k, v in kwargs.items()}
+def _cast_first(dtype: torch.dtype) -> InputCast:
+    def cast_first(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+        if first is None or math.prod(first.shape[1:]) <= 1:
+            return args, kwargs
+        cast = _cast(dtype, first)
+        return tuple(cast if a is first else a for a in args), {k: cast if v is first else v for k, v in kwargs.items()}
+
+    return cast_first

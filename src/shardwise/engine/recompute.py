@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -15,6 +16,7 @@ _MOST_BUFFER_ELEMENTS = 1 << 16
 _Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
+@torch.compiler.disable
 def checkpointed(module: nn.Module, run: Callable[[Any, Any], Any], args: tuple[Any, ...], kwargs: Any) -> Any:
     """`run(args, kwargs)`, and again in backward on copies of the buffers and key-value caches as they are now."""
     caches = _with_copied_caches(args, kwargs)

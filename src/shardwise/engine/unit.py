@@ -11,6 +11,7 @@ from shardwise.engine.attach import Wholes
 from shardwise.engine.flat import Flat, Slot, Stamp
 
 if TYPE_CHECKING:
+    from shardwise.engine.entry import Entry
     from shardwise.engine.model import ShardedModel
     from shardwise.engine.tables import Place
 
@@ -35,6 +36,8 @@ class Unit:
         self.flats: list[Flat] = []
         self.places: dict[Place, dict[str, Slot]] = {}
         """Where modules refer to the parameters."""
+        self.inner_entries: list[Entry] = []
+        """Those of the modules within it, which have nothing to do while it is installed."""
         self.held: Gathering | None = None
         self.installed = False
         """Modules have whole parameters in place of resting ones, as a forward of theirs is running."""
@@ -87,8 +90,10 @@ class Unit:
     def install(self) -> None:
         if not self.installed:
             tensors = self.wholes().tensors
-            for table, slots in self.places.items():
-                table.install({name: tensors[slot] for name, slot in slots.items()})
+            for place, slots in self.places.items():
+                place.install({name: tensors[slot] for name, slot in slots.items()})
+            for entry in self.inner_entries:
+                entry.step_aside()
             self.installed = True
         self._users += 1
 
@@ -96,8 +101,10 @@ class Unit:
         self._users -= 1
         if not self._users:
             self.installed = False
-            for table, slots in self.places.items():
-                table.restore(slots)
+            for place, slots in self.places.items():
+                place.restore(slots)
+            for entry in self.inner_entries:
+                entry.step_back()
 
     def take_edit(self) -> bool:
         """Whether the whole copy was changed in place. If so it is forgotten."""
