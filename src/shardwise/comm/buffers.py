@@ -2,6 +2,8 @@
 
 import torch
 
+from shardwise.comm.streams import stream_api
+
 
 def holders(storage: torch.UntypedStorage) -> int:
     """How many tensors view `storage`."""
@@ -22,7 +24,7 @@ class BufferPool:
         self._peak = 0
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        if self._device.type != "cpu":
+        if stream_api(self._device) is not None:
             return torch.empty(numel, dtype=dtype, device=self._device)
         size = numel * dtype.itemsize
         fitting = [s for s in self._storages if size <= s.nbytes() <= 2 * size and not holders(s)]

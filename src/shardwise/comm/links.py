@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions
 
 from shardwise.comm.buffers import BufferPool
-from shardwise.comm.streams import Job
+from shardwise.comm.streams import Job, stream_api
 from shardwise.comm.team import Team, open_gloo
 
 
@@ -28,7 +28,7 @@ class Link:
         return self._run(what, lambda: [self._backend._allgather_base(whole, own, options)])
 
     def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor, what: str) -> Job:
-        """Write the sum of all ranks' copies of this rank's piece of `whole` to `out`."""
+        """Write the sum of all ranks' copies of this rank's piece of `whole` to `out`. `whole` may be overwritten."""
         options = self._options(dist.ReduceScatterOptions)
         return self._run(what, lambda: [self._backend._reduce_scatter_base(_real(out), _real(whole), options)])
 
@@ -58,6 +58,15 @@ class Link:
         yield
         if not self._on_stream:
             self._team.wait(works, what)
+
+
+class StagedLink(Link):
+    """For gloo on a GPU, as when ranks share one. Gloo takes every collective through host memory."""
+
+    def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor, what: str) -> Job:
+        # Gloo's own is this on a clone of `whole`, behind a wait that ignores its timeout.
+        yield from self.all_reduce(whole, what)
+        out.copy_(whole.chunk(self.size)[self.rank])
 
 
 class PairedLink(Link):
@@ -104,11 +113,13 @@ def open_link(team: Team, ranks: Sequence[int], purpose: str, device: torch.devi
         store = dist.PrefixStore(f"{team.name}/{hash(key[0]):x}/{key[1:]}", team.store)
         rank, size = ranks.index(dist.get_rank()), len(ranks)
         if nccl:
-            backend = dist.ProcessGroupNCCL(store, rank, size, timedelta(seconds=team.timeout))
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timedelta(seconds=team.timeout)
+            backend = dist.ProcessGroupNCCL(store, rank, size, options)
             atexit.register(backend.abort)  # Unlike a shutdown, an abort does not wait for a rank that has gone.
             team.shared[key] = Link(backend, team, rank, size, on_stream=True)
-        elif device.type == "cpu":
+        elif stream_api(device) is None:
             team.shared[key] = PairedLink(open_gloo(store, rank, size), team, rank, size)
         else:
-            team.shared[key] = Link(open_gloo(store, rank, size), team, rank, size, on_stream=False)
+            team.shared[key] = StagedLink(open_gloo(store, rank, size), team, rank, size, on_stream=False)
     return team.shared[key]

@@ -80,7 +80,7 @@ class _StreamPending:
 
 def host_empty(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Host memory that `device` can copy to without blocking."""
-    return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=stream_api(device) is not None)
 
 
 def download(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Pending:
