@@ -99,6 +99,11 @@ def on_two_hosts(*argv):
         return first.finish(), second.finish()
 
 
-def on_one_host(ranks, *argv):
+def torchrun(ranks, *argv):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return run(*TORCHRUN, *rendezvous, f"--nproc-per-node={ranks}", *argv, GLOO_SOCKET_IFNAME="lo")
+    return Command(*TORCHRUN, *rendezvous, f"--nproc-per-node={ranks}", *argv, GLOO_SOCKET_IFNAME="lo")
+
+
+def on_one_host(ranks, *argv):
+    with torchrun(ranks, *argv) as command:
+        return command.finish()

@@ -53,7 +53,7 @@ class Outcome:
     said: str
 
 
-def _run_and_listen(settings, cache, before):
+def run_and_listen(settings, cache, before):
     os.environ["HF_DATASETS_CACHE"] = cache
     with redirect_stderr(io.StringIO()) as said, pytest.MonkeyPatch.context() as patch:
         if before:
@@ -66,7 +66,7 @@ def _run_and_listen(settings, cache, before):
 
 def train_on(ranks, size, settings, before=None):
     """Run on the pool's ranks, which start far sooner than the command's. `before(monkeypatch)` runs on each."""
-    first, *others = ranks.run(size, _run_and_listen, settings, os.environ["HF_DATASETS_CACHE"], before, deadline=240)
+    first, *others = ranks.run(size, run_and_listen, settings, os.environ["HF_DATASETS_CACHE"], before, deadline=240)
     assert all((other.code, other.error) == (first.code, first.error) for other in others)
     return first
 

@@ -1,4 +1,5 @@
 import os
+import resource
 import shutil
 import signal
 from dataclasses import replace
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 from shardwise.train.folder import RunFolder
 from shardwise.train.learner import Learner
-from tests.train.support import assert_matches_oracle, checkpoints, rows, save_tiny_model, train_on
+from tests.train.support import assert_matches_oracle, checkpoints, rows, run_and_listen, save_tiny_model, train_on
 
 
 def _signal_last_rank_in_third_step(patch):
@@ -122,13 +123,22 @@ def test_with_every_checkpoint_damaged_nothing_is_lost(ranks, finished):
     assert contents(finished) == before
 
 
+def _with_room_for_small_files_only(*job):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, limits[1]))
+    try:
+        return run_and_listen(*job)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 def test_a_failed_background_save_ends_the_run_and_costs_no_older_one(ranks, finished):
-    blocker = RunFolder(finished.out).checkpoint(8)
-    blocker.symlink_to("nowhere")
-    outcome = train_on(ranks, 2, replace(finished, steps=50, keep=1))
-    assert "Could not save" in outcome.error
-    assert len(rows(finished)) <= 10
-    assert "step-00000007" in checkpoints(finished)
+    longer = replace(finished, steps=11, keep=1)
+    for outcome in ranks.run(2, _with_room_for_small_files_only, longer, os.environ["HF_DATASETS_CACHE"], None):
+        assert "Could not save" in outcome.error
+    assert 8 <= len(rows(finished)) <= 10
+    assert "Resuming from step 7" in train_on(ranks, 2, longer).said
+    assert_matches_oracle(longer)
 
 
 def test_another_run_is_refused(ranks, finished, tmp_path):

@@ -6,6 +6,7 @@ Arguments: REPORT_PATH (script | module | function) TARGET [ARGUMENT ...]
 import os
 import pkgutil
 import runpy
+import signal
 import sys
 from pathlib import Path
 
@@ -22,6 +23,9 @@ def _run(kind: str, target: str, arguments: list[str]) -> None:
         sys.path.insert(0, os.getcwd())
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
+        # A function of ours handles Ctrl-C once it has something to save. Until then it should just end, and
+        # KeyboardInterrupt could not break into a wait for other ranks.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         raise SystemExit(pkgutil.resolve_name(target)(*arguments))
 
 
@@ -29,6 +33,7 @@ def main() -> None:
     report, kind, target, *arguments = sys.argv[1:]
     rank_pid = os.getpid()
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         _run(kind, target, arguments)
     except BaseException as error:
         orderly = isinstance(error, SystemExit) and error.code in (None, 0, *(128 + stop for stop in STOP_SIGNALS))

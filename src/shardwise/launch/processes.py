@@ -79,7 +79,12 @@ class RankProcesses:
         # -P: files in the working directory must not shadow what the bootstrap imports. -u: as under torchrun.
         python = [sys.executable, "-P", "-u", "-m", "shardwise.launch.bootstrap"]
         command = [*python, str(report), program.kind, program.target, *program.arguments]
-        process = subprocess.Popen(command, env=environment, start_new_session=True)
+        # The rank inherits the mask and lifts it when it can take a Ctrl-C without printing a traceback.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            process = subprocess.Popen(command, env=environment, start_new_session=True)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._tell_reaper(f"+{process.pid}")
         self.ranks.append(RankProcess(rank, process, report))
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-import signal
+import socket
 from contextlib import ExitStack
 from dataclasses import asdict
 
@@ -51,26 +51,37 @@ def train(settings: Settings, nproc: int | None = None) -> int:
 
 
 def _as_our_rank(settings: str) -> int:
-    # Until the first step there is nothing to save, and KeyboardInterrupt could not break into a wait for other ranks.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     return run_rank(Job.prepare(Settings(**json.loads(settings)), offline=True, quiet=True))
 
 
 def _as_rank_of_another_launcher(settings: Settings) -> int:
     """No process of ours came first. So each rank prepares, all but one finding the caches full, before they meet."""
-    problem, first_on_host = None, os.environ.get("LOCAL_RANK", "0") == "0"
+    problem = None
     try:
-        job = Job.prepare(settings, quiet=not first_on_host)
+        job = Job.prepare(settings, quiet=os.environ.get("LOCAL_RANK", "0") != "0")
     except Exception as error:
         problem = describe(error)
     team = comm.world()
-    problem = next(filter(None, team.exchange(problem)), None)
-    if problem is None:
+    try:
+        if problem := next(filter(None, team.exchange(problem)), None):
+            raise sw.ShardwiseError(problem)
         return run_rank(job)
-    if first_on_host:
-        say(f"shardwise: {problem}")
-    team.barrier()  # The launcher ends all ranks when the first exits, and the message must be out by then.
-    return 1
+    except Exception as error:
+        if _speaks_for_this_host(team, error):
+            raise
+        return 1
+
+
+def _speaks_for_this_host(team: comm.Team, error: Exception) -> bool:
+    """Every rank ends on the first one's failure, and each host's log needs it once. Waits for no other rank."""
+    if team.store is None:
+        return True
+    try:
+        # The ranks that this one strands quote the key "failed". They would otherwise only know that it has gone.
+        team.store.compare_set("failed", "", f"Rank {team.rank} failed: {describe(error)}")
+        return team.store.add(f"told/{os.environ.get('GROUP_RANK', socket.gethostname())}", 1) == 1
+    except RuntimeError:  # The store has gone with the launcher that held it.
+        return True
 
 
 def run_rank(job: Job) -> int:
