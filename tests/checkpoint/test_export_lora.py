@@ -48,8 +48,8 @@ def trained(case):
     return perturb(peft.get_peft_model(build(kind), peft.LoraConfig(r=3, lora_alpha=6, **options)))
 
 
-def export_both(case, folder):
-    model = sw.shard(trained(case))
+def export_both(case, folder, sharded):
+    model = sw.shard(trained(case)) if sharded else trained(case)
     before = sw.full_state_dict(model)
     sw.export(folder / "merged", model)
     sw.export(folder / "adapter", model, lora="adapter", max_file_bytes=100)
@@ -58,7 +58,8 @@ def export_both(case, folder):
 
 @pytest.mark.parametrize("case", CASES)
 def test_merged_and_adapter_both_compute_what_the_trained_model_does(ranks, tmp_path, case):
-    ranks.run(2, export_both, case, tmp_path)
+    # PEFT ties these adapters as transposed views of one another, which shard refuses.
+    ranks.run(2, export_both, case, tmp_path, sharded=case != "tied_both")
     kind, model = CASES[case][0], trained(case)
     expected = logits(model)
     assert not torch.allclose(expected, logits(build(kind)), atol=1e-3)
@@ -67,6 +68,8 @@ def test_merged_and_adapter_both_compute_what_the_trained_model_does(ranks, tmp_
     assert_same(weights_in(tmp_path / "adapter"), weights_in(tmp_path / "reference"))
     ours, theirs = (peft.PeftConfig.from_pretrained(tmp_path / name) for name in ("adapter", "reference"))
     ours.base_model_name_or_path = theirs.base_model_name_or_path
+    for config in (ours, theirs):  # PEFT lists these in the order of a set, which differs between processes.
+        config.target_parameters = sorted(config.target_parameters or ())
     assert ours == theirs
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(build(kind), tmp_path / "adapter")), expected)
 

@@ -51,7 +51,7 @@ def export(
             _check_options(dtype, lora)
             if team.rank == 0:
                 plan = _plan(held, dtype, lora)
-                staging = commit.enter_context(huggingface.replacing_weights(Path(path), plan.stem))
+                staging = commit.enter_context(huggingface.replacing_weights(Path(path).expanduser(), plan.stem))
                 plan.write_config(staging.folder)
         with failing_together(team, doing):
             tensors = full_tensors(model, reuse=True)

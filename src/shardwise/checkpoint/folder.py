@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardwise.errors import CheckpointError
+from shardwise.errors import CheckpointError, ShardwiseError
 
 if TYPE_CHECKING:
     from shardwise.comm import Team
@@ -75,18 +75,36 @@ def replacing(folder: Path, team: "Team", *, marker: str, owns: str) -> Iterator
                 _commit(staging, {name: size for report in reports for name, size in json.loads(report).items()}, owns)
 
 
+class _RankLostError(CheckpointError):
+    """The team can no longer agree on anything, so the blocks around this one must not try."""
+
+
 @contextmanager
 def failing_together(team: "Team", doing: str) -> Iterator[None]:
     """Collective at exit: any error in the block, on any rank, is a `CheckpointError` on all that starts `doing`."""
-    with team.together(CheckpointError):
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except Exception as error:
-            full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            cure = ". Make room: the old files are deleted only once the new ones are whole." if full else ""
-            raise CheckpointError(f"{doing}: {type(error).__name__}: {error}{cure}") from error
+    failure = None
+    try:
+        yield
+    except _RankLostError:
+        raise
+    except Exception as error:
+        failure = error
+    try:
+        with team.together(CheckpointError):
+            if isinstance(failure, CheckpointError):
+                raise failure
+            if failure is not None:
+                full = isinstance(failure, OSError) and failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+                cure = ". Make room: the old files are deleted only once the new ones are whole." if full else ""
+                raise CheckpointError(f"{doing}: {type(failure).__name__}: {failure}{cure}") from failure
+    except CheckpointError as error:
+        # Each block around the one that failed would add a rank of its own, and blame rank 0.
+        error.args = (re.sub(r"( \(on rank \d+\))( \(on rank \d+\))+$", r"\1", str(error)),)
+        raise
+    except ShardwiseError as error:
+        raise _RankLostError(f"{doing}: {error}") from error
+    finally:
+        failure = None  # Its traceback refers to this frame, and the cycle would keep the caller's tensors alive.
 
 
 def finish_interrupted(folder: Path) -> None:
@@ -98,7 +116,11 @@ def finish_interrupted(folder: Path) -> None:
 
 def patience() -> float:
     """How many seconds a file that another rank can see may take to show up on this one."""
-    return float(os.environ.get("SHARDWISE_FILE_TIMEOUT", 60))
+    given = os.environ.get("SHARDWISE_FILE_TIMEOUT") or "60"
+    with suppress(ValueError):
+        if float(given) >= 0:
+            return float(given)
+    raise CheckpointError(f"SHARDWISE_FILE_TIMEOUT is {given!r}. Set it to a number of seconds, 0 or more.")
 
 
 def wait_until(condition: Callable[[], bool], deadline: float) -> bool:
@@ -164,7 +186,12 @@ def _commit(staging: Staging, sizes: dict[str, int], owns: str) -> None:
         present = set(os.listdir(folder))
         obsolete = sorted(name for name in present - names if re.fullmatch(owns, name))
         if present & names <= {staging.marker}:
-            _move_up(staged, staging.marker, obsolete)
+            try:
+                _move_up(staged, staging.marker, obsolete)
+            except OSError:
+                if (staged / staging.marker).exists():  # Not committed, so nothing refers to what has moved.
+                    _delete(folder, sorted(names - {staging.marker}))
+                raise
         else:
             draft = staged / f"{_JOURNAL}.draft"
             draft.write_text(json.dumps({"marker": staging.marker, "obsolete": obsolete}))

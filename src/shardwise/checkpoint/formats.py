@@ -8,6 +8,7 @@ all. But a rank that raises skips the collectives that follow, so wrap whatever 
 in `team.together(CheckpointError)`. Use no group but `team`: this may be a background thread, or a lone process.
 """
 
+import os
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
@@ -44,7 +45,7 @@ class Reader(Protocol):
     def read(self, key: Key, start: int, out: torch.Tensor) -> None:
         """Fill `out` (1-D, contiguous, CPU, the spec's dtype) with the flattened tensor's elements from `start` on.
 
-        The range has been verified. Ranges of one tensor are asked for in ascending order.
+        The range has been verified. Ranges of one tensor are asked for in ascending order, perhaps twice over.
         """
 
     def close(self) -> None: ...
@@ -78,8 +79,13 @@ def detect(folder: Path) -> str:
     """As `format_in`, but a folder with no checkpoint is an error."""
     if name := format_in(folder):
         return name
+    if folder.is_file() and _holds_checkpoint(folder.parent):
+        raise CheckpointError(f"{folder} is a file in a checkpoint. Give its folder, {folder.parent}")
     if not folder.is_dir():
         raise CheckpointError(f"There is no checkpoint at {folder}: it is not a folder. Give the path passed to save.")
+    if inner := sorted(path.name for path in folder.glob("[!.]*") if _holds_checkpoint(path)):
+        listed = ", ".join(inner if len(inner) <= 5 else ["...", *inner[-5:]])
+        raise CheckpointError(f"{folder} is not itself a checkpoint. Choose one of those in it: {listed}")
     raise CheckpointError(
         f"There is no checkpoint in {folder}: it has neither shardwise.json nor .metadata. "
         "Either no save to it has finished, or this is not the path passed to save."
@@ -95,6 +101,10 @@ def refuse_other_format(folder: Path, name: str) -> None:
             f"{folder} holds a checkpoint in the {found} format, which one in the {name} format will not replace. "
             "Choose another folder, or delete that checkpoint."
         )
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    return any(os.path.exists(folder / markers[0]) for markers in MARKERS.values())
 
 
 def _all_in(folder: Path, names: Iterable[str]) -> bool:

@@ -12,6 +12,7 @@ import torch
 
 from shardwise.checkpoint import formats
 from shardwise.checkpoint.background import finish_earlier_saves
+from shardwise.checkpoint.contents import Key
 from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.matching import Fill, Match, Matcher, ParameterState
 from shardwise.checkpoint.saving import require_agreement
@@ -78,6 +79,8 @@ def load(
             for key, start, values in match.fills:
                 if values.numel():
                     reader.verify(key, start, start + values.numel())
+            for fill, other in match.ties if strict else ():
+                _require_same_values(fill, other, reader)
         _load_objects(subjects, match, doing)
         with failing_together(team, f"Loading {folder} failed after it was verified, so load again before training"):
             for module in subjects.modules:
@@ -97,6 +100,24 @@ def _require_complete(folder: Path, match: Match) -> None:
             f"The checkpoint in {folder} does not fit: {'; '.join(problems)}. "
             "Build the model and optimizer as they were saved, or pass strict=False to load what fits."
         )
+
+
+def _require_same_values(fill: Fill, other: Key, reader: formats.Reader) -> None:
+    """A weight that is tied in the model has room for one value, so a second that differs would be lost."""
+    stop = fill.start + fill.values.numel()
+    if stop > fill.start:
+        reader.verify(other, fill.start, stop)
+    step = _SCRATCH_BYTES // 8
+    for start in range(fill.start, stop, step):
+        windows = []
+        for key in (fill.key, other):
+            windows.append(torch.empty(min(step, stop - start), dtype=reader.catalogue.specs[key].dtype, device="cpu"))
+            reader.read(key, start, windows[-1])
+        if not torch.equal(*(window.view(torch.uint8) for window in windows)):
+            raise CheckpointError(
+                f"{fill.key} and {other} differ in the checkpoint, but are one tied weight in the model. "
+                "Untie them, or pass strict=False to keep the first."
+            )
 
 
 def _prepare_state(entry: ParameterState, reader: formats.Reader, fills: list[Fill]) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class ParameterState(NamedTuple):
 @dataclass
 class Match:
     fills: list[Fill] = field(default_factory=list)
+    ties: list[tuple[Fill, Key]] = field(default_factory=list)
+    """Fills of tied weights, each with a key that the checkpoint stores apart for another name of that weight."""
     own_buffers: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
     """Live buffers, each with the value that this rank saved where it differed from rank 0's."""
     states: list[ParameterState] = field(default_factory=list)
@@ -86,8 +88,11 @@ class Matcher:
             if may_be_left_out and self._trainable_only:
                 continue
             if keys:
-                self._require_fit(keys[0], piece.shape, piece.values.dtype)
-                match.fills.append(Fill(keys[0], piece.start, piece.values if model.sharded else piece.param.detach()))
+                first, *others = dict.fromkeys(keys)
+                for key in (first, *others):
+                    self._require_fit(key, piece.shape, piece.values.dtype)
+                match.fills.append(Fill(first, piece.start, piece.values if model.sharded else piece.param.detach()))
+                match.ties += [(match.fills[-1], key) for key in others]
             else:
                 absent = match.left_out if may_be_left_out and self._plain.trainable_only else match.missing
                 absent.extend(_label(section, name) for name in piece.names)

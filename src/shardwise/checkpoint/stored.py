@@ -97,7 +97,9 @@ def convert(
             _write_hugging_face(folder, catalogue, fetch, dtype, max_file_bytes)
         else:
             formats.refuse_other_format(folder, format)
-            parts = [Part(key, 0, spec.numel, partial(fetch, key)) for key, spec in catalogue.specs.items() if spec.numel]
+            parts = [
+                Part(key, 0, spec.numel, partial(fetch, key)) for key, spec in catalogue.specs.items() if spec.numel
+            ]
             contents = Contents(catalogue, parts, replace(plain, per_rank=plain.per_rank or [None]))
             formats.by_name(format).write(folder, contents, team)
 
@@ -120,9 +122,16 @@ def _write_hugging_face(
     max_file_bytes: int,
 ) -> None:
     config = catalogue.config
-    # transformers ties the weights again if its config says so. For anyone else, every name has to be in the file.
-    reties = bool(config and config.get("tie_word_embeddings"))
-    names = {key: (key.name,) if reties else (key.name, *spec.aliases) for key, spec in catalogue.specs.items()}
+    has_own_head = any(
+        key.name.endswith("lm_head.weight") and not spec.aliases for key, spec in catalogue.specs.items()
+    )
+    # vLLM and others would ignore the head. Encoder-decoders keep the flag, since T5's also scales the output.
+    if config and has_own_head and not config.get("is_encoder_decoder"):
+        config = _untied(config)
+    names = {
+        key: (key.name,) if _is_tied_on_loading(spec, config) else (key.name, *spec.aliases)
+        for key, spec in catalogue.specs.items()
+    }
     specs = {}
     for key, spec in catalogue.specs.items():
         written = dtype if dtype and spec.dtype.is_floating_point else spec.model_dtype or spec.dtype
@@ -138,6 +147,16 @@ def _write_hugging_face(
             yield from ((name, tensor) for name in names[key])
 
     huggingface.write_folder(folder, specs, tensors(), max_file_bytes=max_file_bytes, config=config)
+
+
+def _is_tied_on_loading(spec: Spec, config: dict[str, Any] | None) -> bool:
+    """transformers ties word embeddings again. Any other tied weight has to be in the file under each of its names."""
+    return bool(config and config.get("tie_word_embeddings") and spec.shape[:1] == (config.get("vocab_size"),))
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    inner = {name: _untied(value) for name, value in config.items() if isinstance(value, dict)}
+    return config | inner | ({"tie_word_embeddings": False} if "tie_word_embeddings" in config else {})
 
 
 class _Meter:

@@ -20,7 +20,10 @@ def weight_files(path: Path) -> list[Path]:
         return [path] if path.suffix == ".safetensors" else []
     for stem in ("model", "diffusion_pytorch_model"):
         if (index := path / f"{stem}.safetensors.index.json").is_file():
-            names = sorted(set(read_json(index)["weight_map"].values()))
+            places = read_json(index).get("weight_map")
+            if not (isinstance(places, dict) and places and all(isinstance(name, str) for name in places.values())):
+                raise CheckpointError(f"{index} has no weight_map from tensors to files. Download or export it again.")
+            names = sorted(set(places.values()))
             if outside := [name for name in names if Path(name).name != name]:
                 raise CheckpointError(f"{index} names {outside[0]!r}, which is not in its folder.")
             return [path / name for name in names]

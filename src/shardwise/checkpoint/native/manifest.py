@@ -20,6 +20,7 @@ from shardwise.layout.planner import Span, UncoveredError, plan
 
 NAME = "shardwise.json"
 VERSION = 1
+OPENING = b'{"checksum":"'
 MAX_BYTES = 1 << 30
 DATA_FILE = rf"shardwise-{TOKEN}-(rank[0-9]{{1,9}}\.safetensors|plain\.pt)"
 CHUNK_BYTES = 4 << 20
@@ -107,7 +108,8 @@ def parse(data: bytes, source: str) -> Manifest:
         document = _typed(json.loads(data), dict, "the manifest")
         _require(document["format"] == "shardwise", "it is not a Shardwise manifest")
         seal_bytes = len(_seal_for(b""))
-        _require(data[:seal_bytes] == _seal_for(data[seal_bytes:]), "its checksum does not match")
+        is_intact = data[:seal_bytes] == _seal_for(data[seal_bytes:])
+        _require(is_intact, "its checksum does not match (editing or reformatting it has that effect, too)")
         if _integer(document["version"], "the version", 1) > VERSION:
             raise CheckpointError(
                 f"{source} has format version {document['version']}, and this release reads up to {VERSION}. "
@@ -120,7 +122,7 @@ def parse(data: bytes, source: str) -> Manifest:
 
 
 def _seal_for(rest: bytes) -> bytes:
-    return b'{"checksum":"%s",' % checksum(rest).encode()
+    return OPENING + checksum(rest).encode() + b'",'
 
 
 def _parse_body(document: dict[str, Any]) -> Manifest:

@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import os
+import re
 from functools import cache
 from io import FileIO
 from pathlib import Path
@@ -25,6 +27,8 @@ def write(folder: Path, contents: Contents, team: Team) -> None:
     with replacing(folder, team, marker=manifest.NAME, owns=manifest.DATA_FILE) as staging:
         entry = None
         with failing_together(team, f"Could not save to {folder}"):
+            if team.rank == 0:
+                _refuse_foreign_manifest(folder / manifest.NAME)
             if contents.parts:
                 path = staging.file(f"shardwise-{staging.token}-rank{team.rank}.safetensors")
                 entry = _write_ranges(path, contents)
@@ -38,6 +42,15 @@ def write(folder: Path, contents: Contents, team: Team) -> None:
             # A save that would not load must not replace one that does.
             manifest.parse(document, f"The new manifest for {folder}")
             staging.file(manifest.NAME).write_bytes(document)
+
+
+def _refuse_foreign_manifest(path: Path) -> None:
+    """A damaged manifest may be replaced. It is told from a user's file of that name by the data files beside it."""
+    if not path.exists() or any(re.fullmatch(manifest.DATA_FILE, name) for name in os.listdir(path.parent)):
+        return
+    with path.open("rb") as file:
+        if file.read(len(manifest.OPENING)) != manifest.OPENING:
+            raise CheckpointError(f"{path} is not a checkpoint's, and a save would replace it. Choose another folder.")
 
 
 def _write_ranges(path: Path, contents: Contents) -> dict[str, Any]:
