@@ -86,7 +86,11 @@ def _wan_with_fp32_inputs():
     model = sw.shard(seeded(wan), precision=BF16)
     embedder, seen = model.condition_embedder, {}
     embedder.timesteps_proj.register_forward_hook(lambda _, args, output: seen.update(timestep=args[0].item()))
-    watched = {"time": embedder.time_embedder.linear_1, "norm": model.blocks[1].norm2, "query": model.blocks[1].attn1.to_q}
+    watched = {
+        "time": embedder.time_embedder.linear_1,
+        "norm": model.blocks[1].norm2,
+        "query": model.blocks[1].attn1.to_q,
+    }
     for key, module in watched.items():
         module.register_forward_hook(lambda module, *_, key=key: seen.update({key: module.weight.dtype}))
     video_loss(model, dist.get_rank(), timestep=999.0).backward()
