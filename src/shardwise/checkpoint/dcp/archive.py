@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple, cast
 import torch
 import xxhash
 
+from shardwise.checkpoint.contents import bytes_of
 from shardwise.checkpoint.dcp.metadata import Extent
 from shardwise.layout.boxes import Box
 
@@ -32,7 +33,7 @@ class ArchiveWriter:
 
     def add_tensor(self, elements: torch.Tensor, sizes: tuple[int, ...]) -> Extent:
         # torch.save writes all of a view's storage. This gives the elements one of their own, with no copy.
-        alone = torch.frombuffer(elements.view(torch.uint8).numpy(), dtype=elements.dtype)
+        alone = torch.frombuffer(bytes_of(elements), dtype=elements.dtype)
         return self.add(alone.view(sizes))
 
     def add(self, value: Any) -> Extent:
@@ -144,7 +145,7 @@ class Archive(io.RawIOBase):
         layout = torch.empty_strided(wanted.sizes, stored.strides, device="meta")
         in_place = out.dtype == stored.dtype and out.is_contiguous() and layout.is_contiguous()
         landing = out.view(-1) if in_place else torch.empty(reach, dtype=stored.dtype, device="cpu")
-        self.readinto(landing.as_strided((reach,), (1,)).view(torch.uint8).numpy())
+        self.readinto(bytes_of(landing))
         if not in_place:
             out.copy_(landing.as_strided(wanted.sizes, stored.strides))
 

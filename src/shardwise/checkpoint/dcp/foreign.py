@@ -10,7 +10,7 @@ from shardwise.checkpoint.dcp.metadata import METADATA
 from shardwise.checkpoint.dcp.reader import StoreReader
 from shardwise.checkpoint.dcp.seal import Place
 from shardwise.checkpoint.dcp.store import Store
-from shardwise.checkpoint.dcp.tree import EXTRA, section_of, top_key
+from shardwise.checkpoint.dcp.tree import EXTRA, EXTRA_STATE, section_of, top_key
 from shardwise.errors import CheckpointError
 
 Tree = dict[Any, Any]
@@ -27,14 +27,17 @@ class _UnsafeItemError(CheckpointError):
 def open_foreign(store: Store, target: Catalogue | None) -> StoreReader:
     tree = _tree_of(store)
     optimizers: dict[str, tuple[Tree, str]] = {}
-    reader = StoreReader(store, Catalogue({}), {}, partial(_read_plain, store, tree, optimizers))
+    extra_states: Tree = {}
+    reader = StoreReader(store, Catalogue({}), {}, partial(_read_plain, store, tree, optimizers, extra_states))
     wanted = {key.section for key in target.specs} if target else set()
     for top, node in list(tree.items()):
         section = section_of(top)
         if isinstance(node, dict) and (section in (MODEL, *wanted) or _is_model(store, node)):
             for name, item in _flat(tree.pop(top)).items():
-                if item in store.index.tensors:
-                    reader.add(Key(section, name.replace("_orig_mod.", "")), Place(item))
+                if name.endswith(EXTRA_STATE):
+                    extra_states[f"{section}:{name}"] = item
+                elif item in store.index.tensors:
+                    reader.add(Key(section, name), Place(item))
     for top in [top for top, node in tree.items() if _is_optimizer(node)]:
         optimizers[section_of(top)] = _take_optimizer(reader, top, tree.pop(top))
     return reader
@@ -60,6 +63,7 @@ def _tree_of(store: Store) -> Tree:
     if MODEL not in tree:
         bare = [top for top, node in tree.items() if isinstance(node, str) and node in store.index.tensors]
         tree[MODEL] = {top: tree.pop(top) for top in bare}
+    tree = {top: _unflattened(node) if _is_flat_optimizer(node) else node for top, node in tree.items()}
     found = [top for top, node in tree.items() if _is_optimizer(node)]
     if len(found) == 1 and OPTIMIZER not in tree and str(found[0]).startswith("opt"):
         tree[OPTIMIZER] = tree.pop(found[0])
@@ -79,10 +83,30 @@ def _is_optimizer(node: Any) -> bool:
     return isinstance(node, dict) and _has_branch(node, "param_groups") and isinstance(node.get("state", {}), dict)
 
 
-def _flat(node: Tree, prefix: str = "") -> dict[str, str]:
+def _is_flat_optimizer(node: Any) -> bool:
+    kinds = {str(key).partition(".")[0] if "." in str(key) else "" for key in node} if isinstance(node, dict) else set()
+    return "param_groups" in kinds and kinds <= {"state", "param_groups"}
+
+
+def _unflattened(node: Tree) -> Tree:
+    """Undo `flatten_optimizer_state_dict`, whose keys are `state.<name>.<slot>` and `param_groups.<name>.<option>`.
+
+    That leaves a group for each parameter, under its name.
+    """
+    nested: Tree = {"state": {}, "param_groups": {}}
+    for key, child in node.items():
+        kind, _, rest = key.partition(".")
+        name, _, field = rest.rpartition(".")
+        nested[kind].setdefault(name, {})[field] = child
+    return nested
+
+
+def _flat(node: Tree, prefix: str = "") -> Tree:
+    """A model's entries by `state_dict` key. Extra state may be a tree itself."""
     flat = {}
     for key, child in node.items():
-        flat |= _flat(child, f"{prefix}{key}.") if isinstance(child, dict) else {f"{prefix}{key}": child}
+        name = f"{prefix}{key}".replace("_orig_mod.", "")
+        flat |= _flat(child, f"{name}.") if isinstance(child, dict) and not name.endswith(EXTRA_STATE) else {name: child}
     return flat
 
 
@@ -94,6 +118,8 @@ def _take_optimizer(reader: StoreReader, top: str, node: Tree) -> tuple[Tree, st
     # Among models with the same names, `critic_optimizer` belongs to `critic` and `optimizer_1` to `model_1`.
     owner = max(fitting, key=lambda section: section != MODEL and top_key(section).removeprefix(MODEL) in top)
     prefix = "" if owner == MODEL else f"{owner}:"
+    if all(str(name).isdecimal() for name in state):  # By position, so the state cannot be told whose it is.
+        return node, prefix
     for name, slots in state.items():
         weight = specs.get(Key(owner, name))
         for slot, item in list(slots.items()) if isinstance(slots, dict) else ():
@@ -104,30 +130,48 @@ def _take_optimizer(reader: StoreReader, top: str, node: Tree) -> tuple[Tree, st
     return node, prefix
 
 
-def _read_plain(store: Store, rest: Tree, optimizers: dict[str, tuple[Tree, str]]) -> Plain:
+def _read_plain(store: Store, rest: Tree, optimizers: dict[str, tuple[Tree, str]], extra_states: Tree) -> Plain:
     found = Plain()
     for section, (node, prefix) in optimizers.items():
         groups = _value_of(store, node["param_groups"])
+        if isinstance(groups, dict):
+            groups = _merged(groups)
         if not (isinstance(groups, list) and all(_lists_names(group) for group in groups)):
-            raise CheckpointError(
-                f"The {section} in {store.folder} does not list its parameters by name. Save the state dict that "
-                "torch.distributed.checkpoint.state_dict.get_state_dict gives, not optimizer.state_dict()."
+            warnings.warn(
+                f"The {section} in {store.folder} does not list its parameters by name, so it is left out. Save the "
+                "state dict that torch.distributed.checkpoint.state_dict.get_state_dict gives, not its state_dict().",
+                stacklevel=2,
             )
+            continue
         found.optimizers[section] = OptimizerData(
             groups=[group | {"params": [prefix + name for name in group["params"]]} for group in groups],
             scalars={f"{prefix}{name}": _value_of(store, slots) for name, slots in node.get("state", {}).items()},
         )
-    others = {}
-    for top, node in rest.items():
-        try:
-            others[top] = _value_of(store, node)
-        except _UnsafeItemError as error:
-            warnings.warn(f"{top!r} is left out. {error}", stacklevel=2)
+    others = _safe_values(store, rest)
     found.objects = {top: value for top, value in others.items() if isinstance(value, dict) and top != EXTRA}
+    found.objects |= _safe_values(store, extra_states)
     if isinstance(others.get(EXTRA), dict):
         others |= others.pop(EXTRA)
     found.extra = others or None
     return found
+
+
+def _merged(options_by_name: Tree) -> list[dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {}
+    for name, options in options_by_name.items():
+        groups.setdefault(repr(sorted(options.items())), options | {"params": []})["params"].append(name)
+    return list(groups.values())
+
+
+def _safe_values(store: Store, tree: Tree) -> Tree:
+    """An object that we may not unpickle, such as a data loader's state, must not keep the weights from loading."""
+    values = {}
+    for key, node in tree.items():
+        try:
+            values[key] = _value_of(store, node)
+        except _UnsafeItemError as error:
+            warnings.warn(f"{key!r} is left out. {error}", stacklevel=2)
+    return values
 
 
 def _lists_names(group: Any) -> bool:

@@ -13,6 +13,8 @@ from shardwise.checkpoint.dcp.writer import Naming
 from shardwise.errors import CheckpointError
 
 EXTRA = "extra"
+EXTRA_STATE = "_extra_state"
+"""Ends the `state_dict` key of what a module's `get_extra_state` gives. Ours is the object `<section>:<that key>`."""
 
 
 def top_key(section: str) -> str:
@@ -57,17 +59,22 @@ def name_items(contents: Contents, with_plain: bool) -> Naming:
             paths = [(top, "state", parameter(key.section, key.name), key.slot)]
         naming.places[key] = [Place(claim(path)) for path in paths]
     if with_plain:
-        trees = list(contents.plain.objects.items())
+        trees = [(_object_path(name, sections), state) for name, state in contents.plain.objects.items()]
         for section, data in contents.plain.optimizers.items():
             state = {parameter(section, name): slots for name, slots in data.scalars.items()}
             groups = [
                 group | {"params": [parameter(section, name) for name in group["params"]]} for group in data.groups
             ]
-            trees.append((top_key(section), {"state": state, "param_groups": groups}))
+            trees.append(((top_key(section),), {"state": state, "param_groups": groups}))
         if contents.plain.extra is not None:
-            trees.append((EXTRA, contents.plain.extra))
-        naming.values = {claim(path): value for top, tree in trees for path, value in _leaves((top,), tree)}
+            trees.append(((EXTRA,), contents.plain.extra))
+        naming.values = {claim(path): value for root, tree in trees for path, value in _leaves(root, tree)}
     return naming
+
+
+def _object_path(name: str, sections: set[str]) -> TreePath:
+    section, _, key = name.partition(":")
+    return (top_key(section), key) if section in sections and key.endswith(EXTRA_STATE) else (name,)
 
 
 def _leaves(path: TreePath, value: Any) -> Iterator[tuple[TreePath, Any]]:

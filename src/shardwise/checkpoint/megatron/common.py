@@ -14,6 +14,7 @@ from shardwise.checkpoint import plain
 from shardwise.checkpoint.contents import MODEL, OPTIMIZER, Plain
 from shardwise.checkpoint.dcp.metadata import StandIn, stand_in
 from shardwise.checkpoint.dcp.store import Store
+from shardwise.checkpoint.megatron.optimizer import common_entries
 from shardwise.errors import CheckpointError
 
 BACKENDS, COMMON = "metadata.json", "common.pt"
@@ -37,12 +38,8 @@ _STOOD_IN_FOR = re.compile(
 def small_files(data: Plain) -> dict[str, bytes]:
     """Megatron merges `common.pt` into the state dict that it loads, so it holds no more than Megatron would put."""
     common = {key: value for key, value in data.extra.items() if key != MODEL} if isinstance(data.extra, dict) else {}
-    if optimizer := data.optimizers.get(OPTIMIZER):
-        steps = [slots["step"] for slots in optimizer.scalars.values() if "step" in slots]
-        common[OPTIMIZER] = {
-            "state": {"common_step": steps[0]} if len({float(step) for step in steps}) == 1 else {},
-            "param_groups": [{key: group[key] for key in group if key != "params"} for group in optimizer.groups],
-        }
+    if OPTIMIZER in data.optimizers:
+        common |= common_entries(data.optimizers[OPTIMIZER])
     return {BACKENDS: json.dumps(_TORCH_DIST).encode(), COMMON: plain.dumps(common)}
 
 
@@ -71,21 +68,6 @@ def read_common(store: Store) -> dict[Any, Any]:
     if not isinstance(common, dict):
         raise CheckpointError(f"{source} does not hold a dict. Use another checkpoint.")
     return common
-
-
-def take_optimizer(common: dict[Any, Any], names: list[str]) -> tuple[list[dict[str, Any]], Any]:
-    """Remove the optimizer from `common`. Returns its groups, and its count of steps or None."""
-    node = common.pop(OPTIMIZER, None) or common.pop("optimizer_states", None)
-    # Mixed-precision and distributed optimizers nest the inner one's state, and Lightning keeps a list.
-    while node and not (isinstance(node, dict) and "param_groups" in node):
-        node = node[0] if isinstance(node, list) else node.get(OPTIMIZER) if isinstance(node, dict) else None
-    groups = node["param_groups"] if node else []
-    steps = [node.get("state", {}).get("common_step") if node else None, *(group.get("step") for group in groups)]
-    step = next((step for step in steps if step is not None), None)
-    # Megatron does not record which parameters a group has, which only leaves no doubt if there is one.
-    if len(groups) != 1:
-        return [], step
-    return [{key: value for key, value in groups[0].items() if key != "step"} | {"params": names}], step
 
 
 def _as_plain(value: Any, done: dict[int, Any]) -> Any:

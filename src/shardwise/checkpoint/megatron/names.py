@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from shardwise.checkpoint.contents import Spec
 from shardwise.checkpoint.dcp.seal import Place
+from shardwise.checkpoint.dcp.tree import EXTRA_STATE
 
 _BLOCK = r"(?:.*\.)?(?:decoder|encoder)\.layers\."
 _LAYER = re.compile(rf"({_BLOCK})(\d+)\.(.+)")
@@ -20,6 +21,7 @@ _STACKED_LAYERS = re.compile(rf"({_BLOCK})(\D.*)")
 _EXPERT = re.compile(r"(.*\.experts\.)local_experts\.(\d+)\.(.+)")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts\.)experts\.(\D.*)")
 _LINEAR_WEIGHT = re.compile(r"(.*\.linear_\w+)\.weight")
+_EXTRA_STATE_ITEM = re.compile(rf"(.+\.{EXTRA_STATE})/shard_(\d+(?:\.\d+)*)_[\d.]+")
 _FUSED_NORMS = {
     ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
     ".pre_mlp_layernorm.": ".mlp.linear_fc1.layer_norm_",
@@ -84,19 +86,29 @@ def extra_state_item(stacked: Stacked) -> str | None:
     if not linear:
         return None
     position, counts = (".".join(map(str, axes)) for axes in (stacked.place.position or (0,), stacked.counts or (1,)))
-    return f"{linear[1]}._extra_state/shard_{position}_{counts}"
+    return f"{linear[1]}.{EXTRA_STATE}/shard_{position}_{counts}"
+
+
+def extra_state_name(item: str) -> str | None:
+    """The `state_dict` key of the extra state that this item holds, if it holds one."""
+    match = _EXTRA_STATE_ITEM.fullmatch(item)
+    return _name_at(match[1], tuple(map(int, match[2].split(".")))) if match else None
 
 
 def unstack(key: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
     """The name and position of each tensor in the item with this key."""
-    layers, experts = bool(_STACKED_LAYERS.fullmatch(key)), bool(_STACKED_EXPERTS.fullmatch(key))
+    axes = bool(_STACKED_LAYERS.fullmatch(key)) + bool(_STACKED_EXPERTS.fullmatch(key))
     # No file size bounds the axes of an item with no elements.
-    if len(shape) < layers + experts or not prod(shape):
+    if not axes or len(shape) < axes or not prod(shape):
         yield key, ()
         return
-    for position in product(*map(range, shape[: layers + experts])):
-        name = _STACKED_LAYERS.sub(rf"\g<1>{position[0]}.\2", key) if layers else key
-        yield _STACKED_EXPERTS.sub(rf"\1local_experts.{position[-1]}.\2", name) if experts else name, position
+    for position in product(*map(range, shape[:axes])):
+        yield _name_at(key, position), position
+
+
+def _name_at(key: str, position: tuple[int, ...]) -> str:
+    name = _STACKED_LAYERS.sub(rf"\g<1>{position[0]}.\2", key)
+    return _STACKED_EXPERTS.sub(rf"\1local_experts.{position[-1]}.\2", name)
 
 
 class Spelling:
