@@ -18,6 +18,7 @@ import torch.distributed as dist
 def _serve(connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    gc.freeze()  # Leaving the imports out makes a full collection cheap.
     while True:
         try:
             job = connection.recv_bytes()
@@ -33,7 +34,7 @@ def _serve(connection):
         # The world outlives the job until every rank has answered, so no rank sees another hang up early.
         connection.recv_bytes()
         dist.destroy_process_group()
-        gc.collect(1)
+        gc.collect()  # Until it is collected, an old communicator keeps threads that poll.
 
 
 class RankPool:

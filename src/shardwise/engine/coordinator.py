@@ -139,6 +139,9 @@ class Coordinator:
         self.ledger.deposit(flat, grads)
         self._ran_backward = True
 
+    def drop_prefetches(self) -> None:
+        self._holdings.decline_all()
+
     def _fetch(self, unit: Unit, running: Pass) -> None:
         running.trace.append(unit.operation)
         if not self._holdings.is_coming(unit):

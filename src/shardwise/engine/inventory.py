@@ -36,9 +36,6 @@ class Piece:
 class Inventory:
     module: nn.Module
     team: Team
-    sharded: bool
-    replica: int
-    """Ranks with the same number hold each element once between them."""
     pieces: list[Piece]
     buffers: dict[str, Tensor]
 
@@ -73,10 +70,10 @@ def inventory(model: nn.Module) -> Inventory:
 
     meshes = [each.mesh for each in models_of(slots_in(params))]
     if not meshes:
-        return Inventory(module, Team.alone(), False, 0, pieces, buffers)
+        return Inventory(module, Team.alone(), pieces, buffers)
     if any(mesh.team is not meshes[0].team for mesh in meshes):
         raise ShardwiseError("The parts of this model are sharded over different ranks. Pass each part by itself.")
-    return Inventory(module, meshes[0].team, True, min(mesh.replica for mesh in meshes), pieces, buffers)
+    return Inventory(module, meshes[0].team, pieces, buffers)
 
 
 def _piece(param: nn.Parameter, names: tuple[str, ...]) -> Piece:

@@ -55,7 +55,8 @@ class ShardedModel:
             raise ShardwiseError("This comes from a model that has since been unsharded. Compute it again.")
 
     def before_update(self) -> None:
-        """Wait for whatever still reads the shards, such as a background save."""
+        """Wait for whatever still reads the shards, such as a background save or a failed forward's prefetch."""
+        self.coordinator.drop_prefetches()
         while self.update_waits:
             self.update_waits.pop()()
 
