@@ -36,7 +36,7 @@ class BufferPool:
             self._make_room(size)
             storage = torch.UntypedStorage(size, device="cpu")
         self._storages.append(storage)
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (numel,))
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (numel,), (1,))
 
     def _make_room(self, size: int) -> None:
         """Drop idle buffers, so that the pool stays within 1.5 times the most that was in use at once."""

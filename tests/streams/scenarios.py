@@ -1,0 +1,307 @@
+"""Training programs that between them use every transfer. They run on the model of streams, and on real GPUs.
+
+Each takes a `Trainer`, and is run twice: on a plain model in one process, which does every rank's work in turn, and
+on a sharded one. Nothing is compared until both have ended, as reading a result would stall the host and hide races.
+"""
+
+import contextlib
+from dataclasses import dataclass, field
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils._python_dispatch import _disable_current_modes
+
+import shardwise as sw
+from shardwise.engine import inventory, settle
+from tests.support.parity import STRATEGIES, Net, average_gradients, batch, seeded, sgd
+
+
+class Trainer:
+    """One plain process."""
+
+    def __init__(self, device, folder, options):
+        self.device, self.folder, self.results = device, folder, []
+        self.ranks = range(dist.get_world_size())
+        self.model = self.prepare(seeded(Net).to(device), options)
+        self.optimizer = sgd(self.model.parameters())
+        self._inputs = torch.stack([batch(seed) for seed in range(16)]).to(device)
+        self._steps = 0
+
+    def loss(self, rank, microbatch=0, path=None):
+        return self.model(self._inputs[(rank + 3 * microbatch + 5 * self._steps) % 16], path).float().square().mean()
+
+    def backward(self, microbatch=0):
+        for rank in self.ranks:
+            self.loss(rank, microbatch).backward()
+
+    def train(self, steps=1):
+        for _ in range(steps):
+            self.backward()
+            self.step()
+
+    def step(self):
+        self.results.append(self.clip(0.5))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self._steps += 1
+
+    def note(self, tensors):
+        self.results.append({name: tensor.detach().float().clone() for name, tensor in tensors})
+
+    def prepare(self, model, options):
+        return model
+
+    def clip(self, most):
+        average_gradients(self.model, len(self.ranks))
+        return nn.utils.clip_grad_norm_(self.model.parameters(), most).float()
+
+    def weights(self):
+        return self.model.state_dict().items()
+
+    def no_sync(self):
+        return contextlib.nullcontext()
+
+    def gathered(self):
+        return contextlib.nullcontext()
+
+    def unshard(self):
+        average_gradients(self.model, len(self.ranks))
+
+    def save(self):
+        """Returns what waits for the save to end."""
+        self._saved = {name: tensor.clone() for name, tensor in self.weights()}
+        return lambda: None
+
+    def load(self):
+        self.model.load_state_dict(self._saved)
+
+
+class ShardedTrainer(Trainer):
+    def prepare(self, model, options):
+        self.ranks = [dist.get_rank()]
+        if replicas := options.get("mesh"):
+            shape, names = (replicas, dist.get_world_size() // replicas), ("replicate", "shard")
+            with _disable_current_modes():
+                options = options | {"mesh": init_device_mesh(self.device.type, shape, mesh_dim_names=names)}
+        return sw.shard(model, device=self.device, **options)
+
+    def clip(self, most):
+        return sw.clip_grad_norm_(self.model, most)
+
+    def weights(self):
+        return sw.full_tensors(self.model, reuse=True)
+
+    def no_sync(self):
+        return sw.no_sync(self.model)
+
+    def gathered(self):
+        return sw.gathered(self.model, writeback=True)
+
+    def unshard(self):
+        sw.unshard(self.model)
+
+    def save(self):
+        return sw.save(self.folder, self.model, self.optimizer, wait=False).result
+
+    def load(self):
+        sw.load(self.folder, self.model)
+
+
+def steps(trainer):
+    # The first step runs on a guessed schedule, and the second on a remembered one.
+    trainer.train(2)
+
+
+def accumulation(trainer):
+    for _ in range(2):
+        with trainer.no_sync():
+            trainer.backward(0)
+        trainer.backward(1)
+        trainer.backward(2)
+        trainer.step()
+
+
+def divergence(trainer):
+    """Ranks skip, repeat and reorder blocks, and run none, one or two microbatches."""
+    paths = [[[0, 1, 2]], [[2, 0], [1, 1]], [], [[0]]]
+    for step in range(3):
+        for rank in trainer.ranks:
+            for microbatch, path in enumerate(paths[(rank + step) % len(paths)]):
+                trainer.loss(rank, microbatch, path).backward()
+        trainer.step()
+
+
+def evaluation(trainer):
+    trainer.train()
+    with torch.inference_mode():
+        trainer.results.append(trainer.loss(0, path=[0, 2]))
+    trainer.train()
+
+
+class _Fault(Exception):
+    pass
+
+
+def _fail(*_):
+    raise _Fault
+
+
+def retries(trainer):
+    """A forward fails with a gather in flight, and then a backward with a reduce in flight."""
+    trainer.train()
+    block = trainer.model.blocks[1]
+    for register in (block.up.register_forward_hook, block.register_full_backward_pre_hook):
+        with register(_fail), pytest.raises(_Fault):
+            trainer.backward()
+        trainer.optimizer.zero_grad()
+        trainer.train()
+
+
+def _halve(trainer):
+    with torch.no_grad():
+        for param in trainer.model.parameters():
+            param.mul_(0.5)
+
+
+def edit_after_failure(trainer):
+    with trainer.model.blocks[1].up.register_forward_hook(_fail), pytest.raises(_Fault):
+        trainer.backward()
+    _halve(trainer)
+    trainer.train()
+
+
+def whole_tensors(trainer):
+    trainer.train()
+    trainer.note(trainer.weights())
+    next(iter(trainer.weights()))  # Left early, with the next gather in flight.
+    with trainer.gathered():
+        _halve(trainer)
+    trainer.train()
+    trainer.backward()
+    trainer.unshard()
+    trainer.note((name, param.grad) for name, param in trainer.model.named_parameters())
+
+
+def _while_saving(trainer, change):
+    trainer.train()
+    finish = trainer.save()
+    change(trainer)
+    finish()
+    trainer.note(trainer.weights())
+    trainer.load()
+
+
+def save_then_step(trainer):
+    for _ in range(2):  # The second save reuses the first one's host memory.
+        _while_saving(trainer, Trainer.train)
+
+
+def save_then_edit(trainer):
+    _while_saving(trainer, _halve)
+
+
+def save_then_overwrite(trainer):
+    """As a loader does it: straight into the shards' memory."""
+
+    def overwrite(trainer):
+        settle(trainer.model)
+        for piece in inventory(trainer.model).pieces:
+            piece.values.fill_(0.25)
+
+    _while_saving(trainer, overwrite)
+
+
+def save_then_reset_momentum(trainer):
+    def reset(trainer):
+        for state in trainer.optimizer.state.values():
+            state["momentum_buffer"].zero_()
+
+    _while_saving(trainer, reset)
+
+
+def save_then_write_back(trainer):
+    def write_back(trainer):
+        with trainer.gathered():
+            _halve(trainer)
+
+    _while_saving(trainer, write_back)
+
+
+def save_then_drop_optimizer(trainer):
+    def drop_state(trainer):
+        trainer.optimizer.state.clear()
+
+    _while_saving(trainer, drop_state)
+
+
+def save_then_unshard(trainer):
+    trainer.train()
+    finish = trainer.save()
+    trainer.unshard()
+    finish()
+
+
+@dataclass(frozen=True)
+class Scenario:
+    program: object
+    options: dict = field(default_factory=dict)
+    """For `shard`, except that `mesh` is a number of replicas."""
+    ranks: int = 2
+
+    def run(self, device, folder, around=contextlib.nullcontext):
+        """Return the sharded results, made within the context `around()`, and the plain ones."""
+        compute = getattr(self.options.get("precision"), "compute", None)
+        expected = self._results(Trainer, device, folder, compute)
+        with around():
+            return self._results(ShardedTrainer, device, folder, None), expected
+
+    def _results(self, kind, device, folder, compute):
+        trainer = kind(device, folder, self.options)
+        if compute:
+            trainer.model.forward = partial(_forward_in, compute, trainer.model, seeded(Net))
+        self.program(trainer)
+        trainer.note(trainer.weights())
+        return trainer.results
+
+
+def _forward_in(dtype, model, skeleton, inputs, path):
+    """Mixed precision by hand: fp32 masters, cast for each pass."""
+    cast = {name: param.to(dtype) for name, param in model.named_parameters()}
+    return torch.func.functional_call(skeleton, cast, (inputs.to(dtype), path))
+
+
+_BF16 = {"precision": sw.Precision(compute=torch.bfloat16)}
+
+SCENARIOS = {
+    **{f"steps-{strategy}": Scenario(steps, {"strategy": strategy}) for strategy in STRATEGIES},
+    "steps-bf16": Scenario(steps, _BF16),
+    "steps-bf16-grads": Scenario(steps, _BF16 | {"strategy": "grads"}),
+    "steps-recompute": Scenario(steps, {"recompute": True}),
+    "steps-lockstep": Scenario(steps, {"lockstep": True}),
+    "steps-no-overlap": Scenario(steps, {"prefetch": False, "overlap": False}),
+    "steps-mesh": Scenario(steps, {"mesh": 2}, ranks=4),
+    "accumulation-full": Scenario(accumulation),
+    "accumulation-optimizer": Scenario(accumulation, {"strategy": "optimizer"}),
+    "divergence-full": Scenario(divergence, ranks=3),
+    "divergence-grads": Scenario(divergence, {"strategy": "grads"}),
+    "divergence-mesh": Scenario(divergence, {"mesh": 2}, ranks=4),
+    "evaluation": Scenario(evaluation),
+    "retries-full": Scenario(retries),
+    "retries-grads": Scenario(retries, {"strategy": "grads"}),
+    "edit-after-failure-full": Scenario(edit_after_failure),
+    "edit-after-failure-grads": Scenario(edit_after_failure, {"strategy": "grads"}),
+    "whole-tensors-full": Scenario(whole_tensors),
+    "whole-tensors-grads": Scenario(whole_tensors, {"strategy": "grads"}),
+    "save-then-step-full": Scenario(save_then_step),
+    "save-then-step-grads": Scenario(save_then_step, {"strategy": "grads"}),
+    "save-then-edit": Scenario(save_then_edit),
+    "save-then-reset-momentum": Scenario(save_then_reset_momentum),
+    "save-then-overwrite": Scenario(save_then_overwrite),
+    "save-then-write-back": Scenario(save_then_write_back),
+    "save-then-drop-optimizer": Scenario(save_then_drop_optimizer),
+    "save-then-unshard": Scenario(save_then_unshard),
+}
