@@ -11,6 +11,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.checkpoint import folder as folders
+from shardwise.checkpoint.native import reader
 from tests.checkpoint.training import (
     assert_identical,
     build,
@@ -189,6 +190,21 @@ def test_a_load_waits_for_a_file_that_shows_up_late(tmp_path, monkeypatch, patte
     assert_identical(local_state(model, optimizer), local_state(*saved))
     for timer in timers:
         timer.join()
+
+
+def test_a_load_that_another_save_overtakes_takes_the_newer(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_FILE_TIMEOUT", "0")
+    sw.save(tmp_path, *trained(1))
+    read, newer = reader._read_manifest, [trained()]
+
+    def read_and_be_overtaken(folder):
+        document = read(folder)
+        if newer:
+            sw.save(folder, *newer.pop())
+        return document
+
+    monkeypatch.setattr(reader, "_read_manifest", read_and_be_overtaken)
+    assert_identical(loaded_plain(tmp_path), local_state(*trained()))
 
 
 def test_a_timeout_that_is_no_number_is_named(tmp_path, monkeypatch):

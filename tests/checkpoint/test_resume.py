@@ -218,6 +218,45 @@ def test_several_models_and_optimizers_go_in_one_commit(ranks, tmp_path):
         torch.testing.assert_close(weights, expected)
 
 
+def _of_unlike_parts(seed, sharded):
+    parts = [build(seed, sharding=sharding if sharded else None)[0] for sharding in ({}, {"strategy": "none"}, None)]
+    model = torch.nn.ModuleList(parts)
+    optimizer = torch.optim.AdamW(model.parameters())
+    sum(part(batch(0)) for part in parts).backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def _resume_unlike_parts(path, wait):
+    saved, resumed = _of_unlike_parts(0, True), _of_unlike_parts(1, True)
+    sw.save(path, *saved, wait=wait)
+    sw.load(path, *resumed)
+    assert_identical(local_state(*resumed), local_state(*saved))
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_model_may_have_plain_parts_and_parts_sharded_otherwise(ranks, tmp_path, wait):
+    ranks.run(2, _resume_unlike_parts, tmp_path, wait)
+    plain = _of_unlike_parts(1, False)
+    sw.load(tmp_path, *plain)
+    torch.testing.assert_close(local_state(*plain)[0], local_state(*_of_unlike_parts(0, False))[0])
+
+
+def _mixed_precision(path):
+    sharding = {"precision": sw.Precision(compute=torch.bfloat16, buffer=torch.bfloat16)}
+    _resume_beside_uninterrupted(path / "resumed", sharding=sharding)
+    model, optimizer = trained(sharding=sharding)
+    sw.save(path / "mixed", model, optimizer)
+    return sw.full_state_dict(model)
+
+
+def test_fp32_weights_that_compute_in_bf16_resume_and_load_unrounded(ranks, tmp_path):
+    weights, (model, _) = ranks.run(2, _mixed_precision, tmp_path)[0], build(1)
+    sw.load(tmp_path / "mixed", model)
+    torch.testing.assert_close(dict(model.state_dict()), dict(weights), rtol=0, atol=0)
+    assert not torch.equal(model.embed.weight, model.embed.weight.bfloat16().float())
+
+
 def _save_on_some_ranks(path):
     group = dist.new_group([1, 2])
     if rank() > 0:

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint import plain
 from shardwise.checkpoint.contents import Catalogue, Contents, Key, OptimizerData, Part, Plain, Spec, bytes_of
-from shardwise.checkpoint.subjects import Owned, Subjects, kind_of, params_of
-from shardwise.engine import Inventory, local
+from shardwise.checkpoint.subjects import Owned, Subjects, is_sharded, kind_of, params_of
+from shardwise.engine import Inventory, Piece, local
 from shardwise.errors import CheckpointError
 
 # For a scalar parameter of a plain model, shape cannot tell these from state that is per element.
@@ -125,16 +125,16 @@ class Collector:
             if trainable_only and not piece.param.requires_grad and id(piece.param) not in trained:
                 del self._catalogue.specs[key]
             else:
-                self._add_source(key, piece.start, piece.values, model)
+                self._add_source(key, piece, piece.values, model)
         for name, buffer in model.buffers.items():
             self._buffers[str(Key(section, name))] = buffer.detach()
             if self._team.rank == 0 and buffer.numel():
                 self._sources.append(Source(Key(section, name), 0, buffer.detach().reshape(-1), None))
 
-    def _add_source(self, key: Key, start: int, values: torch.Tensor, model: Inventory) -> None:
-        writes = model.replica == 0 if model.team.size > 1 else self._team.rank == 0
-        if writes and values.numel():
-            self._sources.append(Source(key, start, values.detach(), model.module if model.sharded else None))
+    def _add_source(self, key: Key, piece: Piece, values: torch.Tensor, model: Inventory) -> None:
+        if self._subjects.writes(piece) and values.numel():
+            guard = model.module if is_sharded(piece) else None
+            self._sources.append(Source(key, piece.start, values.detach(), guard))
 
     def _add_optimizer(self, section: str, optimizer: Optimizer) -> OptimizerData:
         groups, scalars = [], {}
@@ -156,10 +156,10 @@ class Collector:
             is_tensor = isinstance(value, torch.Tensor)
             if is_tensor and value.shape == piece.param.shape and (value.ndim or slot not in _SCALAR_SLOTS):
                 self._catalogue.specs[key] = Spec(piece.shape, value.dtype)
-                self._add_source(key, piece.start, local(value).reshape(-1), owned.model)
+                self._add_source(key, piece, local(value).reshape(-1), owned.model)
             elif is_tensor and value.numel() == 1:
                 scalars[slot] = local(value).detach().to("cpu", copy=True)
-            elif is_tensor and owned.model.sharded:
+            elif is_tensor and is_sharded(piece):
                 raise CheckpointError(
                     f"{key} has shape {tuple(value.shape)}, which is neither one number nor one per element, so it "
                     "cannot be split among other ranks. Use an element-wise optimizer."

@@ -16,7 +16,7 @@ from shardwise.checkpoint.contents import Key
 from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.matching import Fill, Match, Matcher, ParameterState
 from shardwise.checkpoint.saving import require_agreement
-from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects
+from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects, is_sharded
 from shardwise.engine import as_slice, local, meet, settle
 from shardwise.errors import CheckpointError
 
@@ -134,7 +134,7 @@ def _prepare_state(entry: ParameterState, reader: formats.Reader, fills: list[Fi
     for key in entry.tensors:
         dtype, tensor = _state_dtype(entry, reader.catalogue.specs[key].dtype), live.get(key.slot)
         if not (isinstance(tensor, torch.Tensor) and (tensor.shape, tensor.dtype) == (piece.param.shape, dtype)):
-            if entry.owned.model.sharded:
+            if is_sharded(piece):
                 tensor = as_slice(piece.values.new_empty(piece.stop - piece.start, dtype=dtype), piece.param)
             else:
                 tensor = torch.empty_like(piece.param, dtype=dtype)  # Fused optimizers need the parameter's strides.
@@ -148,7 +148,7 @@ def _state_dtype(entry: ParameterState, stored: torch.dtype) -> torch.dtype:
     piece = entry.owned.piece
     if not (stored.is_floating_point and piece.values.is_floating_point()):
         return stored
-    if entry.owned.model.sharded and not piece.param.requires_grad:
+    if is_sharded(piece) and not piece.param.requires_grad:
         return torch.promote_types(piece.values.dtype, torch.float32)  # That of the master it gets when unfrozen.
     return piece.values.dtype
 

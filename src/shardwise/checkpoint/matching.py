@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from shardwise.checkpoint.contents import MODEL, Catalogue, Key, OptimizerData, Plain
-from shardwise.checkpoint.subjects import Owned, Subjects, kind_of
+from shardwise.checkpoint.subjects import Owned, Subjects, is_sharded, kind_of
 from shardwise.engine import Inventory
 from shardwise.errors import CheckpointError
 
@@ -91,7 +91,8 @@ class Matcher:
                 first, *others = dict.fromkeys(keys)
                 for key in (first, *others):
                     self._require_fit(key, piece.shape, piece.values.dtype)
-                match.fills.append(Fill(first, piece.start, piece.values if model.sharded else piece.param.detach()))
+                values = piece.values if is_sharded(piece) else piece.param.detach()
+                match.fills.append(Fill(first, piece.start, values))
                 match.ties += [(match.fills[-1], key) for key in others]
             else:
                 absent = match.left_out if may_be_left_out and self._plain.trainable_only else match.missing

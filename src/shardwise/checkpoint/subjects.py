@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.contents import MODEL, OPTIMIZER, Catalogue, Key, Spec
 from shardwise.comm import Team
 from shardwise.engine import Inventory, Piece, inventory
+from shardwise.engine.resting import slot_of
 from shardwise.errors import CheckpointError
 
 Models = nn.Module | Sequence[nn.Module]
@@ -74,6 +75,13 @@ class Subjects:
             )
         return self._owned[id(param)]
 
+    def writes(self, piece: Piece) -> bool:
+        """Whether this rank's copy is the one to save. One model may have plain parts, and parts sharded otherwise."""
+        slot = slot_of(piece.param)
+        if slot is not None and slot.model.mesh.team.size > 1:
+            return slot.model.mesh.replica == 0
+        return self.team.rank == 0
+
     def catalogue(self) -> Catalogue:
         """The weights and buffers."""
         specs = {}
@@ -93,6 +101,10 @@ class Subjects:
                         f"{Key(section, name)} is on the meta device, where it has no values. "
                         "Give the model memory first, for example with to_empty()."
                     )
+
+
+def is_sharded(piece: Piece) -> bool:
+    return slot_of(piece.param) is not None
 
 
 def params_of(optimizer: Optimizer) -> list[torch.Tensor]:

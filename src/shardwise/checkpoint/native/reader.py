@@ -26,26 +26,16 @@ _MADV_POPULATE_READ = 22
 
 
 def open_reader(folder: Path, team: Team, target: Catalogue | None) -> "NativeReader":
-    # Rank 0's manifest is the one that counts: a stale cache elsewhere could still show an earlier save's.
-    reader = None
-    with failing_together(team, f"Could not read {folder}"):
-        if team.rank == 0:
-            reader = _open_latest(folder)
-    document = team.broadcast_bytes(reader.document if reader else None)
-    return reader or NativeReader(folder, document)
-
-
-def _open_latest(folder: Path) -> "NativeReader":
-    """Check that all files are there. A save by another process may commit meanwhile and delete them: start again."""
+    doing = f"Could not read {folder}"
     while True:
-        reader = NativeReader(folder, _read_manifest(folder))
-        try:
-            reader.open_all()
-        except CheckpointError:
-            reader.close()
-            if not reader.superseded():
-                raise
-        else:
+        # Rank 0's manifest is the one that counts: a stale cache elsewhere could still show an earlier save's.
+        with failing_together(team, doing):
+            document = _read_manifest(folder) if team.rank == 0 else None
+        document = team.broadcast_bytes(document)
+        with failing_together(team, doing):
+            reader = NativeReader(folder, document)
+            is_current = team.rank == 0 and reader.open_if_current()
+        if team.exchange(is_current)[0]:
             return reader
 
 
@@ -59,7 +49,7 @@ def _read_manifest(folder: Path) -> bytes:
 
 class NativeReader:
     def __init__(self, folder: Path, document: bytes) -> None:
-        self.document = document
+        self._document = document
         self._folder = folder
         self._manifest: Manifest = manifest.parse(document, str(folder / manifest.NAME))
         self._planner = Planner(self._manifest.spans)
@@ -96,14 +86,18 @@ class NativeReader:
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 
-    def open_all(self) -> None:
+    def open_if_current(self) -> bool:
+        """Check that all files are there. False if a save by another process has just replaced them."""
         deadline = time.monotonic() + patience() * _SHARE_OF_PATIENCE
-        for name in self._manifest.files:
-            self._descriptor(name, deadline)
-
-    def superseded(self) -> bool:
-        """Whether another save has replaced this checkpoint since it was opened."""
-        return _read_manifest(self._folder) != self.document
+        try:
+            for name in self._manifest.files:
+                self._descriptor(name, deadline)
+        except (CheckpointError, FileNotFoundError):
+            self.close()
+            if _read_manifest(self._folder) == self._document:
+                raise
+            return False
+        return True
 
     def _descriptor(self, name: str, deadline: float | None = None) -> int:
         if name not in self._descriptors:
