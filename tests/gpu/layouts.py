@@ -1,0 +1,90 @@
+"""Where the ranks of a GPU test run, and the delays that bring out a missing wait."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardwise.comm import Lane, world
+from shardwise.comm.links import Link
+
+# About 5 ms: long enough for the host to launch a whole unit's work meanwhile.
+_DELAY_CYCLES = 10_000_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    device_type: str
+    backend: str
+    size: int | None = None
+    """None gives each test the number of ranks that it asks for."""
+
+    def run(self, pool, wanted, function, *args):
+        """Call `function(device, *args)` on each rank."""
+        size = self.size or wanted
+        if self.backend == "nccl" and size > torch.cuda.device_count():
+            pytest.skip(f"NCCL needs a GPU for each of {size} ranks")
+        return pool.run(size, _on_rank, self, function, args, backend=self.backend, deadline=240)
+
+
+def _on_rank(layout, function, args):
+    device = torch.device("cpu")
+    if layout.device_type == "cuda":
+        device = torch.device("cuda", dist.get_rank() if layout.backend == "nccl" else 0)
+        torch.cuda.set_device(device)
+    result = function(device, *args)
+    links = [each for each in world().shared.values() if isinstance(each, Link)]
+    assert {type(link._backend).__name__.lower() for link in links} == {f"processgroup{layout.backend}"}
+    return result
+
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
+NCCL_ALONE = Layout("cuda", "nccl", size=1)
+
+every_layout = pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param(Layout("cuda", "gloo"), id="ranks_share_a_gpu", marks=NEEDS_GPU),
+        pytest.param(NCCL_ALONE, id="nccl_alone", marks=NEEDS_GPU),
+        pytest.param(Layout("cuda", "nccl"), id="nccl", marks=NEEDS_GPU),
+        # These keep the tests themselves working where there is no GPU.
+        pytest.param(Layout("cpu", "gloo"), id="cpu", marks=pytest.mark.slow),
+        pytest.param(Layout("cpu", "gloo", size=1), id="cpu_alone", marks=pytest.mark.slow),
+    ],
+)
+
+
+@contextmanager
+def delaying(slow, device):
+    """Make the "compute" stream lag behind the lanes, or the "lanes" behind it."""
+    delays = []
+
+    def delay(*_):
+        delays.append(slow)
+        if device.type == "cuda":
+            torch.cuda._sleep(_DELAY_CYCLES)
+
+    def delay_both_passes(module, args, output):
+        if isinstance(module, torch.nn.LayerNorm):  # Once in each block, before most of its weights are read.
+            delay()
+        elif isinstance(module, torch.nn.Linear) and output.requires_grad:
+            output.register_hook(delay)
+
+    def late(job):
+        delay()
+        yield from job
+
+    submit = Lane.submit
+    with ExitStack() as stack:
+        if slow == "lanes":
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(Lane, "submit", lambda lane, job, **options: submit(lane, late(job), **options))
+        else:
+            stack.enter_context(register_module_forward_hook(delay_both_passes))
+            stack.enter_context(register_optimizer_step_pre_hook(delay))
+        yield
+    assert delays
