@@ -1,5 +1,6 @@
 """However a run is spread over ranks, it gives the curve and the model of one plain process."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +35,24 @@ def test_matches_one_process(ranks, settings, layout):
     assert outcome.code == 0, outcome
     assert_matches_oracle(settings)
     assert {row["world_size"] for row in rows(settings)} == {size}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}),
+        ("mixtral", {"intermediate_size": 24, "num_key_value_heads": 2, "num_local_experts": 4}),
+    ],
+)
+def test_other_families_match_one_process(ranks, settings, tmp_path, family, options):
+    sizes = {"vocab_size": 34, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, initializer_range=0.2, **sizes, **options)
+    folder = shutil.copytree(settings.model, tmp_path / family)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    settings = replace(settings, model=str(folder), batch_size=2)
+    assert train_on(ranks, 3, settings).code == 0
+    assert_matches_oracle(settings)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from shardwise.launch.console import describe, say
 from shardwise.train.folder import RunFolder
 
 
@@ -42,9 +43,13 @@ class History:
             self._board.flush()
 
     def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
-        _plot(self._folder)
+        """A full disk here must not hide the error that ended the run, nor stand between it and its export."""
+        try:
+            if self._board is not None:
+                self._board.close()
+            _plot(self._folder)
+        except OSError as error:
+            say(f"Could not finish the logs and the loss plot in {self._folder.path}: {describe(error)}")
 
     def _add(self, path: Path, section: str, step: int, values: dict[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
