@@ -14,6 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shardwise.comm import team
+
 
 def _serve(connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -34,7 +36,16 @@ def _serve(connection):
         # The world outlives the job until every rank has answered, so no rank sees another hang up early.
         connection.recv_bytes()
         dist.destroy_process_group()
-        gc.collect()  # Until it is collected, an old communicator keeps threads that poll.
+        _close_communicators()
+
+
+def _close_communicators():
+    """A job may leave models alive, and with them communicators whose threads would go on polling."""
+    for old in team._job.teams.values() if team._job else ():
+        for holder in (*old.shared.values(), old):
+            getattr(holder, "__dict__", {}).clear()
+    team._job = None
+    gc.collect()
 
 
 class RankPool:

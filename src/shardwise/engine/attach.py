@@ -32,6 +32,11 @@ class Whole(Tensor):
     def data(self, value: Tensor) -> None:
         refuse_edit("a parameter")
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Registering a parametrization, as PEFT does in each forward, sets a weight to itself. That is no change."""
+        is_same = len(args) == 1 and isinstance(args[0], Tensor) and self.is_set_to(args[0])
+        return self if is_same else super().set_(*args, **kwargs)
+
 
 class Wholes:
     """One unit's whole parameters. With `plain` they are of no subclass, as torch.compile wants."""

@@ -58,8 +58,8 @@ def _refuse_loading(*args: Any, **kwargs: Any) -> None:
 
 def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
     """`to`, `cuda`, `half` and their kin. Libraries call them freely, so those that change no parameter are let by."""
-    slots = [slot for param in module.parameters(recurse) if (slot := slot_of(param))]
-    for dtype, device in {(slot.dtype, slot.model.mesh.device) for slot in slots}:
+    kinds = {(slot.dtype if (slot := slot_of(p)) else p.dtype, p.device) for p in module.parameters(recurse)}
+    for dtype, device in kinds:
         probe = torch.empty(1, dtype=dtype, device=device)
         if convert(probe) is not probe:
             raise ShardwiseError(
@@ -79,7 +79,7 @@ def guard_process() -> None:
 
 
 def _check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None:
+    if child is None or child is parent._modules.get(name):
         return
     if isinstance(parent, nn.parallel.DistributedDataParallel | nn.DataParallel) and any(
         map(slot_of, child.parameters())
@@ -89,7 +89,7 @@ def _check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> N
             "Use it as it is. For whole copies on every rank, call shardwise.shard(model, strategy='none')."
         )
     is_sharded = vars(parent).get("_load_from_state_dict") is _refuse_loading
-    if is_sharded and any(param.requires_grad and not slot_of(param) for param in child.parameters()):
+    if is_sharded and any(p.requires_grad and not slot_of(p) and p.is_leaf for p in child.parameters()):
         raise ShardwiseError(
             f"The module {name!r} cannot be added to a sharded model, as each rank would train a copy of its own. "
             "Add adapters and heads before shard, or call shardwise.shard on the new module first."

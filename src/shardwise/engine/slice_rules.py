@@ -187,9 +187,9 @@ def _adopt(targets: Sequence[Tensor], cuts: list[Cut | None]) -> bool:
 def _before_writing(function: Function, written: list[Slice]) -> None:
     for tensor in written:
         slot = cast(Slot, tensor._cut)
-        if tensor._role is Role.WEIGHT:
-            if slot.model.coordinator.is_running():
-                refuse_edit(slot.name)
+        if tensor._role is Role.WEIGHT and slot.model.coordinator.is_running():
+            refuse_edit(slot.name)
+        if tensor._role is not Role.GRADIENT:
             slot.model.before_update()
         if tensor._role is Role.GRADIENT and function.name == "zero":
             slot.forget_gradient()
