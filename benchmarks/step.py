@@ -15,10 +15,10 @@ the peak of torch's allocations over the same steps.
 
 Losses: the mean over ranks must agree among all contenders at every step.
 
-Default against `lockstep=True`: separate runs differ by more than the limit from noise alone. So both models live in
-the same processes and step in turn, with the order reversed in every other pair. The figure is the median of the pairs'
-ratios, with a 95% interval from their order statistics. It is taken at the fewest tokens, where a cost per step weighs
-the most.
+Default against `lockstep=True`: separate runs differ by more than the limit from noise alone. So one model steps with
+and without it in turn, by the switch that the option sets, with the order reversed in every other pair. The figure is
+the median of the pairs' ratios, with a 95% interval from their order statistics. It is taken at the fewest tokens,
+where a cost per step weighs the most.
 """
 
 import math
@@ -34,6 +34,8 @@ from benchmarks.meters import PeakMemory, Stopwatch, highest, slowest
 from benchmarks.processes import BenchmarkError, run_ranks
 from benchmarks.settings import Settings, batch, build_model
 from benchmarks.table import Table, mebibytes, ratio, seconds
+from shardwise.comm import world
+from shardwise.engine.coordinator import Coordinator
 
 TIME_LIMITS = {256: 0.80, 32: 0.55}
 MEMORY_LIMIT = 0.70
@@ -125,14 +127,15 @@ def check_losses(table: Table, curves: list[tuple[str, list[float]]]) -> None:
 
 
 def _alternate(settings: Settings, device: torch.device, tokens: int) -> dict[str, list[float]]:
-    contenders = [(name, CONTENDERS[name](build_model(settings), device)) for name in ("shardwise", "lockstep")]
-    watch = Stopwatch(device)
+    contender = CONTENDERS["shardwise"](build_model(settings), device)
+    channel, names, watch = Coordinator.of(world()).channel, ["shardwise", "lockstep"], Stopwatch(device)
     for step in range(settings.warmup + settings.pairs):
         inputs = batch(tokens, step, dist.get_rank(), device)
-        for name, contender in contenders:
+        for name in names:
+            channel.lockstep = name == "lockstep"
             with watch.time(name):
                 contender.step(inputs)
-        contenders.reverse()
+        names.reverse()
     return {name: samples[settings.warmup :] for name, samples in watch.seconds.items()}
 
 

@@ -1,0 +1,39 @@
+# Each target first installs what it needs into .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test test-slow test-gpu test-install lint bench
+
+demo: .venv/has-train
+	$(BIN)/python examples/demo.py
+
+test: .venv/has-dev
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: .venv/has-dev
+	$(BIN)/pytest -q -m slow --timeout 3600
+
+test-gpu: .venv/has-dev
+	$(BIN)/pytest -q tests/gpu
+
+test-install: .venv/has-dev
+	bash .ci/check-install
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks
+
+.venv/has-torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	touch $@
+
+.venv/has-%: pyproject.toml | .venv/has-torch
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
