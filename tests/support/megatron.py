@@ -1,5 +1,10 @@
-"""The real megatron-core on CPU ranks."""
+"""The real megatron-core on CPU ranks.
 
+Import it only in ranks of their own: it adds to the classes that `torch.load(weights_only=True)` accepts, for good.
+"""
+
+import multiprocessing
+import queue
 import warnings
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -7,7 +12,8 @@ from unittest import mock
 
 import torch
 
-VOCAB, LENGTH = 37, 6
+VOCAB, LENGTH = 38, 6
+_STRATEGIES = "megatron.core.dist_checkpointing.strategies"
 
 
 @contextmanager
@@ -22,6 +28,9 @@ def megatron_on_cpu(tensor_parallel=1, pipeline_parallel=1):
             mock.patch("torch.cuda.current_device", lambda: "cpu"),
             mock.patch("torch.cuda.synchronize", lambda: None),
             mock.patch("megatron.core.tensor_parallel.get_cuda_rng_tracker", lambda: tracker),
+            # Its save forks writers, which a daemon may not. It would also start a manager that outlives the rank.
+            mock.patch.dict(multiprocessing.current_process()._config, daemon=False),
+            mock.patch(f"{_STRATEGIES}.filesystem_async._get_write_results_queue", queue.Queue),
         ):
             parallel_state.initialize_model_parallel(tensor_parallel, pipeline_parallel)
             try:
@@ -30,34 +39,87 @@ def megatron_on_cpu(tensor_parallel=1, pipeline_parallel=1):
                 parallel_state.destroy_model_parallel()
 
 
-def gpt(seed, *, tied=False, layers=3, vocab=VOCAB, **options):
+def gpt(seed, *, tied=False, **options):
     """A GPTModel with no constant parameter, so that no two can be mixed up unnoticed."""
+    from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
     from megatron.core.transformer import TransformerConfig
 
     config = TransformerConfig(
-        num_layers=layers,
+        num_layers=4,
         hidden_size=12,
         ffn_hidden_size=10,
         num_attention_heads=2,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         use_cpu_initialization=True,
+        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
+        pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
+        pipeline_dtype=torch.float32,
         **options,
     )
-    spec = get_gpt_layer_local_spec(
-        num_experts=config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization=config.normalization
-    )
-    model = GPTModel(config, spec, vocab, LENGTH, share_embeddings_and_output_weights=tied)
+    spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=config.normalization)
+    first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
+    model = GPTModel(config, spec, VOCAB, LENGTH, pre_process=first, post_process=last, share_embeddings_and_output_weights=tied)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.3)
-    return model
+    return model.to(config.params_dtype)
 
 
 def logits(model, seed=0):
     tokens = torch.randint(VOCAB, (2, LENGTH), generator=torch.Generator().manual_seed(seed))
     future = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool).triu(1)
     return model(tokens, torch.arange(LENGTH).expand(2, -1), future)
+
+
+@contextmanager
+def optimizers_on_cpu():
+    """Megatron's optimizers name the device outright, and know a parameter's dtype only by its CUDA type."""
+    make, type_of = torch.tensor, torch.Tensor.type
+
+    def tensor(*args, device=None, **kwargs):
+        return make(*args, device="cpu" if device == "cuda" else device, **kwargs)
+
+    def cuda_type(self, *args):
+        return type_of(self, *args) if args else type_of(self).replace("torch.", "torch.cuda.")
+
+    with (
+        mock.patch("torch.tensor", tensor),
+        mock.patch.object(torch.Tensor, "type", cuda_type),
+        mock.patch.object(torch.Tensor, "cuda", lambda self: self),
+    ):
+        yield
+
+
+def megatron_optimizer(model, *, lr, distributed=False):
+    """AdamW as Megatron-LM builds it, with its two groups. The model's dtype and `distributed` choose the class."""
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    settings = DistributedDataParallelConfig(use_distributed_optimizer=distributed)
+    wrapped = DistributedDataParallel(model.config, settings, model)
+    config = OptimizerConfig(
+        lr=lr,
+        weight_decay=0.1,
+        clip_grad=0.0,
+        bf16=model.config.bf16,
+        params_dtype=model.config.params_dtype,
+        use_distributed_optimizer=distributed,
+    )
+    optimizer = get_megatron_optimizer(config, [wrapped])
+    if distributed:
+        _allow_torch_adamw(*optimizer.chained_optimizers)
+    return optimizer
+
+
+def _allow_torch_adamw(optimizer):
+    """The distributed optimizer expects Apex's Adam. With torch's, it cannot load even its own saves, for two reasons."""
+    # It cannot describe its state before it has any. The gradients are zero.
+    optimizer.prepare_grads()
+    optimizer.optimizer.step()
+    # It restores `step` from the groups, and then looks for it again among the tensors.
+    get, put = optimizer._get_main_param_and_optimizer_states, optimizer._set_main_param_and_optimizer_states
+    optimizer._set_main_param_and_optimizer_states = lambda p, tensors: put(p, tensors | {"step": get(p)["step"]})
