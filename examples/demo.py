@@ -34,6 +34,7 @@ def main() -> int:
     print(f"$ shardwise {COMMAND}", flush=True)
     if code := shardwise(shlex.split(COMMAND)):
         return code
+    torch.set_num_threads(1)  # Threads that wait for each other crawl on a busy machine, and two replies need few.
     for question, before, after in zip(QUESTIONS, replies(MODEL), replies(f"{OUT}/model"), strict=True):
         print(printable(f"\n{question}\n  Before: {before}\n  After:  {after}"))
     print(f"\nThe loss curve is {OUT}/loss.png. To train again from the start, delete {OUT}.")

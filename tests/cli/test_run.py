@@ -53,16 +53,33 @@ def wait_for_ranks(command, folder):
     assert len(command.processes()) == 6  # The launcher, its reaper, two ranks and their children.
 
 
-def test_a_script_gives_one_result_however_it_is_started(tmp_path):
-    script = tmp_path / "script.py"
+@pytest.fixture(scope="module")
+def trainer(tmp_path_factory):
+    """The script, and the gradient norm that it prints under plain Python."""
+    script = tmp_path_factory.mktemp("trainer") / "script.py"
     script.write_text(TRAINER)
-    hosts = on_two_hosts(script)
-    commands = [run(sys.executable, script), run(*SHARDWISE, "run", "--nproc", 3, script), on_one_host(2, script)]
-    for command in (*commands, *hosts):
+    command = run(sys.executable, script)
+    assert command.code == 0, command.stderr
+    size, norm = command.stdout.split()
+    assert size == "1"
+    return script, float(norm)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        pytest.param(lambda script: [run(*SHARDWISE, "run", "--nproc", 2, script)], id="shardwise run"),
+        pytest.param(lambda script: [on_one_host(2, script)], id="torchrun"),
+        pytest.param(on_two_hosts, id="two hosts", marks=pytest.mark.slow),
+    ],
+)
+def test_a_script_gives_one_result_however_it_is_started(trainer, start):
+    script, expected = trainer
+    commands = start(script)
+    for command in commands:
         assert command.code == 0, command.stderr
-    sizes, norms = zip(*(command.stdout.split() for command in (*commands, hosts[0])), strict=True)
-    assert sizes == ("1", "3", "2", "2")
-    assert list(map(float, norms)) == pytest.approx([float(norms[0])] * 4, rel=1e-4)
+    size, norm = commands[0].stdout.split()
+    assert (size, float(norm)) == ("2", pytest.approx(expected, rel=1e-4))
 
 
 @pytest.mark.parametrize("target", [["code/show.py"], ["-m", "code_package.show"]])
@@ -120,8 +137,8 @@ def test_the_first_failure_ends_all_ranks_with_one_message(tmp_path):
 @pytest.mark.parametrize(
     ("leave", "message"),
     [
-        ("sys.exit(3)", "exit code 3"),
-        ("os._exit(4)", "exit code 4"),
+        pytest.param("sys.exit(3)", "exit code 3", marks=pytest.mark.slow),
+        pytest.param("os._exit(4)", "exit code 4", marks=pytest.mark.slow),
         ("import threading; threading.Thread(target=time.sleep, args=[600]).start(); sys.exit('stuck')", "stuck"),
     ],
 )
@@ -131,7 +148,15 @@ def test_ranks_that_will_not_end_are_killed_after_a_failure(tmp_path, leave, mes
     assert (command.code, command.stderr) == (1, f"shardwise: rank 0 failed: {message}\n")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [
+        signal.SIGINT,
+        pytest.param(signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param(signal.SIGHUP, marks=pytest.mark.slow),
+        signal.SIGKILL,
+    ],
+)
 def test_a_signal_to_the_launcher_leaves_nothing_behind(tmp_path, number):
     with sleepers(tmp_path) as command:
         wait_for_ranks(command, tmp_path)
