@@ -1,7 +1,7 @@
 """A model of a CUDA device's streams, which finds races by vector clocks while the work really runs on the CPU.
 
 Work on one stream is ordered. Work on two is ordered only by an event, or by the host having waited for one. Two
-accesses to the same bytes that are not ordered, and not both reads, are a race, whether or not a GPU would have lost it.
+accesses to the same bytes that are not ordered, and not both reads, are a race, even if a GPU would seldom lose it.
 
 The model grants no order that the program did not ask for: `item()` and blocking copies, which stall a real host, order
 nothing here, so a schedule cannot pass by depending on them.
@@ -79,6 +79,10 @@ class Device(TorchDispatchMode):
 
     def current_stream(self, device=None):
         return self._current
+
+    def synchronize(self, device=None):
+        for stream in (self.compute, *self.side_streams):
+            stream.record_event().synchronize()
 
     @contextmanager
     def stream(self, stream):

@@ -28,6 +28,7 @@ class Nccl:
         self._device, self._ranks, self._name = device, list(ranks), name
         self._patience = timedelta(seconds=patience)
         self._index = self._ranks.index(dist.get_rank())
+        self._launched = {}
 
     @staticmethod
     def Options():
@@ -51,7 +52,8 @@ class Nccl:
         return self._collect("broadcast", tensors[0], tensors[0], lambda all: all[options.rootRank], options)
 
     def abort(self):
-        self._ranks = []
+        if any(ticks > self._device.host.clock.get(stream, 0) for stream, ticks in self._launched.items()):
+            self._device.races.append(f"{self._name} may be aborted before its peers have their data")
 
     def _collect(self, kind, source, target, merge, options, writes=None):
         assert source.is_contiguous() and target.is_contiguous(), f"{kind} needs contiguous tensors"
@@ -64,6 +66,8 @@ class Nccl:
     def _enqueue(self, kind, reads, writes, options):
         assert not options.asyncOp, "only collectives on the current stream are modelled"
         self._device.launch(kind, reads, writes)
+        stream = self._device.current_stream()
+        self._launched[stream] = stream.clock[stream]
 
     def _meet(self, call):
         header = torch.frombuffer(bytearray(json.dumps(call).ljust(_HEADER_BYTES).encode()), dtype=torch.uint8)

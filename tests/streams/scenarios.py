@@ -200,6 +200,18 @@ def save_then_step(trainer):
         _while_saving(trainer, Trainer.train)
 
 
+class _LocalDecay(torch.optim.Optimizer):
+    """Like a custom kernel, it writes to memory without the engine seeing an operation."""
+
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            sw.local(param).detach().mul_(0.5)
+
+
+def save_then_local_step(trainer):
+    _while_saving(trainer, lambda trainer: _LocalDecay(trainer.model.parameters(), {}).step())
+
+
 def save_then_edit(trainer):
     _while_saving(trainer, _halve)
 
@@ -296,12 +308,13 @@ SCENARIOS = {
     "edit-after-failure-grads": Scenario(edit_after_failure, {"strategy": "grads"}),
     "whole-tensors-full": Scenario(whole_tensors),
     "whole-tensors-grads": Scenario(whole_tensors, {"strategy": "grads"}),
-    "save-then-step-full": Scenario(save_then_step),
-    "save-then-step-grads": Scenario(save_then_step, {"strategy": "grads"}),
-    "save-then-edit": Scenario(save_then_edit),
-    "save-then-reset-momentum": Scenario(save_then_reset_momentum),
-    "save-then-overwrite": Scenario(save_then_overwrite),
+    "background-save-full": Scenario(save_then_step),
+    "background-save-grads": Scenario(save_then_step, {"strategy": "grads"}),
+    "save-then-local-stepping": Scenario(save_then_local_step),
+    "save-then-writing-weights": Scenario(save_then_edit),
+    "save-then-writing-momentum": Scenario(save_then_reset_momentum),
+    "save-then-settle": Scenario(save_then_overwrite),
     "save-then-write-back": Scenario(save_then_write_back),
-    "save-then-drop-optimizer": Scenario(save_then_drop_optimizer),
+    "save-then-free-download-source": Scenario(save_then_drop_optimizer),
     "save-then-unshard": Scenario(save_then_unshard),
 }

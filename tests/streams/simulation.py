@@ -24,10 +24,12 @@ def simulated_gpu(backend="nccl"):
     try:
         with pytest.MonkeyPatch.context() as patch, device:
             _replace_streams(patch, device)
-            _replace_communicators(patch, device, backend)
+            opened = _replace_communicators(patch, device, backend)
             _watch_host(patch, device)
             yield device
             gc.collect(0)
+            for link in opened if backend == "nccl" else ():
+                link.close()
     finally:
         gc.enable()
 
@@ -48,6 +50,8 @@ def _replace_streams(patch, device):
 
 
 def _replace_communicators(patch, device, backend):
+    opened = []
+
     def open_link(team, ranks, purpose, on, *, nccl):
         def connect(*_):
             return (Nccl if backend == "nccl" else Gloo)(device, ranks, f"the {purpose} link of {list(ranks)}")
@@ -56,9 +60,11 @@ def _replace_communicators(patch, device, backend):
         with pytest.MonkeyPatch.context() as inner:
             inner.setattr(dist, "ProcessGroupNCCL", connect, raising=False)
             inner.setattr(links, "open_gloo", connect)
-            return links.open_link(team, ranks, purpose, on, nccl=backend == "nccl")
+            opened.append(links.open_link(team, ranks, purpose, on, nccl=backend == "nccl"))
+        return opened[-1]
 
     patch.setattr(mesh, "open_link", open_link)
+    return opened
 
 
 def _watch_host(patch, device):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from shardwise.comm import BufferPool, Lane, Mesh, download, finish, grid_of, host_empty, world
-from shardwise.comm.links import Link
+from shardwise.comm.links import Link, NcclLink
 from tests.streams.clocks import Device
 from tests.streams.communicators import Deadlock, Nccl
 from tests.streams.simulation import simulated_gpu
@@ -162,12 +162,12 @@ def paths_taken():
         one_pass(model, 0, 0)
         pool = BufferPool(CPU)
         pool.take(4, torch.float32)
-        links = {(type(each), each._on_stream) for each in world().shared.values() if isinstance(each, Link)}
+        links = {type(each) for each in world().shared.values() if isinstance(each, Link)}
         return type(Lane(CPU).submit(iter(()), keep=())).__name__, links, pool._storages
 
 
 def test_the_simulation_takes_no_host_shortcut(ranks):
-    assert ranks.run(2, paths_taken) == [("_StreamPending", {(Link, True)}, [])] * 2
+    assert ranks.run(2, paths_taken) == [("_StreamPending", {NcclLink}, [])] * 2
 
 
 def gather_and_reduce(swapped_on):

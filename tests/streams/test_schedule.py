@@ -1,5 +1,6 @@
 """The engine's CUDA schedule has no race and no deadlock, and would have a race without any one of its waits."""
 
+import re
 from contextlib import contextmanager
 from functools import cache
 
@@ -24,11 +25,6 @@ REDUNDANT = {
     "engine.unit.Unit.start_gather: keep list(buffers.values())": "the gathering holds them until it waits",
     "engine.whole.whole_masters: keep whole": "the generator holds it until it waits",
     "engine.whole.unshard: each.before_update()": "it only lets go of the shards, which the download keeps alive",
-}
-KNOWN_RACES = {
-    "edit-after-failure-full": "an edit does not wait for a gather that a failed forward left in flight",
-    "edit-after-failure-grads": "an edit does not wait for a gather that a failed forward left in flight",
-    "save-then-reset-momentum": "an edit of optimizer state does not wait for a background save's download",
 }
 
 
@@ -58,17 +54,17 @@ def run(ranks, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("name", "backend"), CASES)
-def test_schedule_has_no_race(run, name, backend, request):
-    if name in KNOWN_RACES:
-        request.applymarker(pytest.mark.xfail(reason=KNOWN_RACES[name], raises=AssertionError, strict=True))
+def test_schedule_has_no_race(run, name, backend):
     races, _ = run(name, backend)
     assert not races, "\n".join(list(dict.fromkeys(races))[:10])
 
 
 def is_needed(run, wait):
     safe = [case for case in CASES if wait in run(*case)[1] and not run(*case)[0]]
-    # The cases that come to the most waits are the likeliest to need this one.
-    return any(run(*case, wait)[0] for case in sorted(safe, key=lambda case: -len(run(*case)[1])))
+    # Only for speed: first try the cases that are named for the wait's module or function.
+    words = set(re.findall("[a-z]+", wait))
+    safe.sort(key=lambda case: -len(words & set(case[0].split("-"))))
+    return any(run(*case, wait)[0] for case in safe)
 
 
 @pytest.mark.parametrize("wait", [wait for wait in all_waits() if wait not in NOT_FOR_STREAMS | REDUNDANT])

@@ -1,6 +1,7 @@
 """Collectives on flat device buffers. Each is a `Job`, which a lane overlaps or `finish` runs at once."""
 
-import atexit
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions
 
 from shardwise.comm.buffers import BufferPool
-from shardwise.comm.streams import Job, stream_api
+from shardwise.comm.streams import Job, drain, stream_api
 from shardwise.comm.team import Team, open_gloo
 
 
@@ -58,6 +59,22 @@ class Link:
         yield
         if not self._on_stream:
             self._team.wait(works, what)
+
+
+class NcclLink(Link):
+    """Its jobs only launch kernels, so the host may be many collectives ahead of the device."""
+
+    def __init__(self, backend: Any, team: Team, rank: int, size: int, device: torch.device) -> None:
+        super().__init__(backend, team, rank, size, on_stream=True)
+        self.close = weakref.finalize(self, _close_nccl, backend, device)
+        """Called at exit, or when the link is dropped."""
+
+
+def _close_nccl(backend: Any, device: torch.device) -> None:
+    # A rank that never reads a gather's result can reach its exit while the others still need its piece.
+    if not hasattr(sys, "last_value"):  # An uncaught exception must end the process at once.
+        drain(device)
+    backend.abort()  # Unlike a shutdown, an abort does not wait for a rank that has gone.
 
 
 class StagedLink(Link):
@@ -115,9 +132,7 @@ def open_link(team: Team, ranks: Sequence[int], purpose: str, device: torch.devi
         if nccl:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timedelta(seconds=team.timeout)
-            backend = dist.ProcessGroupNCCL(store, rank, size, options)
-            atexit.register(backend.abort)  # Unlike a shutdown, an abort does not wait for a rank that has gone.
-            team.shared[key] = Link(backend, team, rank, size, on_stream=True)
+            team.shared[key] = NcclLink(dist.ProcessGroupNCCL(store, rank, size, options), team, rank, size, device)
         elif stream_api(device) is None:
             team.shared[key] = PairedLink(open_gloo(store, rank, size), team, rank, size)
         else:

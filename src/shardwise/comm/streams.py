@@ -78,6 +78,12 @@ class _StreamPending:
         self._keep = ()
 
 
+def drain(device: torch.device) -> None:
+    """Block the calling thread until every stream of `device` is idle."""
+    if api := stream_api(device):
+        api.synchronize(device)
+
+
 def host_empty(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Host memory that `device` can copy to without blocking."""
     return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=stream_api(device) is not None)

@@ -1,0 +1,47 @@
+"""The link for ranks that share a GPU, on real gloo. Gloo's collectives take host tensors too."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from shardwise import ShardwiseError
+from shardwise.comm import finish, world
+from shardwise.comm.links import StagedLink
+from shardwise.comm.team import open_gloo
+
+
+def staged_link():
+    team = world()
+    backend = open_gloo(dist.PrefixStore("staged", team.store), team.rank, team.size)
+    return StagedLink(backend, team, team.rank, team.size, on_stream=False)
+
+
+def gather_and_reduce():
+    link = staged_link()
+    whole, out = torch.zeros(6, dtype=torch.bfloat16), torch.empty(2, dtype=torch.bfloat16)
+    whole.chunk(3)[link.rank].fill_(link.rank + 1)
+    finish(link.all_gather(whole, "for a test"))
+    gathered = whole.tolist()
+    finish(link.reduce_scatter(out, whole, "for a test"))
+    return gathered, out.tolist()
+
+
+def test_gather_and_reduce(ranks):
+    assert ranks.run(3, gather_and_reduce) == [([1, 1, 2, 2, 3, 3], [total] * 2) for total in (3, 6, 9)]
+
+
+def reduce_late():
+    link = staged_link()
+    job = link.reduce_scatter(torch.empty(1), torch.ones(2), "for a test")
+    if link.rank == 0:
+        world().timeout = 0.2
+        with pytest.raises(ShardwiseError, match=r"Rank 1 never arrived: rank 0 waited .* for a test"):
+            finish(job)
+    dist.barrier()
+    if link.rank == 1:
+        finish(job)  # Rank 0's part is still running, and its communicator could not close before that ends.
+    dist.barrier()
+
+
+def test_a_reduce_that_a_rank_does_not_join_times_out(ranks):
+    ranks.run(2, reduce_late, deadline=60)
