@@ -113,7 +113,12 @@ def fsdp2_resumes(folder, optimizer):
 
 @pytest.mark.parametrize(
     ("savers", "loaders", "optimizer", "strategy"),
-    [(3, 2, sw.AdamW, "full"), (2, 3, torch.optim.AdamW, "optimizer"), (1, 3, momentum, "full"), (2, 1, sw.AdamW, "none")],
+    [
+        (3, 2, sw.AdamW, "full"),
+        (2, 3, torch.optim.AdamW, "optimizer"),
+        (1, 3, momentum, "full"),
+        (2, 1, sw.AdamW, "none"),
+    ],
 )
 def test_fsdp2_continues_our_run(ranks, tmp_path, savers, loaders, optimizer, strategy):
     stock = momentum if optimizer is momentum else torch.optim.AdamW
@@ -247,6 +252,16 @@ def test_several_models_go_both_ways(tmp_path):
     sw.load(tmp_path / "theirs", *first, state=dict(zip(state, second, strict=True)))
     torch.testing.assert_close(whole(*first), whole(actor, actor_optimizer), **EXACT)
     torch.testing.assert_close(whole(*second), whole(critic, critic_optimizer), **EXACT)
+
+
+def test_a_parameter_with_no_state_needs_a_partial_load(tmp_path):
+    saved = training.trained()
+    sw.save(tmp_path, *saved, format="dcp")
+    weights, state = get_state_dict(*training.build(1))
+    tree = {"model": weights, "optimizer": state}
+    dcp.load(tree, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    del tree["optimizer"]["state"]["unused"]
+    torch.testing.assert_close(tree["optimizer"]["state"], get_state_dict(*saved)[1]["state"], **EXACT)
 
 
 def test_each_library_can_overwrite_the_others_save(tmp_path):

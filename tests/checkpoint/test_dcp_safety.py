@@ -225,6 +225,13 @@ def save_until_killed(folder, format, operations):
     sw.save(folder, Net(1), extra={"iteration": 1}, format=format)
 
 
+def assert_whole_for_pytorch(folder, format):
+    weights = read_by_pytorch(folder, format)
+    seed = int(weights["calls"])
+    torch.testing.assert_close(weights, Net(seed).state_dict(), **EXACT)
+    assert format == "dcp" or torch.load(folder / "common.pt")["iteration"] == seed
+
+
 @pytest.mark.parametrize(("format", "theirs"), [("dcp", True), ("megatron", False)])
 def test_a_kill_at_any_file_operation_leaves_the_old_or_the_new(tmp_path, format, theirs):
     sw.save(tmp_path / "old", Net(0), extra={"iteration": 0}, format=format)
@@ -239,11 +246,13 @@ def test_a_kill_at_any_file_operation_leaves_the_old_or_the_new(tmp_path, format
         saver.join(60)
         saver.kill()
         # Megatron's files have fixed names, so for a moment there is no `.metadata`, until Shardwise opens the folder.
-        untouched = read_by_pytorch(folder, format) if format == "dcp" or (folder / ".metadata").exists() else None
+        if format == "dcp" or (folder / ".metadata").exists():
+            assert_whole_for_pytorch(folder, format)
         model = Net(9)
         seen.append(sw.load(folder, model).extra["iteration"])
-        for weights in (model.state_dict(), untouched or read_by_pytorch(folder, format)):
-            torch.testing.assert_close(weights, Net(seen[-1]).state_dict(), **EXACT)
+        torch.testing.assert_close(model.state_dict(), Net(seen[-1]).state_dict(), **EXACT)
+        if format == "megatron":
+            assert_whole_for_pytorch(folder, format)
         if saver.exitcode == 0:
             break
         assert saver.exitcode == -signal.SIGKILL

@@ -74,7 +74,7 @@ def both_ways(folder, options, run_forward):
         if run_forward:
             for model in (theirs, ours):
                 torch.testing.assert_close(logits(model), logits(expected), **EXACT)
-        torch.testing.assert_close(sw.full_state_dict(ours), expected.state_dict(), **EXACT)
+        torch.testing.assert_close(sw.unshard(ours).state_dict(), expected.state_dict(), **EXACT)
 
 
 @pytest.mark.parametrize("name", [*MODELS, *EXPERTS])
@@ -273,3 +273,11 @@ def test_uneven_steps_are_announced_and_kept_for_us(tmp_path):
     with warnings.catch_warnings(action="error"):
         sw.load(tmp_path, model, fresh)
     assert [fresh.state[param]["step"] for param in model.parameters()] == [2, 1]
+
+
+def test_a_transformers_model_is_saved_with_a_warning(tmp_path):
+    from transformers import GPT2Config, GPT2Model
+
+    model = GPT2Model(GPT2Config(n_embd=4, n_head=1, n_layer=1, n_positions=4, vocab_size=5))
+    with pytest.warns(UserWarning, match="does not convert between architectures"):
+        sw.save(tmp_path, model, format="megatron")

@@ -61,7 +61,9 @@ def gpt(seed, *, tied=False, **options):
     )
     spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=config.normalization)
     first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-    model = GPTModel(config, spec, VOCAB, LENGTH, pre_process=first, post_process=last, share_embeddings_and_output_weights=tied)
+    model = GPTModel(
+        config, spec, VOCAB, LENGTH, pre_process=first, post_process=last, share_embeddings_and_output_weights=tied
+    )
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -116,7 +118,7 @@ def megatron_optimizer(model, *, lr, distributed=False):
 
 
 def _allow_torch_adamw(optimizer):
-    """The distributed optimizer expects Apex's Adam. With torch's, it cannot load even its own saves, for two reasons."""
+    """The distributed optimizer expects Apex's Adam. With torch's, it needs help in two places."""
     # It cannot describe its state before it has any. The gradients are zero.
     optimizer.prepare_grads()
     optimizer.optimizer.step()

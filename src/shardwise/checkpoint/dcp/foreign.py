@@ -106,7 +106,9 @@ def _flat(node: Tree, prefix: str = "") -> Tree:
     flat = {}
     for key, child in node.items():
         name = f"{prefix}{key}".replace("_orig_mod.", "")
-        flat |= _flat(child, f"{name}.") if isinstance(child, dict) and not name.endswith(EXTRA_STATE) else {name: child}
+        flat |= (
+            _flat(child, f"{name}.") if isinstance(child, dict) and not name.endswith(EXTRA_STATE) else {name: child}
+        )
     return flat
 
 

@@ -77,7 +77,7 @@ class Index:
 
 
 class StandIn:
-    """Takes the place of a class that a pickle names. It keeps the arguments and state it is given, and runs nothing."""
+    """Stands in for a class that a pickle names. It keeps the arguments and state it is given, and runs nothing."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
