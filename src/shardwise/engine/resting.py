@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.engine.attach import OWN_ATTRIBUTES
 from shardwise.engine.flat import Slot, set_data
-from shardwise.engine.slices import Role, Slice, allow_foreach, local, refuse, to_slice
+from shardwise.engine.slices import Role, Slice, allow_foreach, local, refuse, refuse_copy, to_slice
 from shardwise.errors import ShardwiseError
 
 
@@ -49,10 +49,7 @@ class RestingParameter(Slice, nn.Parameter):
         refuse_late_hook(self._cut.name)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
-        raise ShardwiseError(
-            "A sharded model or parameter cannot be copied. Copy it before shard and shard both, or copy it inside "
-            "shardwise.gathered(model)."
-        )
+        refuse_copy()
 
 
 def slot_of(tensor: Any) -> Slot | None:

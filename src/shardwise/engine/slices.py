@@ -52,10 +52,7 @@ class Slice(Tensor):
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise ShardwiseError(
-            f"Pickling would save only this rank's slice for {self._cut.name}. On every rank, call "
-            "shardwise.save(path, model, optimizer), or shardwise.full_state_dict(model) for whole tensors."
-        )
+        refuse_pickling(self._cut.name)
 
 
 def to_slice(tensor: Tensor, cut: Cut, role: Role = Role.OTHER) -> Tensor:
@@ -78,6 +75,20 @@ def refuse(tensor: Slice, doing: str) -> NoReturn:
         f"{doing} needs the whole tensor, and between passes each rank has only a slice for {tensor._cut.name}. "
         "On every rank, use shardwise.gathered(model), with writeback=True to change weights, or "
         "shardwise.full_state_dict(model). shardwise.local(tensor) gives the slice itself."
+    )
+
+
+def refuse_pickling(name: str) -> NoReturn:
+    raise ShardwiseError(
+        f"Pickling would save only this rank's slice for {name}. On every rank, call "
+        "shardwise.save(path, model, optimizer), or shardwise.full_state_dict(model) for whole tensors."
+    )
+
+
+def refuse_copy() -> NoReturn:
+    raise ShardwiseError(
+        "A sharded model or parameter cannot be copied. Copy it before shard and shard both, or copy it inside "
+        "shardwise.gathered(model)."
     )
 
 

@@ -1,11 +1,12 @@
 """A module's `_parameters`, which holds resting parameters between passes and whole ones while it runs."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.engine.flat import Slot
+from shardwise.engine.slices import refuse_copy, refuse_pickling
 from shardwise.errors import ShardwiseError
 
 
@@ -29,6 +30,12 @@ class _RestingTable(dict[str, Any]):
 
     def __delitem__(self, name: str) -> None:
         self._refuse(name)
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        refuse_copy()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse_pickling("the model")
 
     def _refuse(self, name: str) -> None:
         raise ShardwiseError(

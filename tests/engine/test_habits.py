@@ -1,0 +1,176 @@
+"""What people do to any model. On a sharded one it gives the single-process result, or an error with the cure."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwise as sw
+from tests.support.parity import STRATEGIES, Block, Net, assert_same_weights, batch, one_pass, sgd, twins
+
+
+def _early_penalty(model):
+    penalty = model.head.weight.pow(2).sum()
+    (model(batch(0)).sum() + penalty).backward()
+
+
+LOUD = {
+    "state_dict": (lambda m: m.state_dict(), "full_state_dict"),
+    "a part's state_dict": (lambda m: m.blocks[0].up.state_dict(), "full_state_dict"),
+    "a wrapper's state_dict": (lambda m: nn.Sequential(m).state_dict(), "full_state_dict"),
+    "load_state_dict": (lambda m: m.load_state_dict(Net().state_dict()), "gathered"),
+    "torch.save": (lambda m: torch.save(dict(m.named_parameters()), io.BytesIO()), "shardwise.save"),
+    "torch.save of the model": (lambda m: torch.save(m, io.BytesIO()), "shardwise.save"),
+    "cast": (lambda m: m.to(torch.bfloat16), "Precision"),
+    "move": (lambda m: m.to("meta"), "device="),
+    "deepcopy": (copy.deepcopy, "gathered"),
+    "DDP": (nn.parallel.DistributedDataParallel, "strategy='none'"),
+    "shard twice": (sw.shard, "already sharded"),
+    "matrix product": (lambda m: batch(0) @ m.first.weight.T, "gathered"),
+    "indexing": (lambda m: m.first.weight[0], "gathered"),
+    "numpy": (lambda m: m.first.weight.detach().cpu().numpy(), "gathered"),
+    "a row's norm": (lambda m: m.first.weight.norm(dim=1), "gathered"),
+    "random init": (lambda m: m.first.reset_parameters(), "writeback=True"),
+    "a penalty before forward": (_early_penalty, "inside the model's forward or after it"),
+    "autograd.grad": (lambda m: torch.autograd.grad(m(batch(0)).sum(), list(m.parameters())), "backward"),
+    "post-accumulate hook": (lambda m: m.head.bias.register_post_accumulate_grad_hook(print), "after backward"),
+    "new parameter": (lambda m: setattr(m.head, "weight", nn.Parameter(torch.ones(3, 6))), "unshard"),
+    "new module": (lambda m: setattr(m, "head", nn.Linear(6, 2)), "before shard"),
+    "functional_call": (lambda m: torch.func.functional_call(m, Net().state_dict(), batch(0)), "unshard"),
+}
+
+
+def _loud(name):
+    habit, cure = LOUD[name]
+    for strategy in STRATEGIES:
+        plain, model = twins(strategy=strategy)
+        with pytest.raises(sw.ShardwiseError, match=cure):
+            habit(model)
+        assert_same_weights(model, plain)
+        torch.testing.assert_close(model(batch(0)), plain(batch(0)))
+
+
+@pytest.mark.parametrize("name", LOUD)
+def test_is_refused_with_the_cure_and_harms_nothing(ranks, name):
+    ranks.run(2, _loud, name)
+
+
+def _right(strategy):
+    def build():
+        model = Net()
+        model.temperature = nn.Parameter(torch.tensor(2.0))
+        return model
+
+    plain, model = twins(build, strategy=strategy)
+    assert model.to("cpu").float().cpu().train() is model
+    assert "Linear(in_features=5" in repr(model) and "slice of first.weight [6, 5]" in repr(model.first.weight)
+    for read in (
+        lambda m: m.first.weight.norm(),
+        lambda m: m.first.weight.data.abs().max(),
+        lambda m: m.temperature.exp().item(),
+        lambda m: float(f"{m.temperature.detach():.2f}"),
+        lambda m: torch.equal(m.head.weight, plain.head.weight),
+    ):
+        torch.testing.assert_close(read(model), read(plain))
+    model(batch(0))
+    for each in (plain, model):
+        nn.init.constant_(each.head.bias, 0.5)
+        each.first.weight.data.copy_(batch(1, rows=6))
+        each.blocks[0].up.weight.data.mul_(2)
+    torch.testing.assert_close(model(batch(0)), plain(batch(0)))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_gives_the_single_process_result(ranks, strategy):
+    ranks.run(3, _right, strategy)
+
+
+def _optimizer_state():
+    model = sw.shard(Net())
+    optimizer = sw.AdamW(model.parameters())
+    one_pass(model, 0, 0)
+    optimizer.step()
+    with pytest.raises(sw.ShardwiseError, match=r"shardwise\.save"):
+        torch.save(optimizer.state_dict(), io.BytesIO())
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    optimizer.step()
+
+
+def test_optimizer_state_can_be_copied_but_not_pickled(ranks):
+    ranks.run(2, _optimizer_state)
+
+
+def _changed_in_place(strategy):
+    class Careless(Block):
+        def forward(self, x):
+            return self.down(self.up(x).exp().mul_(2))
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        one_pass(sw.shard(Net(block=Careless), strategy=strategy), 0, 0)
+
+    model = sw.shard(Net(), strategy=strategy)
+    one_pass(model, 0, 0)
+    loss = model(batch(0)).sum()
+    sw.AdamW(model.parameters()).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation: the parameter head.weight"):
+        loss.backward()
+
+    class Clamping(Block):
+        def forward(self, x):
+            self.up.weight.data.clamp_(-0.1, 0.1)
+            return super().forward(x)
+
+    with pytest.raises(sw.ShardwiseError, match="changed a parameter of blocks.0 in place"):
+        sw.shard(Net(block=Clamping), strategy=strategy)(batch(0))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_changes_in_place_are_noticed(ranks, strategy):
+    ranks.run(2, _changed_in_place, strategy)
+
+
+def _edit_on_one_rank():
+    model = sw.shard(Net())
+    if dist.get_rank() == 0:
+        model.head.weight.data.zero_()
+    with pytest.raises(sw.ShardwiseError, match="Some ranks changed"):
+        model(batch(0))
+
+
+def test_an_edit_on_one_rank_is_an_error_on_all(ranks):
+    ranks.run(2, _edit_on_one_rank)
+
+
+def _unshardable():
+    class Packed(nn.Parameter):
+        def to(self, *args, **kwargs):
+            return self
+
+    packed, aliased = Net(), Net()
+    packed.head.weight = Packed(torch.zeros(3, 3, dtype=torch.uint8), requires_grad=False)
+    aliased.blocks[0].up.weight.data = aliased.blocks[1].up.weight.data
+    for model, cause in (
+        (packed, "head.weight, a Packed, is quantized"),
+        (torch.ao.quantization.quantize_dynamic(Net(), {nn.Linear}), "is quantized"),
+        (aliased, "two parameters in the same memory"),
+        (Net().to("meta"), "meta device"),
+        (nn.LazyLinear(3), "lazy"),
+        (nn.parallel.DistributedDataParallel(Net()), "unwrap"),
+        ("gpt2", "not a str"),
+    ):
+        with pytest.raises(sw.ShardwiseError, match=cause):
+            sw.shard(model)
+    model = Net()
+    for options in ({"strategy": "zero3"}, {"precision": "bf16"}, {"bucket_bytes": -1}, {"units": "Block"}):
+        with pytest.raises(sw.ShardwiseError, match=next(iter(options))):
+            sw.shard(model, **options)
+    one_pass(model, 0, 0)
+    sgd(model.parameters()).step()
+    assert model.head.weight.shape == (3, 6)
+
+
+def test_what_cannot_be_sharded_is_refused(ranks):
+    ranks.run(2, _unshardable)
