@@ -143,7 +143,7 @@ def video_loss(model, rank, *, dtype=torch.float32, timestep=999.0):
 class Specimen:
     build: Callable
     loss: Callable
-    stacks: tuple[str, ...]
+    stacks: tuple[str, ...] = ()
     """The lists of repeated blocks."""
 
     def work(self, model, rank, step, **options):
