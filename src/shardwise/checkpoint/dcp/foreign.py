@@ -103,7 +103,7 @@ def _unflattened(node: Tree) -> Tree:
 
 def _flat(node: Tree, prefix: str = "") -> Tree:
     """A model's entries by `state_dict` key. Extra state may be a tree itself."""
-    flat = {}
+    flat: Tree = {}
     for key, child in node.items():
         name = f"{prefix}{key}".replace("_orig_mod.", "")
         flat |= (
