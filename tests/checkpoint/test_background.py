@@ -10,8 +10,7 @@ import torch
 
 import shardwise as sw
 from shardwise.checkpoint import background, native
-from tests.checkpoint.test_faults import no_room_beyond
-from tests.checkpoint.training import assert_identical, batch, build, local_state, rank, train, trained
+from tests.checkpoint.training import assert_identical, batch, build, local_state, no_room_beyond, rank, train, trained
 
 
 @contextmanager

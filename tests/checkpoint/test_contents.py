@@ -64,6 +64,16 @@ def test_what_could_not_be_loaded_safely_is_refused(tmp_path, unsafe, wait):
     assert files_in(tmp_path) == before
 
 
+def test_what_only_this_process_would_load_is_refused(tmp_path):
+    model, _ = build()
+    with torch.serialization.safe_globals([Counter, set]):
+        with pytest.raises(sw.CheckpointError, match=r"could not be loaded safely.*needs \S+Counter"):
+            sw.save(tmp_path, model, extra=Counter(1))
+        extra = [{1}, b"\xff", bytearray(b"a"), 1j, torch.Size([2]), torch.float16, torch.device("cpu")]
+        sw.save(tmp_path, model, extra=extra)
+    assert sw.load(tmp_path, model).extra == extra
+
+
 def test_optimizer_state_follows_names_not_positions(tmp_path):
     model, optimizer = trained()
     optimizer.param_groups[0]["lr"] = 0.5
@@ -222,8 +232,10 @@ def test_any_dtype_stride_and_extra_state_survives(tmp_path, wait):
 def test_wrong_arguments_are_explained(tmp_path):
     model, _ = build()
     (tmp_path / "file").touch()
+    (tmp_path / "empty").mkdir()
     (tmp_path / "dcp").mkdir()
     (tmp_path / "dcp" / ".metadata").touch()
+    sw.export(tmp_path / "hf", model)
     stranger = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     calls = {
         "takes a Module": lambda: sw.save(tmp_path, model.state_dict()),
@@ -234,12 +246,14 @@ def test_wrong_arguments_are_explained(tmp_path):
         "holds a checkpoint in the dcp format": lambda: sw.save(tmp_path / "dcp", model),
         "meta device": lambda: sw.save(tmp_path, nn.Linear(1, 1, device="meta")),
         "not a folder": lambda: sw.load(tmp_path / "absent", model),
-        "no save to it has finished": lambda: sw.load(tmp_path, model),
+        "no save to it has finished": lambda: sw.load(tmp_path / "empty", model),
+        "Choose one of those in it: dcp": lambda: sw.load(tmp_path, model),
+        "Open it with from_pretrained": lambda: sw.load(tmp_path / "hf", model),
     }
     for message, call in calls.items():
         with pytest.raises(sw.CheckpointError, match=message):
             call()
-    assert sorted(os.listdir(tmp_path)) == ["dcp", "file"]
+    assert sorted(os.listdir(tmp_path)) == ["dcp", "empty", "file", "hf"]
 
 
 def _save_to_own_path(path):

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import threading
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -19,22 +18,12 @@ from tests.checkpoint.training import (
     flip,
     loaded_plain,
     local_state,
+    no_room_beyond,
     only,
     rank,
     train,
     trained,
 )
-
-
-@contextmanager
-def no_room_beyond(size):
-    """The kernel then cuts a write short and refuses the next, as on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @contextmanager

@@ -164,6 +164,16 @@ def test_state_that_did_not_exist_yet_is_cleared(ranks, tmp_path):
     ranks.run(2, _load_before_any_step, tmp_path)
 
 
+def _shard_and_save(path):
+    model, optimizer = trained()
+    sw.save(path, sw.shard(model), optimizer)
+
+
+def test_state_from_before_sharding_is_saved(ranks, tmp_path):
+    ranks.run(3, _shard_and_save, tmp_path)
+    assert_identical(loaded_plain(tmp_path), local_state(*trained()))
+
+
 def _drop_state_of_empty_ranges(path):
     model, optimizer = trained(sharding={})
     sw.save(path / "all", model, optimizer)

@@ -1,6 +1,8 @@
 """A small, awkward model, and a run of it that any number of ranks can repeat."""
 
 import copy
+import resource
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -117,6 +119,17 @@ def flip(path, offset):
     data = bytearray(path.read_bytes())
     data[offset] ^= 1
     path.write_bytes(data)
+
+
+@contextmanager
+def no_room_beyond(size):
+    """The kernel then cuts a write short and refuses the next, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def files_in(folder):

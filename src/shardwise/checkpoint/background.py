@@ -52,7 +52,7 @@ class Snapshot:
                 pending.wait()
             copied.wait()
 
-        for guard in {source.guard for _, source in guarded}:
+        for guard in {source.guard for source in sources if source.guard is not None}:
             before_update(guard, hold_update)
 
     def complete(self) -> None:

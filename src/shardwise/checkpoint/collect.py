@@ -154,9 +154,9 @@ class Collector:
         for slot, value in state.items():
             key = Key(section, owned.names[0], slot)
             is_tensor = isinstance(value, torch.Tensor)
-            if is_tensor and value.shape == piece.param.shape and (value.ndim or slot not in _SCALAR_SLOTS):
-                self._catalogue.specs[key] = Spec(piece.shape, value.dtype)
-                self._add_source(key, piece, local(value).reshape(-1), owned.model)
+            if is_tensor and (values := _own_range(piece, slot, value)) is not None:
+                self._catalogue.specs[key] = Spec(piece.shape, values.dtype)
+                self._add_source(key, piece, values, owned.model)
             elif is_tensor and value.numel() == 1:
                 scalars[slot] = local(value).detach().to("cpu", copy=True)
             elif is_tensor and is_sharded(piece):
@@ -167,6 +167,17 @@ class Collector:
             else:
                 scalars[slot] = value if type(value) in (int, float, bool) else _safe_copy(value, str(key))
         return scalars
+
+
+def _own_range(piece: Piece, slot: str, value: torch.Tensor) -> torch.Tensor | None:
+    """This rank's range of a parameter's optimizer state, or None if that is not per element."""
+    values = local(value)
+    if values.ndim == 0 and slot in _SCALAR_SLOTS:
+        return None
+    if values.shape == piece.param.shape:
+        return values.reshape(-1)
+    # State from before `shard`, or from a plain optimizer's `state_dict`, stays whole until the next step.
+    return values.reshape(-1)[piece.start : piece.stop] if values is value and values.shape == piece.shape else None
 
 
 def _safe_copy(value: Any, what: str) -> Any:

@@ -83,6 +83,11 @@ def detect(folder: Path) -> str:
         raise CheckpointError(f"{folder} is a file in a checkpoint. Give its folder, {folder.parent}")
     if not folder.is_dir():
         raise CheckpointError(f"There is no checkpoint at {folder}: it is not a folder. Give the path passed to save.")
+    if any(folder.glob("model*.safetensors")):
+        raise CheckpointError(
+            f"{folder} holds Hugging Face weights, not a checkpoint. Open it with from_pretrained, or make one "
+            "with `shardwise checkpoint convert --to native`."
+        )
     if inner := sorted(path.name for path in folder.glob("[!.]*") if _holds_checkpoint(path)):
         listed = ", ".join(inner if len(inner) <= 5 else ["...", *inner[-5:]])
         raise CheckpointError(f"{folder} is not itself a checkpoint. Choose one of those in it: {listed}")

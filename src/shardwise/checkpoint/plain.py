@@ -7,6 +7,7 @@ import zipfile
 from typing import Any
 
 import torch
+from torch._weights_only_unpickler import _get_allowed_globals, get_globals_in_pkl
 
 from shardwise.checkpoint.contents import OptimizerData, Plain
 from shardwise.errors import CheckpointError
@@ -31,6 +32,7 @@ def dumps_checked(value: Any, what: str) -> bytes:
     try:
         data = dumps(value)
         _restricted_load(data)
+        _refuse_added_globals(data)
     except Exception as error:
         raise CheckpointError(
             f"{what} could not be loaded safely, so it is not saved: {_reason(error)}. Use only tensors, Python "
@@ -75,6 +77,14 @@ def _restricted_load(data: bytes) -> Any:
         if sum(member.file_size for member in archive.infolist()) > len(data):
             raise ValueError("it claims to hold more bytes than it has")
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _refuse_added_globals(data: bytes) -> None:
+    """Importing a library may widen what torch loads in this process, but the one that loads may not import it."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+    if added := get_globals_in_pkl(io.BytesIO(pickled)) - _get_allowed_globals().keys():
+        raise pickle.UnpicklingError(f"GLOBAL {min(added)}")
 
 
 def _reason(error: Exception) -> str:

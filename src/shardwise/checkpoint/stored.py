@@ -132,7 +132,7 @@ def _write_hugging_face(
         key: (key.name,) if _is_tied_on_loading(spec, config) else (key.name, *spec.aliases)
         for key, spec in catalogue.specs.items()
     }
-    specs = {}
+    specs: dict[str, tuple[torch.Size, torch.dtype]] = {}
     for key, spec in catalogue.specs.items():
         written = dtype if dtype and spec.dtype.is_floating_point else spec.model_dtype or spec.dtype
         specs |= dict.fromkeys(names[key], (spec.shape, written))

@@ -138,6 +138,7 @@ class NativeReader:
                 suppress(OSError, ValueError),
                 mmap.mmap(descriptor, skip + size, access=mmap.ACCESS_READ, offset=offset - skip) as window,
             ):
+                window.madvise(mmap.MADV_SEQUENTIAL)  # The disk then reads the next chunk while this one is hashed.
                 window.madvise(_MADV_POPULATE_READ)
                 with memoryview(window)[skip:] as chunk:
                     return checksum(chunk)
