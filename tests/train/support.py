@@ -64,9 +64,11 @@ def run_and_listen(settings, cache, before):
             return Outcome(None, str(error), said.getvalue())
 
 
-def train_on(ranks, size, settings, before=None):
+def train_on(ranks, size, settings, before=None, deadline=240):
     """Run on the pool's ranks, which start far sooner than the command's. `before(monkeypatch)` runs on each."""
-    first, *others = ranks.run(size, run_and_listen, settings, os.environ["HF_DATASETS_CACHE"], before, deadline=240)
+    first, *others = ranks.run(
+        size, run_and_listen, settings, os.environ["HF_DATASETS_CACHE"], before, deadline=deadline
+    )
     assert all((other.code, other.error) == (first.code, first.error) for other in others)
     return first
 

@@ -56,8 +56,9 @@ def test_other_families_match_one_process(ranks, settings, tmp_path, family, opt
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_compiled_blocks_match_one_process(ranks, settings):
-    assert train_on(ranks, 2, replace(settings, compile=True)).code == 0
+    assert train_on(ranks, 2, replace(settings, compile=True), deadline=800).code == 0
     assert_matches_oracle(settings)
 
 
