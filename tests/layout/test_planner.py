@@ -12,7 +12,9 @@ def random_tiling(rng, sizes, holders):
     spans = []
     for name, size in sizes.items():
         cuts = [0, *sorted(rng.randint(0, size) for _ in holders[1:]), size]
-        spans += [Span(name, start, stop, holder) for holder, (start, stop) in zip(holders, pairwise(cuts), strict=True)]
+        spans += [
+            Span(name, start, stop, holder) for holder, (start, stop) in zip(holders, pairwise(cuts), strict=True)
+        ]
     rng.shuffle(spans)
     return spans
 
