@@ -134,7 +134,9 @@ def _adversarial(strategy):
     critics, references = twins(), twins(lambda: Net(depth=2).requires_grad_(False))
     sides = [
         (generator, critic, reference, sgd(generator.parameters()), sgd(critic.parameters()), members)
-        for generator, critic, reference, members in zip(generators, critics, references, (range(size), [rank]), strict=True)
+        for generator, critic, reference, members in zip(
+            generators, critics, references, (range(size), [rank]), strict=True
+        )
     ]
     for step in range(3):
         for generator, critic, reference, generator_optimizer, critic_optimizer, members in sides:

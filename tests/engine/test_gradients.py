@@ -138,7 +138,10 @@ def test_all_ranks_skip_an_overflow(ranks, strategy, optimizer):
 def _optimizer(name, options):
     def grouped(params):
         params = list(params)
-        groups = [{"params": [p for p in params if p.ndim >= 2]}, {"params": [p for p in params if p.ndim < 2], "lr": 0.02}]
+        groups = [
+            {"params": [p for p in params if p.ndim >= 2]},
+            {"params": [p for p in params if p.ndim < 2], "lr": 0.02},
+        ]
         optimizer = getattr(torch.optim, name)(groups, lr=0.01, **options)
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         optimizer.register_step_post_hook(lambda *_: schedule.step())

@@ -115,7 +115,7 @@ def _changed_in_place(strategy):
     one_pass(model, 0, 0)
     loss = model(batch(0)).sum()
     sw.AdamW(model.parameters()).step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation: the parameter head.weight"):
+    with pytest.raises(RuntimeError, match=r"modified by an inplace operation: the parameter head\.weight"):
         loss.backward()
 
     class Clamping(Block):
@@ -123,8 +123,21 @@ def _changed_in_place(strategy):
             self.up.weight.data.clamp_(-0.1, 0.1)
             return super().forward(x)
 
-    with pytest.raises(sw.ShardwiseError, match="changed a parameter of blocks.0 in place"):
+    with pytest.raises(sw.ShardwiseError, match=r"changed a parameter of blocks\.0 in place"):
         sw.shard(Net(block=Clamping), strategy=strategy)(batch(0))
+    within_bounds = Net(block=Clamping)
+    within_bounds(batch(0))
+    one_pass(sw.shard(within_bounds, strategy=strategy), 0, 0)
+
+    class Rescaling(Net):
+        def forward(self, x, before):
+            x = x if before else super().forward(x)
+            self.blocks[0].up.weight.div_(2)
+            return super().forward(x) if before else x
+
+    for before in (True, False):
+        with pytest.raises(sw.ShardwiseError, match="in place"), torch.no_grad():
+            sw.shard(Rescaling(), strategy=strategy)(batch(0), before)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

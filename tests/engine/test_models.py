@@ -380,9 +380,9 @@ def _run_out_of_memory(*_):
 def exception_in_forward_then_retry():
     def work(model, rank, step):
         if rank != step:  # Some ranks, all ranks, and at different depths.
-            with model.blocks[rank % 3].down.register_forward_hook(_run_out_of_memory):
-                with pytest.raises(torch.OutOfMemoryError):
-                    model(batch(rank, step))
+            failing = model.blocks[rank % 3].down
+            with failing.register_forward_hook(_run_out_of_memory), pytest.raises(torch.OutOfMemoryError):
+                model(batch(rank, step))
         one_pass(model, rank, step)
 
     return {"work": work, "steps": 4}

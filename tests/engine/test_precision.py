@@ -35,7 +35,8 @@ def _with_masters(strategy, given, compute):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
-    ("given", "compute"), [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.bfloat16), (torch.float32, torch.half)]
+    ("given", "compute"),
+    [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.bfloat16), (torch.float32, torch.half)],
 )
 def test_16_bit_compute_with_fp32_masters(ranks, strategy, given, compute):
     ranks.run(2, _with_masters, strategy, given, compute)

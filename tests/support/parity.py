@@ -76,7 +76,7 @@ def sgd(params):
 
 
 def check_training(build=Net, work=one_pass, *, steps=3, optimizer=sgd, members=None, tolerance=None, **options):
-    """Train both ways and compare. `work(model, rank, step)` does one rank's passes, and may return a loss to compare."""
+    """Train both ways and compare. `work(model, rank, step)` does one rank's passes. Its result is compared too."""
     members = members or range(dist.get_world_size())
     tolerance = tolerance or {}
     plain, model = twins(build, **options)

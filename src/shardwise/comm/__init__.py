@@ -1,5 +1,6 @@
 """Groups, collectives, agreement between ranks, streams and buffer reuse. No other package does any of these."""
 
+from shardwise.comm.absence import publish_failure
 from shardwise.comm.agreement import Channel, Phase
 from shardwise.comm.buffers import BufferPool, holders
 from shardwise.comm.mesh import Grid, Mesh, grid_of
@@ -24,6 +25,7 @@ __all__ = [
     "holders",
     "host_empty",
     "init",
+    "publish_failure",
     "team_of",
     "world",
 ]

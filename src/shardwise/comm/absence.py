@@ -74,14 +74,19 @@ class Register:
         return f"{who} never arrived: rank {self._rank} waited {waited:.0f} s {what}. {_ADVICE}"
 
 
+def publish_failure(job: dist.Store, message: str) -> None:
+    """Leave the job's first failure in the store, so that the ranks it strands can quote it."""
+    with suppress(RuntimeError):
+        job.compare_set("failed", "", message[:4000])
+
+
 def publish_crashes(job: dist.Store) -> None:
-    """Leave the first uncaught exception in the store, so that the ranks it strands can quote it."""
+    """Publish any uncaught exception."""
     previous = getattr(sys.excepthook, "previous", sys.excepthook)
     rank = dist.get_rank()
 
     def publish(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        with suppress(RuntimeError):
-            job.compare_set("failed", "", f"Rank {rank} failed: {kind.__name__}: {error}"[:4000])
+        publish_failure(job, f"Rank {rank} failed: {kind.__name__}: {error}")
         previous(kind, error, traceback)
 
     publish.previous = previous  # type: ignore[attr-defined]

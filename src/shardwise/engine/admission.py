@@ -95,7 +95,9 @@ def check_ranks_agree(
     pairs = zip_longest(lines, reference, fillvalue="nothing more")
     difference = next((f"has {ours}, where rank {team.ranks[0]} has {it}" for ours, it in pairs if ours != it), None)
     rank, message = team.first_message(difference, "to compare models") or (0, "")
-    raise ShardwiseError(f"Rank {rank} {message}. Every rank must build the same model and pass shard the same options.")
+    raise ShardwiseError(
+        f"Rank {rank} {message}. Every rank must build the same model and pass shard the same options."
+    )
 
 
 def _describe(kind: str, name: str, tensor: Tensor) -> str:

@@ -15,7 +15,7 @@ OWN_ATTRIBUTES = ("_cut", "_role")
 def refuse_edit(name: str) -> NoReturn:
     raise ShardwiseError(
         f"The model changed {name} in place during forward or backward, where each rank works on a copy of its own. "
-        "Make the change between steps, inside shardwise.gathered(model, writeback=True), or keep the tensor in a buffer."
+        "Change it between steps, inside shardwise.gathered(model, writeback=True), or keep the tensor in a buffer."
     )
 
 
@@ -26,11 +26,18 @@ class Whole(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        alias = self.detach()
+        alias.__class__ = Whole
+        return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
         refuse_edit("a parameter")
+
+    def clamp_(self, *args: Any, **kwargs: Any) -> Any:
+        """Some models clamp a weight in each forward, to bounds that it is nearly always within."""
+        is_within = torch.equal(self.detach().clamp(*args, **kwargs), self)
+        return self if is_within else super().clamp_(*args, **kwargs)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """Registering a parametrization, as PEFT does in each forward, sets a weight to itself. That is no change."""
@@ -60,7 +67,7 @@ class Wholes:
                 vars(tensor).update({key: value for key, value in attributes.items() if key not in OWN_ATTRIBUTES})
             if not plain:
                 tensor.__class__ = Whole
-                tensor._is_param = True  # type: ignore[attr-defined]
+                tensor._is_param = True
 
     def _wanting_gradients(self) -> list[Slot]:
         if torch.is_inference_mode_enabled():

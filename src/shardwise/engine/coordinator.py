@@ -82,6 +82,8 @@ class Coordinator:
         with self._running(started):
             self._propose(Phase.FORWARD, schedule)
             yield
+            for unit in self._holdings.held:  # Some may have been read without being entered.
+                unit.check_unedited()
             if entry.model.gathers or schedule or started.trace:
                 self.channel.meet(Phase.FORWARD_END, "the end of a forward pass")
         self._schedules.remember(started)
@@ -232,12 +234,12 @@ class Coordinator:
             self._meet(Phase.GRADIENTS, "a use of .grad after backward")
 
     def end_step(self) -> None:
-        self._may_owe_gradients, self.audit.edited = True, False
+        self.audit.edited = False
         self._schedules.forget_forwards()
 
     def _meet(self, phase: Phase, call: str) -> None:
         self._flush(list(self.ledger.waiting))
-        self._ran_backward = self._may_owe_gradients = False
+        self._ran_backward, self._may_owe_gradients = False, phase == Phase.CALL
         self.channel.meet(phase, call)
 
     # The channel's server.
@@ -245,7 +247,9 @@ class Coordinator:
     def run(self, operation: int, *, agreed: bool = True) -> None:
         target = self._targets.get(operation)
         if target is None:
-            raise ShardwiseError("Another rank uses a model that this rank has deleted. Delete it on all ranks at once.")
+            raise ShardwiseError(
+                "Another rank uses a model that this rank has deleted. Delete it on all ranks at once."
+            )
         with torch.inference_mode(False), torch.no_grad():
             if isinstance(target, Flat):
                 self.ledger.start_reduce(target)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from shardwise.engine.attach import refuse_edit
 from shardwise.engine.recompute import checkpointed
 from shardwise.engine.saved import noting_weights
 from shardwise.engine.unit import Unit
@@ -74,16 +73,11 @@ class Entry:
                 coordinator.hold(unit)
                 unit.install()
                 stack.callback(unit.uninstall)
+                stack.callback(unit.check_unedited)
             if self.step_aside():
                 stack.callback(self.step_back)
             stack.enter_context(noting_weights(is_unit=self.is_unit))
-            stack.callback(self._check_unedited)
             return stack.pop_all()
-
-    def _check_unedited(self) -> None:
-        for unit in self.units:
-            if unit.take_edit():
-                refuse_edit(f"a parameter of {unit.name}")
 
 
 # Under torch.compile of the whole model, these two run as they are and what they call is compiled.

@@ -67,7 +67,9 @@ class Flat:
 
     shard: Tensor
 
-    def __init__(self, unit: "Unit", params: dict[nn.Parameter, str], stored: torch.dtype, compute: torch.dtype) -> None:
+    def __init__(
+        self, unit: "Unit", params: dict[nn.Parameter, str], stored: torch.dtype, compute: torch.dtype
+    ) -> None:
         self.unit, self.model = unit, unit.model
         self.stored, self.compute = stored, compute
         mesh = self.model.mesh

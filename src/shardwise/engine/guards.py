@@ -100,4 +100,4 @@ def _apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
     """An autograd.Function takes its inputs without consulting them, and a fused kernel would read a slice as whole."""
     if not torch.compiler.is_compiling():
         args = tuple([whole_or_refuse(arg, cls.__name__) if isinstance(arg, Slice) else arg for arg in args])
-    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[arg-type]
+    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]

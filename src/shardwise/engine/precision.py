@@ -77,7 +77,9 @@ class Precision:
         lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict") if self.keep_fp32 else ()
         return {name for module in model.modules() for key in lists for name in getattr(module, key, None) or ()}
 
-    def input_cast(self, module: nn.Module, own: set[torch.dtype], *, is_model: bool, is_unit: bool) -> InputCast | None:
+    def input_cast(
+        self, module: nn.Module, own: set[torch.dtype], *, is_model: bool, is_unit: bool
+    ) -> InputCast | None:
         """What to do to the inputs of `module`, whose own parameters compute in the dtypes `own`."""
         if self.compute is None or not self.cast_inputs:
             return None

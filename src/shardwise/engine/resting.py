@@ -60,7 +60,7 @@ def put_to_rest(slot: Slot) -> None:
     """Mark the parameter, whose data is already this rank's range."""
     param = slot.param
     slot.hooks = cast(Any, param._backward_hooks) or OrderedDict()
-    param._backward_hooks = OrderedDict(backstop=partial(_refuse_direct_gradient, slot.name))  # type: ignore[assignment]
+    param._backward_hooks = OrderedDict(backstop=partial(_refuse_direct_gradient, slot.name))
     param.__class__ = _resting_class(slot.original_class)
     vars(param).update(_cut=slot, _role=Role.WEIGHT)
 

@@ -24,7 +24,7 @@ class _Note(NamedTuple):
 
 def noting_weights(*, is_unit: bool) -> AbstractContextManager[Any]:
     """The hooks for one module's forward. They pass all but weights on to the hooks that are already active."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return nullcontext()
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if outer is None:

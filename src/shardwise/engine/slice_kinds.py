@@ -41,8 +41,8 @@ _ELEMENTWISE = """
     fused_adagrad fused_adam fused_adamw fused_sgd amp_foreach_non_finite_check_and_unscale
 """
 _REDUCTIONS = """
-    __bool__ __float__ __int__ all allclose amax amin any count_nonzero dot equal item linalg_norm linalg_vector_norm max
-    mean min norm sum
+    __bool__ __float__ __int__ all allclose amax amin any count_nonzero dot equal item linalg_norm linalg_vector_norm
+    max mean min norm sum
 """
 _BINARY_OPERATORS = "add and div floordiv mod mul or pow sub truediv xor"
 

@@ -151,7 +151,7 @@ def _elementwise(function: Function, func: Any, args: Sequence[Any], kwargs: _Kw
     args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
     result = func(*args, **kwargs)
     if function.name == "amp_foreach_non_finite_check_and_unscale":
-        agree_on_overflow(cuts, found=args[1])
+        agree_on_overflow(cuts, found=cast(Tensor, args[1]))
     results = result if isinstance(result, list | tuple) else [result] if isinstance(result, Tensor) else []
     for tensor, cut in zip(results, cuts * len(results) if len(cuts) == 1 else cuts, strict=False):
         _marked(tensor, cut)
@@ -159,7 +159,7 @@ def _elementwise(function: Function, func: Any, args: Sequence[Any], kwargs: _Kw
 
 
 def _line_up(operands: list[Any], *, may_cut: bool) -> Cut | None:
-    """The cut that all `operands` share, if any. With `may_cut`, those of the whole shape are replaced by their part."""
+    """The cut that all `operands` share, if any. With `may_cut`, whole ones are replaced by their part."""
     first = next(operand for operand in operands if isinstance(operand, Slice))
     cut = first._cut
     for index, operand in enumerate(operands):

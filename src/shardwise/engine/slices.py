@@ -42,7 +42,7 @@ class Slice(Tensor):
             refuse(self, "Giving it another dtype or device")
         self.detach().copy_(value)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"This rank's slice of {self._cut.name} {list(self._cut.shape)}: {local(self)!r}"
 
     def __format__(self, spec: str) -> str:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -94,5 +93,5 @@ def _gradients_by_mesh(params: list[nn.Parameter]) -> dict[Mesh | None, list[Ten
     for param in params:
         slot = slot_of(param)
         if (grad := slot.grad if slot else param.grad) is not None:
-            groups.setdefault(slot.model.mesh if slot else None, []).append(local(cast(Tensor, grad)))
+            groups.setdefault(slot.model.mesh if slot else None, []).append(local(grad))
     return groups

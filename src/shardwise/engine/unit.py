@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from shardwise.comm import Job, Pending
-from shardwise.engine.attach import Wholes
+from shardwise.engine.attach import Wholes, refuse_edit
 from shardwise.engine.flat import Flat, Slot, Stamp
 
 if TYPE_CHECKING:
@@ -76,12 +76,14 @@ class Unit:
 
     def release(self) -> None:
         """Let go of the whole copy. Its memory is reused once no tensor views it."""
+        self.check_unedited()
         self._wholes = None
         if self.held is not None and not self.held.is_resident:
             self.held = None
 
     def wholes(self) -> Wholes:
         """The held copy as parameters. They are kept, so that all uses lead to one reduce."""
+        self.check_unedited()
         assert self.held is not None
         if self._wholes is None or not self._wholes.is_valid():
             self._wholes = Wholes(self.held.buffers, plain=self.model.is_compiled)
@@ -106,12 +108,10 @@ class Unit:
             for entry in self.inner_entries:
                 entry.step_back()
 
-    def take_edit(self) -> bool:
-        """Whether the whole copy was changed in place. If so it is forgotten."""
-        if self._wholes is None or not self._wholes.was_edited():
-            return False
-        self.held = self._wholes = None
-        return True
+    def check_unedited(self) -> None:
+        if self._wholes is not None and self._wholes.was_edited():
+            self.held = self._wholes = None
+            refuse_edit(f"a parameter of {self.name}")
 
 
 def _gather_all(buffers: dict[Flat, Tensor]) -> Job:

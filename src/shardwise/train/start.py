@@ -76,9 +76,8 @@ def _speaks_for_this_host(team: comm.Team, error: Exception) -> bool:
     """Every rank ends on the first one's failure, and each host's log needs it once. Waits for no other rank."""
     if team.store is None:
         return True
+    comm.publish_failure(team.store, f"Rank {team.rank} failed: {describe(error)}")
     try:
-        # The ranks that this one strands quote the key "failed". They would otherwise only know that it has gone.
-        team.store.compare_set("failed", "", f"Rank {team.rank} failed: {describe(error)}")
         return team.store.add(f"told/{os.environ.get('GROUP_RANK', socket.gethostname())}", 1) == 1
     except RuntimeError:  # The store has gone with the launcher that held it.
         return True
