@@ -8,7 +8,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import shardwise as sw
-from shardwise.checkpoint.huggingface import _DTYPE_NAMES, write_folder
+from shardwise.checkpoint.huggingface import DTYPE_NAMES, write_folder
 from tests.checkpoint.export_cases import assert_same, build, bytes_in, mixed_module, reopen, weights_in
 
 
@@ -18,7 +18,7 @@ def specs_of(tensors):
 
 @pytest.mark.parametrize("max_file_bytes", [1, 400, 10**9])
 def test_every_dtype_and_stride_reads_back_in_any_order(tmp_path, max_file_bytes):
-    tensors = {str(dtype): torch.arange(3.0).to(dtype) for dtype in reversed(_DTYPE_NAMES)}
+    tensors = {str(dtype): torch.arange(3.0).to(dtype) for dtype in reversed(DTYPE_NAMES)}
     grid = torch.randn(3, 4)
     tensors |= {"scalar": grid[1, 1], "column": grid[:, 1], "one": grid[:1, 1], "empty": grid[:0], "größe": grid.t()}
     tensors["long"] = torch.randn(2**21 + 5)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint.folder import Staging, replacing
+from shardwise.checkpoint.native.manifest import DTYPES
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
 
@@ -29,24 +30,7 @@ MODEL, DIFFUSERS_MODEL, ADAPTER = "model", "diffusion_pytorch_model", "adapter_m
 
 _METADATA = {"format": "pt", "writer": "shardwise"}
 _CHUNK_ELEMENTS = 2**21
-_DTYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+DTYPE_NAMES = {dtype: name for dtype, name in DTYPES.items() if name} | {torch.complex64: "C64"}
 
 
 def write_folder(
@@ -147,7 +131,7 @@ def _split(specs: Specs, max_file_bytes: int) -> list[Specs]:
     groups: list[dict[str, tuple[torch.Size, torch.dtype]]] = [{}]
     size = empty = len(_header({})) + 8
     for name, (shape, dtype) in specs.items():
-        if dtype not in _DTYPE_NAMES:
+        if dtype not in DTYPE_NAMES:
             raise CheckpointError(f"safetensors cannot hold {name!r}, which is {dtype}. Give it another dtype.")
         widest_entry = json.dumps({name: _entry(shape, dtype, max_file_bytes)})
         needed = shape.numel() * dtype.itemsize + len(widest_entry)
@@ -161,7 +145,7 @@ def _split(specs: Specs, max_file_bytes: int) -> list[Specs]:
 
 def _entry(shape: torch.Size, dtype: torch.dtype, start: int) -> dict[str, Any]:
     stop = start + shape.numel() * dtype.itemsize
-    return {"dtype": _DTYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [start, stop]}
+    return {"dtype": DTYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [start, stop]}
 
 
 def _header(entries: dict[str, Any]) -> bytes:

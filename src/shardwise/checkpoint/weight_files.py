@@ -8,10 +8,10 @@ import safetensors
 import torch
 
 from shardwise.checkpoint.contents import MODEL, Catalogue, Key, Plain, Spec
-from shardwise.checkpoint.native.manifest import DTYPES
+from shardwise.checkpoint.huggingface import DTYPE_NAMES
 from shardwise.errors import CheckpointError
 
-_DTYPES = {name: dtype for dtype, name in DTYPES.items() if name} | {"C64": torch.complex64}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 def weight_files(path: Path) -> list[Path]:
