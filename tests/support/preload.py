@@ -1,4 +1,8 @@
 """Imported once by the fork server, so that a new rank starts in milliseconds."""
 
+import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.modeling_utils  # noqa: F401
+
+import shardwise.checkpoint
+import shardwise.optim  # noqa: F401
