@@ -9,13 +9,13 @@ demo: .venv/has-train
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-dev
-	$(BIN)/pytest -q -m "not slow"
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "not slow and not gpu"
 
 test-slow: .venv/has-dev
-	$(BIN)/pytest -q -m slow --timeout 3600
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "slow and not gpu" --timeout 3600
 
 test-gpu: .venv/has-dev
-	$(BIN)/pytest -q tests/gpu
+	$(BIN)/pytest -q -m gpu tests/gpu
 
 test-install: .venv/has-dev
 	bash .ci/check-install

@@ -103,6 +103,18 @@ def test_a_bf16_model_keeps_the_fp32_master(ranks, tmp_path):
     assert all(torch.equal(actual[name], value) for name, value in rounded.items() if value.ndim)
 
 
+def _resume_frozen(path):
+    model, optimizer = trained(sharding={}, dtype=torch.bfloat16)
+    sw.save(path, model, optimizer)
+    frozen, its_optimizer = build(7, dtype=torch.bfloat16)
+    sw.load(path, sw.shard(frozen.requires_grad_(False)), its_optimizer)
+    torch.testing.assert_close(sw.full_state_dict(frozen), sw.full_state_dict(model), rtol=0, atol=0)
+
+
+def test_a_weight_that_is_frozen_from_the_start_gets_its_master_back(ranks, tmp_path):
+    ranks.run(2, _resume_frozen, tmp_path)
+
+
 def _load_weights_under_a_live_optimizer(path, strategy):
     model, optimizer = trained(1, seed=3, sharding={"strategy": strategy}, dtype=torch.bfloat16)
     model(batch(0))

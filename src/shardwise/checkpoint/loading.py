@@ -12,12 +12,12 @@ import torch
 
 from shardwise.checkpoint import formats
 from shardwise.checkpoint.background import finish_earlier_saves
-from shardwise.checkpoint.contents import Key
+from shardwise.checkpoint.contents import Catalogue, Key
 from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.matching import Fill, Match, Matcher, ParameterState
 from shardwise.checkpoint.saving import require_agreement
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects, is_sharded
-from shardwise.engine import as_slice, local, meet, settle
+from shardwise.engine import as_slice, give_master, local, meet, settle
 from shardwise.errors import CheckpointError
 
 _SCRATCH_BYTES = 32 << 20
@@ -72,6 +72,8 @@ def load(
             reader = formats.by_name(name).open_reader(folder, team, subjects.catalogue())
             cleanup.callback(reader.close)
             plain = reader.plain()
+            if subjects.optimizers and _give_masters(subjects, reader.catalogue):
+                subjects = Subjects(model, optimizer, state)
             match = Matcher(subjects, reader.catalogue, plain, strict, trainable_only).match()
             if strict:
                 _require_complete(folder, match)
@@ -87,6 +89,21 @@ def load(
                 settle(module)
             _apply(match, new_states, reader)
     return Loaded(plain.extra, plain.per_rank, match.missing + match.left_out, match.unexpected)
+
+
+def _give_masters(subjects: Subjects, saved: Catalogue) -> bool:
+    """A 16-bit weight that was trained and is now frozen needs its master back to resume. No value changes."""
+    frozen = [
+        piece.param
+        for section, model in subjects.models.items()
+        for piece in model.pieces
+        if is_sharded(piece)
+        and (spec := saved.specs.get(Key(section, piece.names[0])))
+        and spec.model_dtype == piece.values.dtype
+    ]
+    for param in frozen:
+        give_master(param)
+    return bool(frozen)
 
 
 def _require_complete(folder: Path, match: Match) -> None:

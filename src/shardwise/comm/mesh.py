@@ -53,7 +53,8 @@ def grid_of(mesh: Any) -> Grid:
         raise ShardwiseError(f"Rank {dist.get_rank()} is not in the mesh. Call shard only on the mesh's ranks.")
     group = mesh.get_group(0) if isinstance(mesh, DeviceMesh) else mesh
     backend = str(dist.get_backend(group))
-    return Grid(tuple(map(tuple, rows)), nccl=backend != "gloo" and dist.is_nccl_available())
+    wants_nccl = "nccl" in backend or "gloo" not in backend  # A group that names no back end has NCCL for GPUs.
+    return Grid(tuple(map(tuple, rows)), nccl=wants_nccl and dist.is_nccl_available())
 
 
 class Mesh:

@@ -64,8 +64,10 @@ def _own_device() -> torch.device:
         return torch.device("cpu")
     # A program that made its own group and chose a device keeps it. Device 0 may just be the default.
     chosen = dist.is_initialized() and torch.cuda.is_initialized() and torch.cuda.current_device() != 0
-    if not chosen and "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if not chosen and ("LOCAL_RANK" in os.environ or dist.is_initialized()):
+        # torch.multiprocessing.spawn sets no LOCAL_RANK.
+        index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else dist.get_rank()
+        torch.cuda.set_device(index % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
 

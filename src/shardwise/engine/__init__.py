@@ -1,7 +1,7 @@
 """Units, hooks, prefetch, precision and gradients. docs/architecture.md is the map."""
 
 from shardwise.engine.gathered import gathered
-from shardwise.engine.inventory import Inventory, Piece, as_slice, before_update, inventory, settle
+from shardwise.engine.inventory import Inventory, Piece, as_slice, before_update, give_master, inventory, settle
 from shardwise.engine.lookup import meet, unwrap
 from shardwise.engine.precision import Precision
 from shardwise.engine.sharding import shard
@@ -19,6 +19,7 @@ __all__ = [
     "full_state_dict",
     "full_tensors",
     "gathered",
+    "give_master",
     "inventory",
     "join",
     "local",

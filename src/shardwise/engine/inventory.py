@@ -88,6 +88,12 @@ def as_slice(values: Tensor, param: Tensor) -> Tensor:
     return to_slice(values.view(slot.local_shape), slot) if slot else values.view(param.shape)
 
 
+def give_master(param: Tensor) -> None:
+    """Let a frozen 16-bit parameter rest in fp32, as a trainable one does. Earlier inventories are then out of date."""
+    if slot := slot_of(param):
+        slot.flat.promote()
+
+
 def before_update(model: nn.Module, wait: Callable[[], None]) -> None:
     """Call `wait` before the sharded weights or their optimizer state next change."""
     for each in models_of(slots_in(model.parameters())):
