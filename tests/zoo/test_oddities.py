@@ -34,6 +34,26 @@ def _lora_on_experts():
     return peft.get_peft_model(mixtral(), config)
 
 
+def _gemma3n():
+    """Each training forward clamps a weight in place, to bounds that it is well within."""
+    config = transformers.Gemma3nTextConfig(
+        vocab_size=VOCABULARY,
+        vocab_size_per_layer_input=VOCABULARY,
+        hidden_size=16,
+        hidden_size_per_layer_input=4,
+        intermediate_size=22,
+        num_hidden_layers=4,
+        num_kv_shared_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=8,
+        laurel_rank=2,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        activation_sparsity_pattern=[0.0] * 4,
+    )
+    return transformers.Gemma3nForCausalLM(config)
+
+
 def _wav2vec2():
     """It has weight norm, and each rank drops other layers."""
     config = transformers.Wav2Vec2Config(
@@ -74,6 +94,7 @@ def _reconstruction_loss(model, rank):
 ODDITIES = {
     "switch": Specimen(_switch, paired_loss),
     "lora-on-experts": Specimen(_lora_on_experts, causal_loss),
+    "gemma3n": Specimen(_gemma3n, causal_loss),
     "wav2vec2": Specimen(_wav2vec2, _transcription_loss),
     "autoencoder": Specimen(_autoencoder, _reconstruction_loss),
 }
