@@ -108,7 +108,8 @@ def _resume_frozen(path):
     sw.save(path, model, optimizer)
     frozen, its_optimizer = build(7, dtype=torch.bfloat16)
     sw.load(path, sw.shard(frozen.requires_grad_(False)), its_optimizer)
-    torch.testing.assert_close(sw.full_state_dict(frozen), sw.full_state_dict(model), rtol=0, atol=0)
+    actual, expected = (dict(sw.full_tensors(each, dtype=torch.float32)) for each in (frozen, model))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_a_weight_that_is_frozen_from_the_start_gets_its_master_back(ranks, tmp_path):
