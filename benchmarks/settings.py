@@ -19,8 +19,8 @@ class Settings:
     ranks: int = 2
     contenders: Sequence[str] = ("shardwise", "lockstep", "fsdp2", "deepspeed", "no-communication")
     tokens: Sequence[int] = (256, 32)
-    warmup: int = 1
-    steps: int = 3
+    warmup: int = 2
+    steps: int = 5
     rounds: int = 1
     pairs: int = 20
     depths: Sequence[int] = (4, 16)
