@@ -53,7 +53,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 def _commands(folder: Path) -> dict[str, list[str]]:
     saved = str(folder / "saved")
-    converts = {f"convert --to {to}": ["convert", saved, str(folder / to), "--to", to] for to in ("huggingface", "dcp")}
+    converts = {f"convert --to {to}": ["convert", saved, str(folder / to), "--to", to] for to in ("hf", "dcp")}
     return {"inspect": ["inspect", saved], "verify": ["verify", saved], **converts}
 
 

@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from shardwise.checkpoint import export, load, save
     from shardwise.comm import init
     from shardwise.engine import (
+        EMA,
         Precision,
         clip_grad_norm_,
+        free,
         full_state_dict,
         full_tensors,
         gathered,
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
         local,
         no_sync,
         normalize_grads_,
+        offloaded,
         shard,
         unshard,
         unwrap,
@@ -26,12 +29,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "EMA",
     "AdamW",
     "CheckpointError",
     "Precision",
     "ShardwiseError",
     "clip_grad_norm_",
     "export",
+    "free",
     "full_state_dict",
     "full_tensors",
     "gathered",
@@ -41,6 +46,7 @@ __all__ = [
     "local",
     "no_sync",
     "normalize_grads_",
+    "offloaded",
     "save",
     "shard",
     "unshard",

@@ -101,7 +101,7 @@ def _unshard(strategy):
     params, optimizers = list(model.parameters()), [sgd(plain.parameters()), sgd(model.parameters())]
     for optimizer in optimizers:
         optimizer.step()
-    with pytest.raises(sw.ShardwiseError, match="For a part of it"):
+    with pytest.raises(sw.ShardwiseError, match="only a part of it"):
         sw.unshard(model.head)
     assert sw.unshard(model) is model
     assert all(ours is old and type(ours) is nn.Parameter for ours, old in zip(model.parameters(), params, strict=True))

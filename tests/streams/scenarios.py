@@ -68,6 +68,9 @@ class Trainer:
     def gathered(self):
         return contextlib.nullcontext()
 
+    def offloaded(self):
+        return contextlib.nullcontext()
+
     def unshard(self):
         average_gradients(self.model, len(self.ranks))
 
@@ -100,6 +103,9 @@ class ShardedTrainer(Trainer):
 
     def gathered(self):
         return sw.gathered(self.model, writeback=True)
+
+    def offloaded(self):
+        return sw.offloaded(self.model, self.optimizer)
 
     def unshard(self):
         sw.unshard(self.model)
@@ -250,6 +256,33 @@ def save_then_drop_optimizer(trainer):
     _while_saving(trainer, drop_state)
 
 
+def parking(trainer):
+    trainer.train()
+    trainer.backward()
+    with trainer.offloaded():
+        trainer.backward(1)
+        with torch.no_grad():
+            trainer.results.append(trainer.loss(0))
+    trainer.step()
+
+
+def save_then_park(trainer):
+    def park(trainer):
+        with trainer.offloaded():
+            _halve(trainer)
+
+    _while_saving(trainer, park)
+
+
+def save_then_average(trainer):
+    ema = sw.EMA(trainer.model, 0.5) if isinstance(trainer, ShardedTrainer) else None
+    trainer.train()
+    if ema:
+        saving = sw.save(trainer.folder, trainer.model, state={"ema": ema}, wait=False)
+        ema.update()
+        saving.result()
+
+
 def save_then_unshard(trainer):
     trainer.train()
     finish = trainer.save()
@@ -287,6 +320,7 @@ def _forward_in(dtype, model, skeleton, inputs, path):
 
 
 _BF16 = {"precision": sw.Precision(compute=torch.bfloat16)}
+_OFFLOAD = {"offload": True}
 
 SCENARIOS = {
     **{f"steps-{strategy}": Scenario(steps, {"strategy": strategy}) for strategy in STRATEGIES},
@@ -296,6 +330,16 @@ SCENARIOS = {
     "steps-lockstep": Scenario(steps, {"lockstep": True}),
     "steps-no-overlap": Scenario(steps, {"prefetch": False, "overlap": False}),
     "steps-mesh": Scenario(steps, {"mesh": 2}, ranks=4),
+    "steps-offload": Scenario(steps, _OFFLOAD),
+    "steps-offload-grads": Scenario(steps, _OFFLOAD | _BF16 | {"strategy": "grads"}),
+    "accumulation-offload": Scenario(accumulation, _OFFLOAD),
+    "divergence-offload": Scenario(divergence, _OFFLOAD),
+    "edit-after-failure-offload": Scenario(edit_after_failure, _OFFLOAD),
+    "whole-tensors-offload": Scenario(whole_tensors, _OFFLOAD),
+    "background-save-offload": Scenario(save_then_step, _OFFLOAD),
+    "parked-memory": Scenario(parking),
+    "save-then-parked-memory": Scenario(save_then_park),
+    "save-then-ema-update": Scenario(save_then_average),
     "accumulation-full": Scenario(accumulation),
     "accumulation-optimizer": Scenario(accumulation, {"strategy": "optimizer"}),
     "divergence-full": Scenario(divergence, ranks=3),
@@ -308,6 +352,7 @@ SCENARIOS = {
     "edit-after-failure-grads": Scenario(edit_after_failure, {"strategy": "grads"}),
     "whole-tensors-full": Scenario(whole_tensors),
     "whole-tensors-grads": Scenario(whole_tensors, {"strategy": "grads"}),
+    "whole-tensors-piece-with-residual": Scenario(lambda trainer: None, {"precision": sw.Precision(residual=True)}),
     "background-save-full": Scenario(save_then_step),
     "background-save-grads": Scenario(save_then_step, {"strategy": "grads"}),
     "save-then-local-stepping": Scenario(save_then_local_step),

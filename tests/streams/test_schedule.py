@@ -21,7 +21,7 @@ NOT_FOR_STREAMS = {
     "comm.team.Team.wait: work.wait(timedelta(seconds=self.timeout))": "no rank can even join a team without it",
 }
 REDUNDANT = {
-    "engine.gradients.Ledger.start_reduce: keep out": "the ledger holds it until it waits",
+    "engine.memory.free: each.before_update()": "it only lets go of the shards, which the download keeps alive",
     "engine.unit.Unit.start_gather: keep list(buffers.values())": "the gathering holds them until it waits",
     "engine.whole.whole_masters: keep whole": "the generator holds it until it waits",
     "engine.whole.unshard: each.before_update()": "it only lets go of the shards, which the download keeps alive",

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -16,15 +15,11 @@ from torch import nn
 from shardwise.checkpoint.collect import Source
 from shardwise.checkpoint.contents import Part
 from shardwise.comm import download, host_empty
-from shardwise.engine import before_update
+from shardwise.engine import before_update, kept_for
 from shardwise.errors import CheckpointError
 
 _ALIGNMENT = 64
 _logger = logging.getLogger("shardwise")
-
-# Fresh host memory costs more to fault in, or to pin, than to fill. So a model keeps its buffer for as long as it
-# lives. One is enough, as a save waits for the one before it.
-_staging_buffers: WeakKeyDictionary[nn.Module, torch.Tensor] = WeakKeyDictionary()
 
 
 class Snapshot:
@@ -77,12 +72,15 @@ class Snapshot:
 
 def _host_copies(owner: nn.Module, sources: list[Source]) -> list[torch.Tensor]:
     sizes = [-(-source.values.nbytes // _ALIGNMENT) * _ALIGNMENT for source in sources]
-    if owner not in _staging_buffers or _staging_buffers[owner].numel() < sum(sizes):
-        _staging_buffers.pop(owner, None)
+    # Fresh host memory costs more to fault in, or to pin, than to fill. So a model keeps its buffer for as long as it
+    # lives. One is enough, as a save waits for the one before it.
+    kept = kept_for(owner)
+    if "staging" not in kept or kept["staging"].numel() < sum(sizes):
+        kept.pop("staging", None)
         device = next((source.values.device for source in sources if not source.values.is_cpu), torch.device("cpu"))
         with torch.inference_mode(False):
-            _staging_buffers[owner] = host_empty(sum(sizes), torch.uint8, device)
-    slots = _staging_buffers[owner][: sum(sizes)].split(sizes)
+            kept["staging"] = host_empty(sum(sizes), torch.uint8, device)
+    slots = kept["staging"][: sum(sizes)].split(sizes)
     return [slot[: s.values.nbytes].view(s.values.dtype) for slot, s in zip(slots, sources, strict=True)]
 
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint.contents import MODEL, OPTIMIZER, Catalogue, Key, Spec
 from shardwise.comm import Team
-from shardwise.engine import Inventory, Piece, inventory
+from shardwise.engine import EMA, Inventory, Piece, inventory
 from shardwise.engine.resting import slot_of
 from shardwise.errors import CheckpointError
 
@@ -49,6 +49,7 @@ class Subjects:
         modules |= {f"state.{name}": item for name, item in others.items() if isinstance(item, nn.Module)}
         self.modules: list[nn.Module] = list(modules.values())
         self.models = {section: inventory(module) for section, module in modules.items()}
+        averages = {f"state.{name}": item for name, item in others.items() if isinstance(item, EMA)}
         self.team: Team = max((model.team for model in self.models.values()), key=lambda team: team.size)
 
         self._owned: dict[int, Owned] = {}
@@ -62,10 +63,12 @@ class Subjects:
             # An optimizer of loose parameters, such as a learned temperature, is saved as any other object.
             if isinstance(item, Optimizer) and any(id(param) in self._owned for param in params_of(item)):
                 self.optimizers[f"state.{name}"] = item
-            elif not isinstance(item, nn.Module):
+            elif not isinstance(item, nn.Module | EMA):
                 self.objects[name] = item
         for section, listed in self.models.items():
             self.objects |= {f"{section}:{name}": item for name, item in _extra_states(listed.module)}
+        self.models |= {section: average.inventory() for section, average in averages.items()}
+        self.modules += [average.model for average in averages.values()]
 
     def owner(self, param: torch.Tensor, optimizer_section: str) -> Owned:
         if id(param) not in self._owned:

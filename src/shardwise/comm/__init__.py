@@ -2,7 +2,7 @@
 
 from shardwise.comm.absence import publish_failure
 from shardwise.comm.agreement import Channel, Phase
-from shardwise.comm.buffers import BufferPool, holders
+from shardwise.comm.buffers import BufferPool, holders, return_memory
 from shardwise.comm.mesh import Grid, Mesh, grid_of
 from shardwise.comm.startup import as_seconds, init
 from shardwise.comm.streams import Job, Lane, Pending, download, finish, host_empty
@@ -26,6 +26,7 @@ __all__ = [
     "host_empty",
     "init",
     "publish_failure",
+    "return_memory",
     "team_of",
     "world",
 ]

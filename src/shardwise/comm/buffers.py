@@ -1,13 +1,26 @@
 """Reuse of gather and gradient buffers."""
 
+import ctypes
+import gc
+
 import torch
 
-from shardwise.comm.streams import stream_api
+from shardwise.comm.streams import host_empty, stream_api
 
 
 def holders(storage: torch.UntypedStorage) -> int:
     """How many tensors view `storage`."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def return_memory(device: torch.device) -> None:
+    """Give the system back what the allocators keep for reuse."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        getattr(torch._C, "_host_emptyCache", lambda: None)()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's.
+        trim(0)
 
 
 class BufferPool:
@@ -18,13 +31,16 @@ class BufferPool:
     only host memory, where a fresh allocation costs a page fault for every 4 KiB.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, *, on_host: bool = False) -> None:
+        """With `on_host`, it hands out host memory that `device` copies to without blocking."""
+        self._device, self._on_host = device, on_host
         self._storages: list[torch.UntypedStorage] = []  # Least recently used first.
         self._peak = 0
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         if stream_api(self._device) is not None:
+            if self._on_host:
+                return host_empty(numel, dtype, self._device)
             return torch.empty(numel, dtype=dtype, device=self._device)
         size = numel * dtype.itemsize
         fitting = [s for s in self._storages if size <= s.nbytes() <= 2 * size and not holders(s)]

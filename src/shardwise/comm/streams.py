@@ -51,6 +51,11 @@ class Lane:
             finish(job)
         return _StreamPending(self._api, self._device, self._stream.record_event(), keep)
 
+    def synchronize(self) -> None:
+        """Block the calling thread until the jobs that have been waited for are really done."""
+        if self._stream is not None:
+            self._stream.record_event().synchronize()
+
 
 class _HostPending:
     """On the CPU, the back end's own threads carry a started transfer."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.comm import BufferPool, Job
 from shardwise.engine.precision import master_dtype
+from shardwise.engine.residual import join, split
 from shardwise.layout.flat import Placement, lay_out
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class Slot(Cut):
 
     values: Tensor
     """This rank's range as a plain 1-D tensor. It shares the parameter's memory and version counter."""
+    residual: Tensor | None
+    """The low halves of its masters, if `values` are only the high ones."""
 
     def __init__(self, flat: "Flat", param: nn.Parameter, name: str, placement: Placement) -> None:
         mesh = flat.model.mesh
@@ -58,6 +61,16 @@ class Slot(Cut):
         """This rank's range of a tensor of the parameter's whole shape."""
         return tensor.reshape(-1)[self.start : self.stop].view(self.local_shape)
 
+    def master(self) -> Tensor:
+        """`values`, or with a residual a copy of them in fp32."""
+        return self.values if self.residual is None else join(self.values, self.residual)
+
+    def set_master(self, master: Tensor) -> None:
+        if self.residual is None:
+            self.values.copy_(master)
+        else:
+            split(master, self.values, self.residual)
+
     def forget_gradient(self) -> None:
         self.tally, self.torn = 0, False
 
@@ -66,68 +79,98 @@ class Flat:
     """The parameters of one unit that share their dtypes, and so one buffer and one collective."""
 
     shard: Tensor
+    """This rank's piece: the masters, or with a residual their bf16 halves."""
 
     def __init__(
-        self, unit: "Unit", params: dict[nn.Parameter, str], stored: torch.dtype, compute: torch.dtype
+        self,
+        unit: "Unit",
+        params: dict[nn.Parameter, str],
+        *,
+        trainable: bool,
+        stored: torch.dtype,
+        compute: torch.dtype,
     ) -> None:
         self.unit, self.model = unit, unit.model
         self.stored, self.compute = stored, compute
+        """The dtypes of the masters, and of the gathered copy."""
+        self._is_trained = trainable
         mesh = self.model.mesh
         self.layout = lay_out([param.numel() for param in params], mesh.shards)
         self.own = self.layout.piece_of(mesh.shard)
         self.slots = [Slot(self, *item, at) for item, at in zip(params.items(), self.layout.placements, strict=True)]
-        self.resident: Tensor | None = None
-        """The whole buffer, under a strategy that keeps one. If the dtypes agree, `shard` is a view of it."""
+        self.residual: Tensor | None = None
+        self._resident: Tensor | None = None
         self.inbox: Tensor | None = None
         """Whole gradients that this rank has computed and not yet reduced."""
         self.in_inbox: set[Slot] = set()
-        self.gradient_pool = BufferPool(mesh.device)
+        self.gradient_pool = BufferPool(mesh.device, on_host=self.model.on_host)
         self.operation = self.model.coordinator.enrol(self)
 
-    def take_values(self) -> None:
-        """Move the parameters' values into the shard, from rank 0 if the model's options say so."""
-        mesh, options = self.model.mesh, self.model.options
-        if options.resident:
-            self.resident = torch.zeros(self.layout.numel, dtype=self.compute, device=mesh.device)
-        if self.resident is not None and self.compute == self.stored:
-            shard = self.resident[self.own]
-        else:
-            shard = torch.zeros(self.layout.piece, dtype=self.stored, device=mesh.device)
-        if options.broadcast and mesh.team.size > 1:
-            whole = self.model.pool.take(self.layout.numel, self.stored)
-            if mesh.team.rank == 0:
-                whole[self.layout.used :].zero_()
-                for slot in self.slots:
-                    slot.view_in(whole).copy_(slot.param)
-            mesh.broadcast(whole, f"for rank 0's weights of {self.unit.name}")
-            shard.copy_(whole[self.own])
-        else:
-            for slot in self.slots:
-                shard[slot.region].copy_(slot.part_of(slot.param).view(-1))
-        self._rest_in(shard)
+    @property
+    def gradient_dtype(self) -> torch.dtype:
+        return self.model.options.precision.gradient_dtype(self.stored)
 
-    def promote(self) -> None:
-        """Give frozen 16-bit weights the fp32 masters that they need to be trained."""
-        if master_dtype(self.stored) != self.stored:
-            self.stored = master_dtype(self.stored)
-            self._rest_in(self.shard.to(self.stored))
+    def resident(self) -> Tensor:
+        """The whole buffer, under a strategy that keeps one. Where it can be, `shard` is a view of it."""
+        if self._resident is None:
+            self._resident = torch.empty(self.layout.numel, dtype=self.compute, device=self.model.mesh.device)
+        return self._resident
 
-    def _rest_in(self, shard: Tensor) -> None:
-        self.shard = shard
+    def master(self) -> Tensor:
+        """This rank's piece in the dtype `stored`. It is a copy only if there is a residual."""
+        return self.shard if self.residual is None else join(self.shard, self.residual)
+
+    def rest(self, master: Tensor) -> None:
+        """Put this rank's piece, from any device, where it belongs. The parameters become views of that."""
+        model = self.model
+        has_residual = self._is_trained and model.options.precision.has_residual(self.stored, self.compute)
+        dtype = self.compute if has_residual else self.stored
+        self._resident = None
+        if model.options.resident and not model.on_host and dtype == self.compute:
+            self.shard = self.resident()[self.own]
+        else:
+            self.shard = model.new_resting(self.layout.piece, dtype)
+        self.residual = model.new_resting(self.layout.piece, torch.int16) if has_residual else None
+        if self.residual is None:
+            self.shard.copy_(master)
+        else:
+            split(master, self.shard, self.residual)
         with torch._C.DisableTorchFunctionSubclass():
             for slot in self.slots:
-                set_data(slot.param, shard[slot.region].view(slot.local_shape))
+                set_data(slot.param, self.shard[slot.region].view(slot.local_shape))
                 slot.values = slot.param.detach().view(-1)
+                slot.residual = None if self.residual is None else self.residual[slot.region]
+
+    def move(self) -> None:
+        """Rest again, after a change to how or where. Every rank does so, and so all gather the unit again."""
+        self.rest(self.master())
+        self.unit.forget()
+
+    def promote(self) -> None:
+        """Give frozen weights the masters that they need to be trained."""
+        if not self._is_trained:
+            stored, self.stored, self._is_trained = self.stored, master_dtype(self.stored), True
+            if self.stored != stored or self.model.options.precision.has_residual(stored, self.compute):
+                self.move()
+
+    def clear(self) -> None:
+        """Let go of all memory. The parameters are the caller's to see to."""
+        self.shard = self.shard.new_empty(0)
+        self.residual = self._resident = self.inbox = None
+        self.gradient_pool.clear()
+        self.unit.forget()
+        for slot in self.slots:
+            slot.values, slot.residual, slot.grad = self.shard, None, None
 
     def stamp(self) -> Stamp:
         return tuple([slot.values._version for slot in self.slots])
 
-    def gather(self, whole: Tensor) -> Job:
-        """Fill `whole`, of any dtype, with all ranks' shards."""
+    def gather(self, whole: Tensor, piece: Tensor) -> Job:
+        """Fill `whole`, of any dtype, with all ranks' `piece`."""
         own = whole[self.own]
-        if own.data_ptr() != self.shard.data_ptr():
-            own.copy_(self.shard)
-        if self.model.options.strategy != "none":
+        if own.data_ptr() != piece.data_ptr():
+            own.copy_(piece, non_blocking=True)
+        if self.model.gathers:
             yield from self.model.mesh.gather(whole, f"for the weights of {self.unit.name}")
 
 

@@ -30,6 +30,8 @@ def gathered(module: Models, *, writeback: bool = False) -> Iterator[Any]:
         raise ShardwiseError("This module is already gathered. Pass writeback=True to the outer shardwise.gathered.")
     slots = slots_in(params)
     models = models_of(slots)
+    for each in models:
+        each.require_sharded()
     meet_over(slots, f"gathered(writeback={writeback})")
     with torch.inference_mode(False):
         stand_ins = {slot: _stand_in(slot, view) for slot, view in whole_masters(slots)}
@@ -89,9 +91,9 @@ def _write_back(stand_ins: dict[Slot, nn.Parameter], inside: list[nn.Module]) ->
         mesh = slot.model.mesh
         whole = param.detach().to(mesh.device, slot.dtype).contiguous()
         mesh.broadcast(whole, f"for rank 0's {slot.name}")
-        new = slot.part_of(whole).view(-1)
+        new, old = slot.part_of(whole).view(-1).to(slot.values.device), slot.master()
         # An element that was left alone keeps the low bits of its master.
-        slot.values.copy_(torch.where(new == slot.values.to(slot.dtype), slot.values, new))
+        slot.set_master(torch.where(new == old.to(slot.dtype), old, new))
     for each in models:
         owners = set(each.module.modules())
         broadcast_buffers([module for module in inside if module in owners], each.mesh, persistent_only=True)

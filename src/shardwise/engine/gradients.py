@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.comm import Pending, Team
+from shardwise.comm import Job, Pending, Team
 from shardwise.engine.flat import Flat, Slot
 from shardwise.engine.slices import Role, local, to_slice
 
@@ -58,10 +58,12 @@ class Ledger:
         self.waiting.pop(flat, None)
         self._reduced[flat] = None
 
-        is_final = whole.dtype == flat.stored and _has_no_gradients(flat)
-        out = (flat.gradient_pool if is_final else model.pool).take(flat.layout.piece, whole.dtype)
-        job = model.mesh.reduce(out, whole, f"for the gradients of {flat.unit.name}")
-        self._in_flight = _Reduce(flat, out, model.reduce_lane.submit(job, keep=[out, whole]), is_final)
+        is_final = whole.dtype == flat.gradient_dtype and _has_no_gradients(flat)
+        scratch = model.host_pool if model.on_host else model.pool
+        out = (flat.gradient_pool if is_final else scratch).take(flat.layout.piece, whole.dtype)
+        reduced = model.pool.take(flat.layout.piece, whole.dtype) if model.on_host else out
+        pending = model.reduce_lane.submit(_reduce(flat, whole, reduced, out), keep=[reduced, whole])
+        self._in_flight = _Reduce(flat, out, pending, is_final)
         if not model.options.overlap:
             self._finish_reduce()
 
@@ -70,21 +72,24 @@ class Ledger:
         if self._in_flight is None:
             return
         (flat, out, pending, is_final), self._in_flight = self._in_flight, None
-        pending.wait()
+        if flat.model.on_host:
+            pending.synchronize()
+        else:
+            pending.wait()
         scale = 1 / flat.model.mesh.team.size
         for slot in flat.slots:
             slot.tally += 1
         if _has_no_gradients(flat):
-            mean = out if is_final else flat.gradient_pool.take(flat.layout.piece, flat.stored).copy_(out)
-            if scale != 1:
-                mean.mul_(scale)
+            mean = out if is_final else flat.gradient_pool.take(flat.layout.piece, flat.gradient_dtype)
+            _scale_into(mean, out, scale)
             for slot in flat.slots:
-                slot.arrived = mean[slot.region].view(slot.local_shape)
+                # Not a view, whose base would keep the memory even after `free` or `offloaded` has replaced it.
+                slot.arrived = mean[slot.region].view(slot.local_shape).data
             return
         sums, addends = [], []
         for slot in flat.slots:
             if slot.grad is None and slot.arrived is None:
-                slot.arrived = out.new_zeros(slot.local_shape, dtype=flat.stored)
+                slot.arrived = out.new_zeros(slot.local_shape, dtype=flat.gradient_dtype)
             sums.append(local(slot.grad) if slot.grad is not None else slot.arrived)
             addends.append(out[slot.region].view(slot.local_shape))
         torch._foreach_add_(sums, addends, alpha=scale)  # type: ignore[arg-type]
@@ -103,6 +108,21 @@ class Ledger:
                 slot.forget_gradient()
             slot.arrived = None
         self._used, self._reduced, self.usage = set(), {}, 0
+
+
+def _reduce(flat: Flat, whole: Tensor, reduced: Tensor, out: Tensor) -> Job:
+    yield from flat.model.mesh.reduce(reduced, whole, f"for the gradients of {flat.unit.name}")
+    if out is not reduced:
+        out.copy_(reduced, non_blocking=True)
+
+
+def _scale_into(mean: Tensor, total: Tensor, scale: float) -> None:
+    """Scale in the wider of the two dtypes, so that it is rounded once."""
+    wider = mean.copy_(total) if mean.itemsize > total.itemsize else total
+    if scale != 1:
+        wider.mul_(scale)
+    if wider is not mean:
+        mean.copy_(wider)
 
 
 def _new_inbox(flat: Flat) -> Tensor:

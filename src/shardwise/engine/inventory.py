@@ -30,6 +30,8 @@ class Piece:
     stop: int
     values: Tensor
     """Plain and 1-D. It is the parameter's own memory, unless that is of a plain parameter and not contiguous."""
+    residual: Tensor | None = None
+    """If there is one, `values` are the bf16 halves of fp32 masters; see `engine.residual`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,14 +80,14 @@ def inventory(model: nn.Module) -> Inventory:
 
 def _piece(param: nn.Parameter, names: tuple[str, ...]) -> Piece:
     if slot := slot_of(param):
-        return Piece(names, param, slot.shape, slot.dtype, slot.start, slot.stop, slot.values)
+        return Piece(names, param, slot.shape, slot.dtype, slot.start, slot.stop, slot.values, slot.residual)
     return Piece(names, param, param.shape, param.dtype, 0, param.numel(), param.detach().reshape(-1))
 
 
 def as_slice(values: Tensor, param: Tensor) -> Tensor:
     """1-D `values`, for this rank's range of `param`, in the form that an optimizer keeps its state in."""
     slot = slot_of(param)
-    return to_slice(values.view(slot.local_shape), slot) if slot else values.view(param.shape)
+    return to_slice(values.view(slot.local_shape).data, slot) if slot else values.view(param.shape)
 
 
 def give_master(param: Tensor) -> None:
@@ -98,6 +100,11 @@ def before_update(model: nn.Module, wait: Callable[[], None]) -> None:
     """Call `wait` before the sharded weights or their optimizer state next change."""
     for each in models_of(slots_in(model.parameters())):
         each.update_waits.append(wait)
+
+
+def kept_for(model: nn.Module) -> dict[str, Tensor]:
+    """A place for memory that is worth keeping between calls, until the model is freed. A plain model has none."""
+    return next((each.kept for each in models_of(slots_in(model.parameters()))), {})
 
 
 def settle(model: nn.Module) -> None:

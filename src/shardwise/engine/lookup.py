@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from shardwise.engine.flat import Slot
+from shardwise.engine.model import ShardedModel, models_of
 from shardwise.engine.resting import slot_of
 from shardwise.errors import ShardwiseError
 
@@ -41,11 +42,24 @@ def modules_of(models: Models, call: str) -> list[nn.Module]:
 def params_of(models: Models, call: str) -> list[nn.Parameter]:
     params = list(dict.fromkeys(param for module in modules_of(models, call) for param in module.parameters()))
     refuse_if_gathered(params, call)
+    for slot in slots_in(params):
+        slot.model.require_sharded()
     return params
 
 
 def slots_in(params: Iterable[Tensor]) -> list[Slot]:
     return [slot for param in params if (slot := slot_of(param))]
+
+
+def whole_models(models: Models, call: str) -> list[ShardedModel]:
+    """The sharded models within `models`, for a call that cannot act on a part of one."""
+    inside = dict.fromkeys(module for root in modules_of(models, call) for module in root.modules())
+    params = [param for module in inside for param in module.parameters(recurse=False)]
+    refuse_if_gathered(params, f"shardwise.{call}")
+    found = models_of(slots_in(params))
+    if any(each.module not in inside for each in found):
+        raise ShardwiseError(f"{call} takes the model that was passed to shard, and this is only a part of it.")
+    return found
 
 
 def refuse_if_gathered(params: Iterable[Tensor], call: str) -> None:

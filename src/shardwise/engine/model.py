@@ -1,11 +1,12 @@
 """One sharded model: its units, and the hooks that it has on the user's modules."""
 
 from collections.abc import Callable, Iterable
+from typing import NoReturn
 
 import torch
 from torch import nn
 
-from shardwise.comm import BufferPool, Lane, Mesh
+from shardwise.comm import BufferPool, Lane, Mesh, host_empty
 from shardwise.engine.buffers import BufferCasts
 from shardwise.engine.coordinator import Coordinator
 from shardwise.engine.discovery import UnitPlan, plain_name
@@ -29,12 +30,18 @@ class ShardedModel:
         self.gather_lane, self.reduce_lane = Lane(mesh.device), Lane(mesh.device)
         self.gathers = options.strategy != "none"
         """Whether whole weights need other ranks."""
-        self.is_sharded = True
+        self.on_host = options.offload
+        """Whether shards, gradients and optimizer state rest on the host."""
+        self.host_pool = BufferPool(mesh.device, on_host=True)
+        self.ended: str | None = None
+        """The call that ended the sharding, if one has."""
         self.is_compiled = any("_orig_mod" in m._modules or m._compiled_call_impl for m in module.modules())
         self.unsynced = 0
         """How many `no_sync` contexts are open."""
         self.backwards = self._backwards_last_step = 0
         self.update_waits: list[Callable[[], None]] = []
+        self.kept: dict[str, torch.Tensor] = {}
+        """Memory that other packages keep for this model, and that goes when it does."""
         self.buffer_casts = BufferCasts(module, options.precision.buffer)
 
         self._units = self._make_units(plans)
@@ -51,12 +58,29 @@ class ShardedModel:
         return self.unsynced > 0 or is_early
 
     def require_sharded(self) -> None:
-        if not self.is_sharded:
+        if self.ended == "free":
+            refuse_freed()
+        if self.ended:
             raise ShardwiseError("This comes from a model that has since been unsharded. Compute it again.")
+
+    def end(self, call: str) -> None:
+        self.ended = call
+        self.pool.clear()
+        self.host_pool.clear()
+        self.kept.clear()
+        self.coordinator.count_model(lockstep=self.options.lockstep, change=-1)
+
+    def new_resting(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """Memory where the shards rest."""
+        device = self.mesh.device
+        with torch.inference_mode(False):
+            return host_empty(numel, dtype, device) if self.on_host else torch.empty(numel, dtype=dtype, device=device)
 
     def before_update(self) -> None:
         """Wait for whatever still reads the shards, such as a background save or a failed forward's prefetch."""
         self.coordinator.drop_prefetches()
+        if self.on_host:  # The host is about to write what the lane may not have uploaded yet.
+            self.gather_lane.synchronize()
         while self.update_waits:
             self.update_waits.pop()()
 
@@ -75,12 +99,12 @@ class ShardedModel:
                 groups.setdefault((param.requires_grad, stored, compute[param]), {})[param] = names[param]
             ancestors = {unit for outer in plan.lineage()[:-1] for unit in made[outer]}
             units: dict[bool, Unit] = {}
-            for (trainable, *dtypes), params in groups.items():
+            for (trainable, stored, dtype), params in groups.items():
                 # Resident frozen weights never go stale, so they must not be gathered along with those that do.
                 key = trainable and self.options.resident
                 if key not in units:
                     units[key] = Unit(self, plan.name)
-                units[key].flats.append(Flat(units[key], params, *dtypes))
+                units[key].flats.append(Flat(units[key], params, trainable=trainable, stored=stored, compute=dtype))
             made[plan] = list(units.values())
             for unit in made[plan]:
                 unit.companions = ancestors | set(made[plan])
@@ -106,6 +130,10 @@ class ShardedModel:
             cast = self.options.precision.input_cast(module, dtypes, is_model=module is self.module, is_unit=is_unit)
             self.hooks[module] = Hooks(entry, place, cast)
         return below
+
+
+def refuse_freed(*_: object) -> NoReturn:
+    raise ShardwiseError("This model's memory was given back by shardwise.free. Build or load it again.")
 
 
 def models_of(slots: Iterable[Slot]) -> list[ShardedModel]:

@@ -16,6 +16,7 @@ class Options:
     strategy: Strategy
     precision: Precision
     broadcast: bool
+    offload: bool
     recompute: bool
     lockstep: bool
     prefetch: bool
@@ -30,7 +31,7 @@ class Options:
                 f"precision is 'auto' or a shardwise.Precision, such as Precision(compute=torch.bfloat16), "
                 f"not {self.precision!r}."
             )
-        for name in ("broadcast", "recompute", "lockstep", "prefetch", "overlap"):
+        for name in ("broadcast", "offload", "recompute", "lockstep", "prefetch", "overlap"):
             if not isinstance(getattr(self, name), bool):
                 raise ShardwiseError(f"{name} is True or False, not {getattr(self, name)!r}.")
         if not isinstance(self.bucket_bytes, int) or self.bucket_bytes < 0:

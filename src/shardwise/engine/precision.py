@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
 
@@ -27,6 +27,8 @@ class Precision:
     Args:
         compute: The dtype of weights in forward and backward. None keeps each parameter's own.
         reduce: The dtype in which ranks add up gradients. float64 and complex gradients keep theirs.
+        grad: The dtype in which the gradients of fp32 masters rest. None is fp32. bf16 needs `shardwise.AdamW`.
+        residual: Keep each master as its bf16 weight and 16 more bits, not beside it. Needs `shardwise.AdamW`.
         buffer: The dtype of floating-point buffers. None leaves them alone.
         cast_inputs: What is cast to `compute`. "auto": the inputs of torch.nn's layers with weights, and the model's
             first tensor unless it is one number per sample, such as a timestep. True: also every input of every unit.
@@ -36,6 +38,8 @@ class Precision:
 
     compute: torch.dtype | None = None
     reduce: torch.dtype = torch.float32
+    grad: torch.dtype | None = None
+    residual: bool = False
     buffer: torch.dtype | None = None
     cast_inputs: bool | Literal["auto"] = "auto"
     keep_fp32: bool | Literal["auto"] | tuple[str, ...] = "auto"
@@ -45,12 +49,28 @@ class Precision:
             dtype = getattr(self, name)
             if dtype not in _FLOATS and (dtype is not None or name == "reduce"):
                 raise ShardwiseError(f"Precision({name}=...) takes {', '.join(map(str, _FLOATS))}, not {dtype!r}.")
+        if self.grad not in (None, torch.float32, torch.bfloat16):
+            raise ShardwiseError(f"Precision(grad=...) takes torch.float32 or torch.bfloat16, not {self.grad!r}.")
+        if self.residual and self.compute not in (None, torch.bfloat16):
+            raise ShardwiseError(f"residual=True works with compute=torch.bfloat16 only, not {self.compute}.")
         if self.cast_inputs not in ("auto", True, False):
             raise ShardwiseError(f"cast_inputs is 'auto', True or False, not {self.cast_inputs!r}.")
         if isinstance(self.keep_fp32, list | tuple | set) and all(isinstance(name, str) for name in self.keep_fp32):
             object.__setattr__(self, "keep_fp32", tuple(sorted(self.keep_fp32)))
         elif self.keep_fp32 not in ("auto", True, False):
             raise ShardwiseError(f"keep_fp32 is 'auto', False or a list of module names, not {self.keep_fp32!r}.")
+
+    def for_model(self, model: nn.Module) -> "Precision":
+        """A residual goes with bf16 weights, so for a model that has none it implies them."""
+        if self.residual and all(param.dtype != torch.bfloat16 for param in model.parameters()):
+            return replace(self, compute=torch.bfloat16)
+        return self
+
+    def has_residual(self, stored: torch.dtype, compute: torch.dtype) -> bool:
+        return self.residual and (stored, compute) == (torch.float32, torch.bfloat16)
+
+    def gradient_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return self.grad if self.grad and stored == torch.float32 else stored
 
     def reduce_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored == torch.float64 or stored.is_complex else self.reduce

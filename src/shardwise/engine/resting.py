@@ -2,12 +2,13 @@
 
 import sys
 from collections import OrderedDict
+from collections.abc import Iterator
 from functools import cache, partial
 from types import FrameType
 from typing import Any, NoReturn, cast
 
-import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.engine.attach import OWN_ATTRIBUTES
@@ -83,12 +84,12 @@ def _resting_class(original: type) -> type:
 
 
 def _as_gradient(slot: Slot, value: Tensor) -> Tensor:
-    if value.dtype != slot.values.dtype:
-        value = value.to(slot.values.dtype)
+    if value.dtype != slot.flat.gradient_dtype:
+        value = value.to(slot.flat.gradient_dtype)
     if not isinstance(value, Slice) and value.shape == slot.shape:
         return slot.part_of(value.detach()).to(slot.values.device, copy=True)
     if value._cut.key == slot.key if isinstance(value, Slice) else value.shape == slot.local_shape:
-        return local(value).detach().view(slot.local_shape)
+        return local(value).view(slot.local_shape).data
     raise ShardwiseError(f"The gradient of {slot.name} must have the shape {list(slot.shape)}, or be a slice like it.")
 
 
@@ -111,16 +112,25 @@ def is_read_by_model(slot: Slot) -> bool:
     """Whether the model itself is asking: within a pass, or from another of its methods, such as `encode`."""
     if slot.model.coordinator.is_running():
         return True
+    for caller in _callers():
+        if isinstance(caller, Optimizer):
+            return False
+        if isinstance(caller, nn.Module) and caller in slot.model.hooks:
+            return True
+    return False
+
+
+def is_read_by_optimizer() -> bool:
+    return any(isinstance(caller, Optimizer) for caller in _callers())
+
+
+def _callers() -> Iterator[object]:
+    """The objects whose methods are running, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_argcount:
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, torch.optim.Optimizer):
-                return False
-            if isinstance(caller, nn.Module) and caller in slot.model.hooks:
-                return True
+            yield frame.f_locals.get("self")
         frame = frame.f_back
-    return False
 
 
 def whole_of(weight: Slice) -> Tensor:

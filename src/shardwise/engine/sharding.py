@@ -1,5 +1,6 @@
 """`shard`."""
 
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
@@ -11,6 +12,7 @@ from shardwise.engine.admission import check_model, check_ranks_agree
 from shardwise.engine.buffers import broadcast_buffers, move_buffers
 from shardwise.engine.coordinator import Coordinator
 from shardwise.engine.discovery import UnitChoice, plan_units
+from shardwise.engine.flat import Flat
 from shardwise.engine.guards import guard_process
 from shardwise.engine.model import ShardedModel
 from shardwise.engine.options import Options, Strategy
@@ -31,6 +33,7 @@ def shard(
     mesh: Any = None,
     device: torch.device | str | int | None = None,
     broadcast: bool = True,
+    offload: bool = False,
     recompute: bool = False,
     lockstep: bool = False,
     prefetch: bool = True,
@@ -48,6 +51,7 @@ def shard(
         mesh: A process group or DeviceMesh; all ranks by default. A 2-D mesh has dimensions "replicate" and "shard".
         device: Where the model computes. By default, what `init` returns.
         broadcast: Start every rank from rank 0's weights and buffers. If False, they must be equal already.
+        offload: Let shards, gradients and optimizer state rest on the host, and stream to the device ahead of use.
         recompute: Keep only each unit's inputs, and compute its activations again in backward.
         lockstep: A promise that all ranks always take one path through the model, which saves agreeing on it.
         prefetch: Gather the next unit while this one computes.
@@ -65,6 +69,7 @@ def shard(
             strategy=strategy,
             precision=Precision() if precision == "auto" else precision,
             broadcast=broadcast,
+            offload=offload,
             recompute=recompute,
             lockstep=lockstep,
             prefetch=prefetch,
@@ -72,6 +77,7 @@ def shard(
             bucket_bytes=bucket_bytes,
         )
         check_model(model)
+        options = replace(options, precision=options.precision.for_model(model))
         plans = plan_units(model, units, bucket_bytes)
         device = _resolve(device, own_device)
     check_ranks_agree(team, model, plans, options, grid, device)
@@ -102,7 +108,7 @@ def _take_over(model: ShardedModel) -> None:
         grads = {slot: slot.param.grad.to(model.mesh.device) for slot in flat.slots if slot.param.grad is not None}
         for slot in grads:
             slot.param.grad = None
-        flat.take_values()
+        flat.rest(_own_piece(flat))
         for slot in flat.slots:
             put_to_rest(slot)
         if grads:
@@ -110,3 +116,20 @@ def _take_over(model: ShardedModel) -> None:
     for hooks in model.hooks.values():
         hooks.attach()
     model.coordinator.count_model(lockstep=model.options.lockstep, change=1)
+
+
+def _own_piece(flat: Flat) -> torch.Tensor:
+    """This rank's piece of the parameters' values, or of rank 0's if the options say so."""
+    model, mesh = flat.model, flat.model.mesh
+    if not model.options.broadcast or mesh.team.size == 1:
+        piece = torch.zeros(flat.layout.piece, dtype=flat.stored, device=flat.slots[0].param.device)
+        for slot in flat.slots:
+            piece[slot.region].copy_(slot.part_of(slot.param).view(-1))
+        return piece
+    whole = model.pool.take(flat.layout.numel, flat.stored)
+    if mesh.team.rank == 0:
+        whole[flat.layout.used :].zero_()
+        for slot in flat.slots:
+            slot.view_in(whole).copy_(slot.param)
+    mesh.broadcast(whole, f"for rank 0's weights of {flat.unit.name}")
+    return whole[flat.own]

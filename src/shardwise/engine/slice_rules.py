@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from shardwise.engine.attach import refuse_edit
 from shardwise.engine.flat import Cut, Slot
 from shardwise.engine.reductions import agree_on_overflow, reduce_slices
-from shardwise.engine.resting import is_read_by_model, whole_of
+from shardwise.engine.resting import is_read_by_model, is_read_by_optimizer, whole_of
 from shardwise.engine.slice_kinds import Function, Kind, classify
 from shardwise.engine.slices import Role, Slice, refuse, to_slice
 from shardwise.errors import ShardwiseError
@@ -66,6 +66,8 @@ def _metadata(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwarg
     slot = tensor._cut
     if function.name in ("shape", "size", "numel", "dtype") and slot.model.coordinator.is_running():
         return func(torch.empty(slot.shape, dtype=slot.flat.compute, device="meta"), *args[1:], **kwargs)
+    if function.name == "device" and slot.model.on_host and not is_read_by_optimizer():
+        return slot.model.mesh.device  # Libraries place their inputs by it.
     result = func(*args, **kwargs)
     if function.name in ("requires_grad", "requires_grad_") and tensor.requires_grad:
         slot.flat.promote()
@@ -149,13 +151,27 @@ def _elementwise(function: Function, func: Any, args: Sequence[Any], kwargs: _Kw
     _before_writing(function, written)
 
     args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
-    result = func(*args, **kwargs)
+    result = _on_masters(func, args, kwargs, written)
     if function.name == "amp_foreach_non_finite_check_and_unscale":
         agree_on_overflow(cuts, found=cast(Tensor, args[1]))
     results = result if isinstance(result, list | tuple) else [result] if isinstance(result, Tensor) else []
     for tensor, cut in zip(results, cuts * len(results) if len(cuts) == 1 else cuts, strict=False):
         _marked(tensor, cut)
     return result
+
+
+def _on_masters(func: Any, args: Sequence[Any], kwargs: _Kwargs, written: list[Slice]) -> Any:
+    """Run `func`. A weight that is only the high half of its master is changed as the whole of it."""
+    halves = [t for t in written if t._role is Role.WEIGHT and cast(Slot, t._cut).residual is not None]
+    if not halves:
+        return func(*args, **kwargs)
+    masters = {id(half): cast(Slot, half._cut).master().view(half.shape) for half in halves}
+    args, kwargs = tree_map_only(Slice, lambda tensor: masters.get(id(tensor), tensor), (args, kwargs))
+    result = func(*args, **kwargs)
+    for half in halves:
+        cast(Slot, half._cut).set_master(masters[id(half)].view(-1))
+    originals = {id(masters[id(half)]): half for half in halves}
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _line_up(operands: list[Any], *, may_cut: bool) -> Cut | None:
@@ -168,7 +184,7 @@ def _line_up(operands: list[Any], *, may_cut: bool) -> Cut | None:
                 return None
         elif isinstance(operand, Tensor) and operand.numel() != 1:
             if operand.shape == cut.shape and may_cut and isinstance(cut, Slot):
-                operands[index] = to_slice(cut.part_of(operand).view(first.shape), cut)
+                operands[index] = to_slice(cut.part_of(operand).view(first.shape).to(first.device), cut)
             elif operand.shape != first.shape or operand.shape == cut.shape:
                 return None
     return cut
@@ -189,12 +205,12 @@ def _before_writing(function: Function, written: list[Slice]) -> None:
         slot = cast(Slot, tensor._cut)
         if tensor._role is Role.WEIGHT and slot.model.coordinator.is_running():
             refuse_edit(slot.name)
-        if tensor._role is not Role.GRADIENT:
-            slot.model.before_update()
         if tensor._role is Role.GRADIENT and function.name == "zero":
             slot.forget_gradient()
         elif tensor._role is not Role.OTHER:
             slot.model.coordinator.audit.edited = True
+    for model in {tensor._cut.model for tensor in written if tensor._role is not Role.GRADIENT}:
+        model.before_update()
 
 
 def _concatenate(parts: Sequence[Slice]) -> Any:

@@ -38,7 +38,7 @@ class Slice(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value.dtype != self.dtype or value.device != self.device:
+        if value.dtype != self.dtype or value.device not in (self.device, local(self).device):
             refuse(self, "Giving it another dtype or device")
         self.detach().copy_(value)
 

@@ -54,6 +54,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         )
     _seen.add(optimizer)
     for slot in slots:
+        _check_can_update(optimizer, slot)
         _slice_state(slot, optimizer.state.get(slot.param, {}))
 
     closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -69,6 +70,20 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if len(args) > 1:
         return (args[0], closure_then_meet, *args[2:]), kwargs
     return args, kwargs | {"closure": closure_then_meet}
+
+
+def _check_can_update(optimizer: Optimizer, slot: Slot) -> None:
+    model = slot.model
+    model.require_sharded()
+    if model.on_host and not model.options.offload:
+        raise ShardwiseError("An optimizer cannot step inside shardwise.offloaded. Do it after that block.")
+    is_narrow = slot.residual is not None or slot.flat.gradient_dtype != slot.flat.stored
+    if is_narrow and not getattr(optimizer, "handles_narrow_state", False):
+        option = "grad=torch.bfloat16" if slot.residual is None else "residual=True"
+        raise ShardwiseError(
+            f"{type(optimizer).__name__} cannot update the masters of a model with Precision({option}). Use "
+            "shardwise.AdamW, or leave that option out."
+        )
 
 
 def _meet(optimizer: Optimizer, slots: list[Slot]) -> None:
@@ -94,14 +109,14 @@ def _slice_state(slot: Slot, state: dict[str, Any]) -> None:
     """State from before `shard`, or from a plain model's optimizer, is whole. Keep this rank's range of it."""
     for key, value in state.items():
         if type(value) is Tensor and key not in _COUNTERS and value.shape == slot.shape:
-            dtype = slot.values.dtype if value.is_floating_point() else value.dtype
+            dtype = slot.flat.stored if value.is_floating_point() else value.dtype
             state[key] = to_slice(slot.part_of(value).to(slot.values.device, dtype, copy=True), slot)
 
 
 def _refuse_orphaned_state(optimizer: Optimizer) -> None:
     for param, state in optimizer.state.items():
         for value in state.values() if isinstance(state, dict) else ():
-            if isinstance(value, Slice) and value._cut is not slot_of(param) and not value._cut.model.is_sharded:
+            if isinstance(value, Slice) and value._cut is not slot_of(param) and value._cut.model.ended:
                 raise ShardwiseError(
                     "This optimizer's state is sharded, and its model has since been unsharded. Make a new optimizer. "
                     "To keep the state, call shardwise.save before unshard and shardwise.load after it."

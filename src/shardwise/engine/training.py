@@ -29,6 +29,7 @@ def clip_grad_norm_(model: Models, max_norm: float, norm_type: float = 2.0) -> T
     terms = []
     for mesh, group in by_mesh.items():
         term = merge_terms(partial_norms(group, order, group[0].device), order)
+        term = term.to(mesh.device) if mesh else term
         terms.append((combine_terms(term, order, mesh) if mesh else term).to(grads[0].device))
     dtype = torch.float64 if any(grad.dtype.to_real() == torch.float64 for grad in grads) else torch.float32
     norm = finish_norms(merge_terms(torch.cat(terms), order), order)[0].to(dtype)
@@ -37,7 +38,7 @@ def clip_grad_norm_(model: Models, max_norm: float, norm_type: float = 2.0) -> T
         if not (scale.is_cpu and scale == 1):  # On a GPU, asking would stall the host for longer than scaling takes.
             for group in by_mesh.values():
                 torch._foreach_mul_(group, scale.to(group[0].device))
-    return norm
+    return norm.to(next((mesh.device for mesh in by_mesh if mesh), norm.device))
 
 
 @torch.no_grad()

@@ -54,9 +54,7 @@ class Unit:
         # A current resident copy may be in use, so a gather that only another rank wants goes to scratch buffers.
         is_resident = self.model.options.resident and not self.is_current()
         buffers = {
-            flat: flat.resident
-            if is_resident and flat.resident is not None
-            else self.model.pool.take(flat.layout.numel, flat.compute)
+            flat: flat.resident() if is_resident else self.model.pool.take(flat.layout.numel, flat.compute)
             for flat in self.flats
         }
         pending = self.model.gather_lane.submit(_gather_all(buffers), keep=list(buffers.values()))
@@ -80,6 +78,10 @@ class Unit:
         self._wholes = None
         if self.held is not None and not self.held.is_resident:
             self.held = None
+
+    def forget(self) -> None:
+        """Let go of the whole copy, even a resident one."""
+        self.held = self._wholes = None
 
     def wholes(self) -> Wholes:
         """The held copy as parameters. They are kept, so that all uses lead to one reduce."""
@@ -110,12 +112,12 @@ class Unit:
 
     def check_unedited(self) -> None:
         if self._wholes is not None and self._wholes.was_edited():
-            self.held = self._wholes = None
+            self.forget()
             refuse_edit(f"a parameter of {self.name}")
 
 
 def _gather_all(buffers: dict[Flat, Tensor]) -> Job:
-    jobs = [flat.gather(buffer) for flat, buffer in buffers.items()]
+    jobs = [flat.gather(buffer, flat.shard) for flat, buffer in buffers.items()]
     for job in jobs:
         next(job, None)
     yield

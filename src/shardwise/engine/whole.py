@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from shardwise.comm import BufferPool, Pending, finish
 from shardwise.engine.flat import Flat, Slot, flats_of
 from shardwise.engine.inventory import state_of
-from shardwise.engine.lookup import Models, meet_over, modules_of, params_of, slots_in
-from shardwise.engine.model import models_of
+from shardwise.engine.lookup import Models, meet_over, params_of, slots_in, whole_models
 from shardwise.engine.resting import slot_of, wake
 from shardwise.engine.slices import local
 from shardwise.errors import ShardwiseError
@@ -71,10 +70,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
 def unshard(model: Models) -> Any:
     """Make the model a plain one again, with whole parameters and gradients in its own dtypes. Returns it."""
     slots = slots_in(params_of(model, "shardwise.unshard"))
-    inside = {module for root in modules_of(model, "unshard") for module in root.modules()}
-    models = models_of(slots)
-    if any(each.module not in inside for each in models):
-        raise ShardwiseError("unshard takes the model that was passed to shard. For a part of it, use gathered.")
+    models = whole_models(model, "unshard")
     meet_over(slots, "unshard")
     for each in models:
         each.before_update()
@@ -82,10 +78,8 @@ def unshard(model: Models) -> Any:
             _wake_flat(flat)
         for hooks in each.hooks.values():
             hooks.detach({slot: slot.param for slot in hooks.place.slots.values()})
-        each.buffer_casts.undo(inside)
-        each.is_sharded = False
-        each.pool.clear()
-        each.coordinator.count_model(lockstep=each.options.lockstep, change=-1)
+        each.buffer_casts.undo(each.module.modules())
+        each.end("unshard")
     return model
 
 
@@ -100,7 +94,8 @@ def whole_masters(slots: Sequence[Slot], dtype: torch.dtype | None = None) -> It
         pool = flat.model.pool if own == flat.compute else pools.setdefault(device, BufferPool(device))
         with torch.inference_mode(False):
             whole = pool.take(flat.layout.numel, own)
-            return whole, flat.model.gather_lane.submit(flat.gather(whole), keep=[whole])
+            piece = flat.shard if own == flat.shard.dtype else flat.master()
+            return whole, flat.model.gather_lane.submit(flat.gather(whole, piece), keep=[whole, piece])
 
     grouped = list(flats_of(slots).items())
     coming = start(grouped[0][0]) if grouped else None
@@ -121,7 +116,7 @@ def _wake_flat(flat: Flat) -> None:
     mesh = flat.model.mesh
     grads = None
     if any(slot.grad is not None for slot in flat.slots):
-        grads = flat.shard.new_zeros(flat.layout.numel)
+        grads = torch.zeros(flat.layout.numel, dtype=flat.stored, device=mesh.device)
         for slot in flat.slots:
             if slot.grad is not None:
                 grads[flat.own][slot.region].copy_(local(slot.grad).view(-1))
@@ -130,6 +125,4 @@ def _wake_flat(flat: Flat) -> None:
         wake(slot, view.to(slot.dtype, copy=True))
         if grads is not None and slot.grad is not None:
             slot.param.grad = slot.view_in(grads).to(slot.dtype, copy=True)
-        slot.grad, slot.values = None, view.new_empty(0)
-    flat.shard, flat.resident, flat.unit.held = flat.shard.new_empty(0), None, None
-    flat.gradient_pool.clear()
+    flat.clear()

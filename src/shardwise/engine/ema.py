@@ -1,0 +1,114 @@
+"""A moving average of a model's weights, sharded as they are."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardwise.engine.flat import Slot
+from shardwise.engine.inventory import Inventory, inventory, settle
+from shardwise.engine.lookup import meet, params_of, slots_in, unwrap
+from shardwise.engine.model import models_of
+from shardwise.engine.resting import slot_of
+from shardwise.errors import ShardwiseError
+
+_averages: "weakref.WeakSet[EMA]" = weakref.WeakSet()
+
+
+class EMA:
+    """An exponential moving average of the masters of a sharded `model`, starting from their values now.
+
+    It rests where they do. A frozen parameter costs nothing until it is unfrozen, and buffers are not averaged.
+    Save it with `save(..., state={"ema": ema})`. `decay` may be changed between updates.
+    """
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        if not isinstance(model, nn.Module):
+            raise ShardwiseError(f"EMA takes one model, not a {type(model).__name__}. Make one for each.")
+        if not 0 <= decay <= 1:
+            raise ShardwiseError(f"decay is between 0 and 1, such as 0.999, not {decay!r}.")
+        params = params_of(model, "shardwise.EMA")
+        if not all(map(slot_of, params)):
+            raise ShardwiseError("EMA takes a sharded model. Call shardwise.shard first, even in a single process.")
+        self.model, self.decay = unwrap(model), decay
+        self._untracked = slots_in(params)
+        self._models = models_of(self._untracked)
+        self._shadows: dict[Slot, Tensor] = {}
+        self._is_applied = False
+        self._track_trainable()
+        _averages.add(self)
+        _watch_steps()
+
+    def update(self) -> None:
+        """Call this on every rank after each optimizer step."""
+        self._require_ready("update")
+        for each in self._models:
+            each.before_update()  # A background save may still be reading the average.
+        for slot, shadow in self._shadows.items():
+            shadow.lerp_(slot.master().to(shadow.device), 1 - self.decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within this context the model has the averaged weights. Every rank enters it."""
+        self._require_ready("applied")
+        meet(self.model, "EMA.applied")
+        self._swap()
+        try:
+            yield
+            meet(self.model, "the end of EMA.applied")  # Ranks that evaluate for longer still need these weights.
+        finally:
+            self._swap()
+
+    def inventory(self) -> Inventory:
+        """The average as checkpoints see it: a model with no buffers."""
+        self._require_ready("Saving or loading an EMA")
+        held, shadows = inventory(self.model), {slot.param: shadow for slot, shadow in self._shadows.items()}
+        pieces = [replace(p, values=shadows[p.param], residual=None) for p in held.pieces if p.param in shadows]
+        return replace(held, pieces=pieces, buffers={})
+
+    def state_dict(self) -> NoReturn:
+        raise ShardwiseError("An EMA is sharded. Pass it to shardwise.save and load, as in state={'ema': ema}.")
+
+    def load_state_dict(self, state: Any) -> NoReturn:
+        self.state_dict()
+
+    def _swap(self) -> None:
+        settle(self.model)
+        for slot, shadow in self._shadows.items():
+            live = slot.master().clone()
+            slot.set_master(shadow)
+            shadow.copy_(live)
+        self._is_applied = not self._is_applied
+
+    def _require_ready(self, doing: str) -> None:
+        if self._is_applied:
+            raise ShardwiseError(f"{doing} cannot run inside EMA.applied(). Do it after that block.")
+        for each in self._models:
+            each.require_sharded()
+        self._track_trainable()
+
+    def _track_trainable(self) -> None:
+        for slot in self._untracked:
+            if not slot.model.ended and slot.param.requires_grad:
+                self._shadows[slot] = slot.model.new_resting(len(slot.values), slot.flat.stored).copy_(slot.master())
+        self._untracked = [slot for slot in self._untracked if slot not in self._shadows]
+
+
+@cache
+def _watch_steps() -> None:
+    """A parameter that was unfrozen must be tracked from its value before its first step."""
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for average in _averages:
+            stepped = (slot_of(param) for group in optimizer.param_groups for param in group["params"])
+            if average._is_applied and not average._shadows.keys().isdisjoint(stepped):
+                average._require_ready("An optimizer's step")
+            average._track_trainable()
+
+    register_optimizer_step_pre_hook(before_step)
