@@ -77,6 +77,7 @@ def _unpack_for(outer: Callable[[Any], Tensor], packed: Any) -> Tensor:
 
 def _weight(note: _Note) -> Tensor:
     flat = note.flat
+    flat.model.require_sharded()
     if flat.stamp() != note.stamp:
         for slot, version in zip(flat.slots, note.stamp, strict=True):
             if slot.offset <= note.offset < slot.offset + slot.shape.numel() and slot.values._version != version:
