@@ -1,7 +1,7 @@
 """Passes and meetings: when this rank asks for collectives, and how it serves those of the others."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import TYPE_CHECKING
@@ -57,6 +57,11 @@ class Coordinator:
         operation = next(self._numbers)
         self._targets[operation] = target
         return operation
+
+    def withdraw(self, targets: Iterable[Target]) -> None:
+        """Keep these out of all later schedules."""
+        for target in targets:
+            self._targets.pop(target.operation, None)
 
     def count_model(self, *, lockstep: bool, change: int) -> None:
         """Exchanges stop only if every model has promised lockstep."""
@@ -225,6 +230,7 @@ class Coordinator:
             self._meet(Phase.CALL, call)
         finally:
             self.audit.slots = ()
+        self._schedules.forget_forwards()
         self.after_forward = self.before_backward = False
 
     def await_gradients(self, reader: str) -> None:
@@ -235,7 +241,6 @@ class Coordinator:
 
     def end_step(self) -> None:
         self.audit.edited = False
-        self._schedules.forget_forwards()
 
     def _meet(self, phase: Phase, call: str) -> None:
         self._flush(list(self.ledger.waiting))

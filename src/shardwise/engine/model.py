@@ -65,6 +65,7 @@ class ShardedModel:
 
     def end(self, call: str) -> None:
         self.ended = call
+        self.coordinator.withdraw(target for flat in self.flats for target in (flat, flat.unit))
         self.pool.clear()
         self.host_pool.clear()
         self.kept.clear()
