@@ -14,7 +14,7 @@ from shardwise.engine.entry import Entry
 from shardwise.engine.flat import Flat, Slot
 from shardwise.engine.hooks import Hooks
 from shardwise.engine.options import Options
-from shardwise.engine.precision import master_dtype
+from shardwise.engine.precision import group_by_kind
 from shardwise.engine.tables import Place
 from shardwise.engine.unit import Unit
 from shardwise.errors import ShardwiseError
@@ -94,13 +94,10 @@ class ShardedModel:
         compute = self.options.precision.compute_dtypes(self.module)
         made: dict[UnitPlan, list[Unit]] = {}
         for plan in plans:
-            groups: dict[tuple[bool, torch.dtype, torch.dtype], dict[nn.Parameter, str]] = {}
-            for param in plan.params:
-                stored = master_dtype(param.dtype) if param.requires_grad else param.dtype
-                groups.setdefault((param.requires_grad, stored, compute[param]), {})[param] = names[param]
             ancestors = {unit for outer in plan.lineage()[:-1] for unit in made[outer]}
             units: dict[bool, Unit] = {}
-            for (trainable, stored, dtype), params in groups.items():
+            for (trainable, stored, dtype), members in group_by_kind(plan.params, compute).items():
+                params = {param: names[param] for param in members}
                 # Resident frozen weights never go stale, so they must not be gathered along with those that do.
                 key = trainable and self.options.resident
                 if key not in units:

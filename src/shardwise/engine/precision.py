@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -114,6 +114,25 @@ class Precision:
 def master_dtype(dtype: torch.dtype) -> torch.dtype:
     """What a trainable parameter of `dtype` rests in."""
     return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
+
+
+class Kind(NamedTuple):
+    """What the parameters of one flat buffer have in common."""
+
+    trainable: bool
+    stored: torch.dtype
+    compute: torch.dtype
+
+
+def group_by_kind(
+    params: Iterable[nn.Parameter], compute: dict[nn.Parameter, torch.dtype]
+) -> dict[Kind, list[nn.Parameter]]:
+    """Divide a unit's parameters among its flat buffers. `compute` is what `Precision.compute_dtypes` returns."""
+    groups: dict[Kind, list[nn.Parameter]] = {}
+    for param in params:
+        stored = master_dtype(param.dtype) if param.requires_grad else param.dtype
+        groups.setdefault(Kind(param.requires_grad, stored, compute[param]), []).append(param)
+    return groups
 
 
 def _has_running_statistics(module: nn.Module) -> bool:
