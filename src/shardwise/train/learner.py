@@ -34,7 +34,7 @@ class Learner:
             max_rows=settings.micro_batch_size,
             pass_cost=_PASS_COST[device.type],
         )
-        self.precision = _best_precision(device) if settings.precision == "auto" else settings.precision
+        self.precision = _best_precision(settings, device) if settings.precision == "auto" else settings.precision
         with team.together():
             # A 16-bit file stays 16-bit on the host, where the whole model lies until it is sharded.
             model = job.pretrained.load(settings, torch.float32 if self.precision == "fp32" else "auto")
@@ -96,7 +96,9 @@ class Learner:
                 yield [samples[index] for index in ours]
 
 
-def _best_precision(device: torch.device) -> str:
+def _best_precision(settings: Settings, device: torch.device) -> str:
+    if settings.residual:
+        return "bf16"
     if device.type != "cuda":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
@@ -105,7 +107,13 @@ def _best_precision(device: torch.device) -> str:
 def _shard_options(settings: Settings, precision: str, ranks: int, device: torch.device) -> dict[str, Any]:
     options = {
         "strategy": settings.strategy,
-        "precision": sw.Precision(compute=DTYPES[precision], reduce=DTYPES[settings.reduce_dtype]),
+        "precision": sw.Precision(
+            compute=DTYPES[precision],
+            reduce=DTYPES[settings.reduce_dtype],
+            grad=DTYPES[settings.grad_dtype],
+            residual=settings.residual,
+        ),
+        "offload": settings.offload,
         "recompute": settings.recompute,
         "lockstep": settings.lockstep,
         "prefetch": settings.prefetch,

@@ -44,6 +44,10 @@ class Settings:
     replicas: int = 1
     precision: str = "auto"
     reduce_dtype: str = "fp32"
+    grad_dtype: str = "fp32"
+    residual: bool = False
+    offload: bool = False
+    offload_state: float = 0.0
     micro_batch_size: int | None = None
     micro_batch_tokens: int = 4096
     recompute: bool = False
