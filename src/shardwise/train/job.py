@@ -11,10 +11,8 @@ from shardwise.errors import ShardwiseError
 from shardwise.train.batches import SampleOrder
 from shardwise.train.data import Corpus, prepare
 from shardwise.train.folder import Recipe, RunFolder
-from shardwise.train.pretrained import Pretrained
+from shardwise.train.pretrained import Pretrained, sequence_length
 from shardwise.train.settings import Settings
-
-_DEFAULT_SEQ_LEN = 2048
 
 
 @dataclass(frozen=True)
@@ -32,15 +30,13 @@ class Job:
             if RunFolder(settings.out).path.resolve().is_relative_to(Path(source).expanduser().resolve()):
                 raise ShardwiseError(f"--out lies inside {source}, so its logs would be read as data. Choose another.")
         pretrained = Pretrained.find(settings.model, offline=offline)
-        limit = pretrained.max_positions
-        if settings.seq_len and limit and settings.seq_len > limit:
-            raise ShardwiseError(f"--seq-len {settings.seq_len} is more than the {limit} positions the model has.")
+        seq_len = sequence_length(settings, pretrained.config)
         if settings.lora_rank:
             pretrained.check_lora(settings)
         corpus = prepare(
             settings.data,
             pretrained.tokenizer,
-            seq_len=settings.seq_len or min(limit or _DEFAULT_SEQ_LEN, _DEFAULT_SEQ_LEN),
+            seq_len=seq_len,
             eval_source=settings.eval_data,
             eval_fraction=settings.eval_fraction,
             seed=settings.seed,

@@ -24,6 +24,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_DEFAULT_SEQ_LEN = 2048
 _HASHED_BLOCKS, _BLOCK_BYTES = 1024, 64 * 1024
 
 
@@ -53,11 +54,6 @@ class Pretrained:
         except Exception as error:  # The hub client, the tokenizers and the file formats share no root.
             raise ShardwiseError(f"Cannot open the model {name}: {describe(error).splitlines()[0]}") from error
 
-    @property
-    def max_positions(self) -> int | None:
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return limit if limit and limit > 0 else None
-
     def fingerprint(self) -> str:
         """The same wherever the files lie. Of a weights file over 64 MiB it covers evenly spaced blocks."""
         digest = xxhash.xxh3_128((self.folder / "config.json").read_bytes())
@@ -71,7 +67,7 @@ class Pretrained:
 
     def check_lora(self, settings: Settings) -> None:
         with torch.device("meta"):
-            _add_lora(transformers.AutoModelForCausalLM.from_config(self.config), settings)
+            add_lora(transformers.AutoModelForCausalLM.from_config(self.config), settings)
 
     def load(self, settings: Settings, dtype: torch.dtype | str) -> torch.nn.Module:
         # Seeded alike on every rank, so that LoRA starts from the same values at any world size.
@@ -82,7 +78,7 @@ class Pretrained:
         if missing := sorted(report["missing_keys"]):
             raise ShardwiseError(f"The files of {self.name} lack {len(missing)} of its weights, such as {missing[0]}.")
         model.name_or_path = self.name  # An adapter names its base model by this.
-        return _add_lora(model, settings) if settings.lora_rank else model
+        return add_lora(model, settings) if settings.lora_rank else model
 
 
 def _fetch(name: str, offline: bool) -> Pretrained:
@@ -92,10 +88,7 @@ def _fetch(name: str, offline: bool) -> Pretrained:
     folder = Path(fetch("config.json")).parent
     # Left unset, trust_remote_code would have every rank ask at the terminal.
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    # BERT has a causal class too, but unless it is set up as a decoder it would see the tokens it has to predict.
-    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder or encoder:
-        raise ShardwiseError(f"{name} is a {config.model_type} model, not a causal language model.")
+    check_causal(name, config)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=offline, trust_remote_code=False)
     if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens):  # What transformers makes of no files.
@@ -113,7 +106,23 @@ def _fetch(name: str, offline: bool) -> Pretrained:
     return Pretrained(name, folder, config, tokenizer, weight_files)
 
 
-def _add_lora(model: Any, settings: Settings) -> torch.nn.Module:
+def check_causal(name: str, config: Any) -> None:
+    # BERT has a causal class too, but unless it is set up as a decoder it would see the tokens it has to predict.
+    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder or encoder:
+        raise ShardwiseError(f"{name} is a {config.model_type} model, not a causal language model.")
+
+
+def sequence_length(settings: Settings, config: Any) -> int:
+    """The most tokens in a sequence: as asked, or a default that the model has positions for."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    limit = positions if positions and positions > 0 else None
+    if settings.seq_len and limit and settings.seq_len > limit:
+        raise ShardwiseError(f"--seq-len {settings.seq_len} is more than the {limit} positions the model has.")
+    return settings.seq_len or min(limit or _DEFAULT_SEQ_LEN, _DEFAULT_SEQ_LEN)
+
+
+def add_lora(model: Any, settings: Settings) -> torch.nn.Module:
     import peft
 
     names = [name.strip() for name in settings.lora_targets.split(",")]
