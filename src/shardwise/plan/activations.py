@@ -1,0 +1,125 @@
+"""The memory that a microbatch takes between its forward and its backward."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+from shardwise.engine.discovery import UnitPlan
+
+_LOSS_BYTES = 4  # The loss is taken in fp32.
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes, for one microbatch."""
+
+    by_unit: list[int]
+    """What autograd saves within each unit. The model's own unit is first, and has the loss."""
+    inputs: int
+    """The inputs of the other units, which are all that those keep if they are recomputed."""
+    logits: int
+    traced: bool
+
+    def saved(self, *, recompute: bool) -> int:
+        return self.by_unit[0] + self.inputs if recompute else sum(self.by_unit)
+
+    def peak(self, *, recompute: bool) -> int:
+        """Backward starts with two gradients the size of the logits. They are gone before a unit is recomputed."""
+        recomputed = max(self.by_unit[1:], default=0) - self.logits if recompute else 0
+        return self.saved(recompute=recompute) + max(2 * self.logits, recomputed)
+
+
+def estimate(
+    model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int]
+) -> Activations:
+    """For a microbatch of `shape`: sequences by tokens."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # torch logs a traceback for each operation that fails on such tensors.
+    try:
+        return _trace(model, plans, compute, shape)
+    except Exception:  # Any model may fail on tensors without values, in its own way.
+        return _from_matrices(model, plans, compute, shape[0] * shape[1])
+    finally:
+        logging.disable(level)
+
+
+def _trace(
+    model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int]
+) -> Activations:
+    """Run forward on tensors that have shapes and no memory, and count each storage that autograd keeps."""
+    running = [plans[0]]
+    saved: dict[torch.UntypedStorage, UnitPlan] = {}
+    inputs: set[torch.UntypedStorage] = set()
+
+    def note(tensor: Tensor) -> None:
+        saved.setdefault(tensor.untyped_storage(), running[-1])
+
+    def enter(plan: UnitPlan, module: nn.Module, args: Any, kwargs: Any) -> None:
+        running.append(plan)
+        inputs.update(leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    with ExitStack() as stack:
+        for plan in plans[1:]:
+            for root in plan.roots:
+                stack.enter_context(root.register_forward_pre_hook(partial(enter, plan), with_kwargs=True))
+                stack.enter_context(root.register_forward_hook(leave))
+        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, _never_unpacked))
+        state = {
+            name: torch.empty(param.shape, dtype=compute[param], requires_grad=param.requires_grad)
+            for name, param in model.named_parameters()
+        } | {name: torch.empty(buffer.shape, dtype=buffer.dtype) for name, buffer in model.named_buffers()}
+        tokens = torch.zeros(shape, dtype=torch.int64)
+        # With no cache, transformers looks in the positions' values for packed sequences. Finding no values, it would
+        # build a dense mask that a real run lacks. The cache's keys and values are those that attention saves anyway.
+        logits = torch.func.functional_call(model, state, (), {"input_ids": tokens, "use_cache": True}).logits
+        F.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten(), reduction="sum")
+
+    weights = {tensor.untyped_storage() for tensor in state.values()}
+    sizes: Counter[UnitPlan] = Counter()
+    for storage, plan in saved.items():
+        sizes[plan] += 0 if storage in weights else storage.nbytes()
+    return Activations(
+        by_unit=[sizes[plan] for plan in plans],
+        inputs=sum(storage.nbytes() for storage in inputs),
+        logits=logits.numel() * _LOSS_BYTES,
+        traced=True,
+    )
+
+
+def _never_unpacked(_: None) -> Tensor:
+    raise AssertionError("A traced forward has no backward.")
+
+
+def _from_matrices(
+    model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], tokens: int
+) -> Activations:
+    """Each matrix or chosen expert keeps its input and output, and norms and activations half as much again."""
+    table = model.get_input_embeddings().weight
+    vocabulary, width = table.shape
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+
+    def kept(param: nn.Parameter) -> int:
+        if param.ndim not in (2, 3) or vocabulary in param.shape:
+            return 0
+        elements = tokens * sum(param.shape[-2:]) * (chosen if param.ndim == 3 else 1)
+        return elements * compute[param].itemsize * 3 // 2
+
+    logits = tokens * vocabulary * _LOSS_BYTES
+    by_unit = [sum(map(kept, plan.params)) for plan in plans]
+    by_unit[0] += logits
+    inputs = (len(plans) - 1) * tokens * width * compute[table].itemsize
+    return Activations(by_unit=by_unit, inputs=inputs, logits=logits, traced=False)

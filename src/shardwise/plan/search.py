@@ -1,0 +1,115 @@
+"""The ways to run one model, and the fastest of them that fits."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, get_args
+
+import torch
+
+from shardwise.engine.discovery import plan_units
+from shardwise.engine.options import Strategy
+from shardwise.engine.precision import Precision
+from shardwise.errors import ShardwiseError
+from shardwise.plan import activations
+from shardwise.plan.footprint import Choice, Footprint, Layouts
+from shardwise.train.pretrained import sequence_length
+from shardwise.train.settings import Settings
+
+USABLE = 0.9
+"""The share of a device's memory that a plan may fill. The rest is for its context, NCCL and fragmentation."""
+
+# Round figures for a current GPU server, per rank and second. They only put the choices in order.
+_OPERATIONS, _NETWORK_BYTES, _HOST_LINK_BYTES, _HOST_UPDATES = 400e12, 50e9, 25e9, 1e9
+_STATE_SHARES = [tenths / 10 for tenths in range(1, 11)]
+_MOST_RANKS, _FEWEST_TOKENS = 1 << 16, 128
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bytes per rank. None is no limit."""
+
+    device: int | None = None
+    host: int | None = None
+
+
+@dataclass(frozen=True)
+class Way:
+    choice: Choice
+    recompute: bool
+    footprint: Footprint
+    peak: int
+    """Bytes on the device."""
+    cost: float
+
+    def fits(self, limits: Limits) -> bool:
+        on_device = limits.device is None or self.peak <= USABLE * limits.device
+        return on_device and (limits.host is None or self.footprint.host <= limits.host)
+
+
+class Planner:
+    def __init__(self, model: Any, settings: Settings, *, microbatches: int = 1) -> None:
+        """`model` is on the meta device. Of `settings`, the options that a `Choice` lacks count."""
+        self.settings, self.microbatches = settings, microbatches
+        self.parameters = sum(param.numel() for param in model.parameters())
+        self.trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
+        length = sequence_length(settings, model.config)
+        self.shape = max(1, settings.micro_batch_tokens // length), length
+        self.precision = Precision(compute=_DTYPES[settings.precision], reduce=_DTYPES[settings.reduce_dtype])
+        plans = plan_units(model, None, 0)
+        self._layouts = Layouts(model, plans, self.precision)
+        self.activations = activations.estimate(model, plans, self.precision.compute_dtypes(model), self.shape)
+
+    def ways(self, choice: Choice, ranks: int) -> tuple[Way, Way]:
+        """Without recomputation, and with."""
+        if ranks % self.settings.replicas:
+            raise ShardwiseError(f"--replicas {self.settings.replicas} does not divide the number of ranks, {ranks}.")
+        footprint = self._layouts.footprint(
+            choice, ranks=ranks, replicas=self.settings.replicas, microbatches=self.microbatches
+        )
+        moving = (
+            footprint.network / _NETWORK_BYTES
+            + footprint.host_link / _HOST_LINK_BYTES
+            + footprint.updated_on_host / _HOST_UPDATES
+        )
+        forward = 2 * self.parameters * self.shape[0] * self.shape[1] * self.microbatches / _OPERATIONS
+
+        def way(recompute: bool) -> Way:
+            peak = footprint.device + footprint.working + self.activations.peak(recompute=recompute)
+            return Way(choice, recompute, footprint, peak, moving + forward * recompute)
+
+        return way(False), way(True)
+
+    def choices(self) -> list[Choice]:
+        """All that `shardwise train` accepts at this precision. Among equals, the first is preferred."""
+        residuals = (False, True) if self.settings.precision == "bf16" else (False,)
+        grads = ("fp32",) if self.settings.precision == "fp16" else ("fp32", "bf16")
+        hosts = [(False, 0.0), *((False, share) for share in _STATE_SHARES), (True, 0.0)]
+        return [
+            Choice(strategy, residual, grad, offload, share)
+            for grad, residual, (offload, share), strategy in product(grads, residuals, hosts, get_args(Strategy))
+        ]
+
+    def all_ways(self, ranks: int) -> list[Way]:
+        return [way for choice in self.choices() for way in self.ways(choice, ranks)]
+
+    def fastest(self, ranks: int, limits: Limits) -> Way | None:
+        fitting = [way for way in self.all_ways(ranks) if way.fits(limits)]
+        if not fitting:
+            return None
+        # bf16 gradients alone change the result, so they have to buy more than the estimate's noise.
+        return min(fitting, key=lambda way: way.cost * (1.05 if way.choice.grad_dtype == "bf16" else 1))
+
+    def fewer_tokens(self, way: Way, device: int) -> int | None:
+        """The largest power of two that a microbatch could have for `way` to fit, as activations go with tokens."""
+        now = self.activations.peak(recompute=way.recompute)
+        tokens = int(self.shape[0] * self.shape[1] * (USABLE * device - (way.peak - now)) / now)
+        return 1 << tokens.bit_length() - 1 if tokens >= _FEWEST_TOKENS else None
+
+    def more_ranks(self, ranks: int, limits: Limits) -> int | None:
+        """The first doubling of `ranks` at which something fits."""
+        leanest = [choice for choice in self.choices() if choice.strategy == "full" and not choice.residual]
+        while (ranks := 2 * ranks) <= _MOST_RANKS:
+            if any(way.fits(limits) for choice in leanest for way in self.ways(choice, ranks)):
+                return ranks
+        return None
