@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shardwise.engine import (
         EMA,
         Precision,
+        Weights,
         clip_grad_norm_,
         free,
         full_state_dict,
@@ -34,6 +35,7 @@ __all__ = [
     "CheckpointError",
     "Precision",
     "ShardwiseError",
+    "Weights",
     "clip_grad_norm_",
     "export",
     "free",

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint.folder import Staging, replacing
-from shardwise.checkpoint.native.manifest import DTYPES
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
+from shardwise.weights.files import DTYPE_NAMES
 
 Specs = Mapping[str, tuple[torch.Size, torch.dtype]]
 
@@ -30,7 +30,6 @@ MODEL, DIFFUSERS_MODEL, ADAPTER = "model", "diffusion_pytorch_model", "adapter_m
 
 _METADATA = {"format": "pt", "writer": "shardwise"}
 _CHUNK_ELEMENTS = 2**21
-DTYPE_NAMES = {dtype: name for dtype, name in DTYPES.items() if name} | {torch.complex64: "C64"}
 
 
 def write_folder(

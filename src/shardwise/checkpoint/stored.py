@@ -12,9 +12,10 @@ import torch
 from shardwise.checkpoint import formats, huggingface
 from shardwise.checkpoint.contents import MODEL, Catalogue, Contents, Key, Part, Plain, Spec
 from shardwise.checkpoint.folder import failing_together
-from shardwise.checkpoint.weight_files import WeightsReader, weight_files
+from shardwise.checkpoint.weight_files import WeightsReader
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
+from shardwise.weights.files import weight_files
 
 HUGGING_FACE = "hf"
 

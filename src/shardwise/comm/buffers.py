@@ -19,6 +19,11 @@ def return_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         getattr(torch._C, "_host_emptyCache", lambda: None)()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Give the system back the holes that freed host tensors have left in the heap."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's.
         trim(0)
 

@@ -19,12 +19,14 @@ from shardwise.engine.sharding import shard
 from shardwise.engine.slices import local
 from shardwise.engine.training import clip_grad_norm_, join, no_sync, normalize_grads_
 from shardwise.engine.whole import full_state_dict, full_tensors, unshard
+from shardwise.weights.location import Weights
 
 __all__ = [
     "EMA",
     "Inventory",
     "Piece",
     "Precision",
+    "Weights",
     "as_slice",
     "before_update",
     "clip_grad_norm_",

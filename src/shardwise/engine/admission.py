@@ -29,17 +29,15 @@ def check_model(model: nn.Module) -> None:
         if type(module).__module__.startswith("torch.ao.nn.quantized"):
             _refuse_quantized(f"The module {type(module).__name__}")
     refuse_if_gathered(model.parameters(), "shard")
-    owners: dict[tuple[torch.device, int], str] = {}
+    owners: dict[tuple[torch.device, object], str] = {}
     for name, param in model.named_parameters():
         _check_parameter(name, param)
-        if param.numel() and (first := owners.setdefault((param.device, param.data_ptr()), name)) != name:
+        address = (param.untyped_storage()._cdata, param.storage_offset()) if param.is_meta else param.data_ptr()
+        if param.numel() and (first := owners.setdefault((param.device, address), name)) != name:
             raise ShardwiseError(
                 f"{first} and {name} are two parameters in the same memory, and sharding would part them. Tie them by "
                 "assigning the parameter itself, as in head.weight = embedding.weight."
             )
-    for name, buffer in model.named_buffers():
-        if buffer.is_meta:
-            _refuse_meta(name)
 
 
 def _check_parameter(name: str, param: nn.Parameter) -> None:
@@ -53,8 +51,6 @@ def _check_parameter(name: str, param: nn.Parameter) -> None:
     is_packed = any(_SIGNS_OF_PACKING & vars(base).keys() for base in own_classes)
     if is_packed or param.is_quantized or param.layout is not torch.strided or nn.Parameter not in type(param).__mro__:
         _refuse_quantized(f"{name}, a {type(param).__name__},")
-    if param.is_meta:
-        _refuse_meta(name)
     if param.is_inference():
         raise ShardwiseError(f"{name} was made in inference_mode. Build the model outside it, or under no_grad.")
     if param._post_accumulate_grad_hooks:
@@ -68,18 +64,14 @@ def _refuse_quantized(what: str) -> None:
     )
 
 
-def _refuse_meta(name: str) -> None:
-    raise ShardwiseError(f"{name} is on the meta device, and has no values. Load or initialise it before shard.")
-
-
 def check_ranks_agree(
-    team: Team, model: nn.Module, plans: list[UnitPlan], options: Options, grid: Grid, device: torch.device
+    team: Team, model: nn.Module, plans: list[UnitPlan], options: Options, grid: Grid, device: torch.device, start: str
 ) -> None:
     """Raise on every rank with the first difference from rank 0. Collective."""
     units = {param: plan.name for plan in plans for param in plan.params}
     compute = options.precision.compute_dtypes(model)
     lines = [f"{name}={value!r}" for name, value in vars(options).items()]
-    lines += [f"mesh={grid.rows}", f"device={device.type}"]
+    lines += [f"mesh={grid.rows}", f"device={device.type}", start]
     lines += [_describe("parameter", *item) for item in model.named_parameters(remove_duplicate=False)]
     lines += [_describe("buffer", *item) for item in model.named_buffers(remove_duplicate=False)]
     first_names = {param: name for name, param in model.named_parameters()}

@@ -7,21 +7,27 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from shardwise.comm import Mesh, as_seconds, grid_of, init, team_of
+from shardwise.comm import Mesh, as_seconds, grid_of, team_of, trim_heap
+from shardwise.comm import init as init_ranks
 from shardwise.engine.admission import check_model, check_ranks_agree
 from shardwise.engine.buffers import broadcast_buffers, move_buffers
 from shardwise.engine.coordinator import Coordinator
 from shardwise.engine.discovery import UnitChoice, plan_units
-from shardwise.engine.flat import Flat
+from shardwise.engine.flat import Flat, Slot
 from shardwise.engine.guards import guard_process
 from shardwise.engine.model import ShardedModel
 from shardwise.engine.options import Options, Strategy
 from shardwise.engine.precision import Precision
 from shardwise.engine.resting import put_to_rest
+from shardwise.engine.start import Start, WeightsChoice
 from shardwise.engine.stepping import watch_optimizers
 from shardwise.errors import ShardwiseError
+from shardwise.weights.defaults import Initialiser
+from shardwise.weights.meta import replace_data
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+_WORTH_TRIMMING = 2**16
 
 
 def shard(
@@ -30,6 +36,8 @@ def shard(
     units: UnitChoice = None,
     strategy: Strategy = "full",
     precision: Precision | Literal["auto"] = "auto",
+    weights: WeightsChoice = None,
+    init: Initialiser | None = None,
     mesh: Any = None,
     device: torch.device | str | int | None = None,
     broadcast: bool = True,
@@ -48,8 +56,11 @@ def shard(
         strategy: What is split. "full": weights, gradients and optimizer state (ZeRO-3). "grads": the last two
             (ZeRO-2). "optimizer": the last (ZeRO-1). "none": nothing, as in DDP.
         precision: With "auto", each parameter computes in its own dtype, and a trainable 16-bit one has an fp32 master.
+        weights: For a model on the meta device: a safetensors file, a Hugging Face folder, a name on the hub, or
+            `Weights` to give a subfolder or revision. Each rank reads only its own ranges.
+        init: Sets what is on the meta device and not in `weights`. It is called on modules, as by `Module.apply`.
         mesh: A process group or DeviceMesh; all ranks by default. A 2-D mesh has dimensions "replicate" and "shard".
-        device: Where the model computes. By default, what `init` returns.
+        device: Where the model computes. By default, what `shardwise.init` returns.
         broadcast: Start every rank from rank 0's weights and buffers. If False, they must be equal already.
         offload: Let shards, gradients and optimizer state rest on the host, and stream to the device ahead of use.
         recompute: Keep only each unit's inputs, and compute its activations again in backward.
@@ -59,7 +70,7 @@ def shard(
         bucket_bytes: Neighbouring units share their collectives while together they are no larger than this.
         timeout: How many seconds a rank waits for the others. It holds for all models on these ranks.
     """
-    own_device = init()
+    own_device = init_ranks()
     grid = grid_of(mesh)
     team = team_of(grid.ranks, None if timeout is None else as_seconds(timeout))
     coordinator = Coordinator.of(team)
@@ -77,16 +88,22 @@ def shard(
             bucket_bytes=bucket_bytes,
         )
         check_model(model)
+        with torch.inference_mode(False):
+            start = Start(model, weights, init)
         options = replace(options, precision=options.precision.for_model(model))
         plans = plan_units(model, units, bucket_bytes)
         device = _resolve(device, own_device)
-    check_ranks_agree(team, model, plans, options, grid, device)
+    check_ranks_agree(team, model, plans, options, grid, device, start.summary)
 
     guard_process()
     watch_optimizers()
     with torch.inference_mode(False), torch.no_grad():
         mesh = Mesh(grid.unsharded() if strategy == "none" else grid, team, device)
-        _take_over(ShardedModel(model, plans, mesh, options))
+        start.fill_buffers(team, broadcast=broadcast)
+        sharded = ShardedModel(model, plans, mesh, options)
+        with team.together():
+            pieces = start.pieces(sharded)
+        _take_over(sharded, start, pieces)
     return model
 
 
@@ -97,7 +114,7 @@ def _resolve(device: torch.device | str | int | None, own: torch.device) -> torc
     return torch.device("cpu") if chosen.type == "cpu" else own if chosen.index is None else chosen
 
 
-def _take_over(model: ShardedModel) -> None:
+def _take_over(model: ShardedModel, start: Start, pieces: dict[Flat, torch.Tensor]) -> None:
     """A flat at a time, so that the device never holds the whole model."""
     modules = list(model.module.modules())
     move_buffers(model.module, model.mesh.device)
@@ -108,28 +125,39 @@ def _take_over(model: ShardedModel) -> None:
         grads = {slot: slot.param.grad.to(model.mesh.device) for slot in flat.slots if slot.param.grad is not None}
         for slot in grads:
             slot.param.grad = None
-        flat.rest(_own_piece(flat))
+        for slot in flat.slots:
+            if slot.param.is_meta:
+                replace_data(slot.param, torch.empty(0, dtype=slot.dtype, device="cpu"))
+        given = [slot for slot in flat.slots if not start.supplies(slot)]
+        flat.rest(_own_piece(flat, given, pieces.pop(flat, None)))
         for slot in flat.slots:
             put_to_rest(slot)
         if grads:
             model.coordinator.keep(flat, grads)
+        if flat.layout.numel >= _WORTH_TRIMMING:  # An aligned allocation does not fit the hole of one of its size.
+            trim_heap()
     for hooks in model.hooks.values():
         hooks.attach()
     model.coordinator.count_model(lockstep=model.options.lockstep, change=1)
 
 
-def _own_piece(flat: Flat) -> torch.Tensor:
-    """This rank's piece of the parameters' values, or of rank 0's if the options say so."""
+def _own_piece(flat: Flat, given: list[Slot], piece: torch.Tensor | None) -> torch.Tensor:
+    """This rank's piece. `piece` lacks only the `given` parameters: their own values, or by the options rank 0's."""
     model, mesh = flat.model, flat.model.mesh
-    if not model.options.broadcast or mesh.team.size == 1:
-        piece = torch.zeros(flat.layout.piece, dtype=flat.stored, device=flat.slots[0].param.device)
-        for slot in flat.slots:
+    if not given or not model.options.broadcast or mesh.team.size == 1:
+        if piece is None:
+            piece = torch.zeros(flat.layout.piece, dtype=flat.stored, device=given[0].param.device)
+        for slot in given:
             piece[slot.region].copy_(slot.part_of(slot.param).view(-1))
         return piece
     whole = model.pool.take(flat.layout.numel, flat.stored)
     if mesh.team.rank == 0:
         whole[flat.layout.used :].zero_()
-        for slot in flat.slots:
+        for slot in given:
             slot.view_in(whole).copy_(slot.param)
     mesh.broadcast(whole, f"for rank 0's weights of {flat.unit.name}")
-    return whole[flat.own]
+    if piece is None:
+        return whole[flat.own]
+    for slot in given:
+        piece[slot.region].copy_(whole[flat.own][slot.region])
+    return piece

@@ -36,14 +36,16 @@ class Learner:
         )
         self.precision = _best_precision(settings, device) if settings.precision == "auto" else settings.precision
         with team.together():
-            # A 16-bit file stays 16-bit on the host, where the whole model lies until it is sharded.
-            model = job.pretrained.load(settings, torch.float32 if self.precision == "fp32" else "auto")
+            # The frozen weights of a 16-bit file stay 16-bit.
+            dtype: torch.dtype | str = torch.float32 if self.precision == "fp32" else "auto"
+            model, weights = job.pretrained.for_sharding(settings, dtype)
         self._loss = TokenLoss(model, device)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if settings.compile:
             _compile_blocks(model)
-        self.model = sw.shard(model, **_shard_options(settings, self.precision, team.size, device)).train()
+        options = _shard_options(settings, self.precision, team.size, device)
+        self.model = sw.shard(model, weights=weights, **options).train()
 
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         matrices, vectors = [p for p in trainable if p.ndim >= 2], [p for p in trainable if p.ndim < 2]

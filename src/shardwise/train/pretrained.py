@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,13 @@ from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
-from shardwise.errors import ShardwiseError
+from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.launch.console import describe
 from shardwise.train.settings import Settings
+from shardwise.weights.files import CHUNK, read_entries
+from shardwise.weights.matching import kept_in_fp32, match
+from shardwise.weights.meta import as_if_on_cpu, replace_data
+from shardwise.weights.sources import Tied
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -30,7 +35,7 @@ _HASHED_BLOCKS, _BLOCK_BYTES = 1024, 64 * 1024
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A causal language model whose files are all on this host. Its weights are not read until `load`."""
+    """A causal language model whose files are all on this host. Finding it reads no weights."""
 
     name: str
     folder: Path
@@ -69,7 +74,43 @@ class Pretrained:
         with torch.device("meta"):
             add_lora(transformers.AutoModelForCausalLM.from_config(self.config), settings)
 
+    def for_sharding(self, settings: Settings, dtype: torch.dtype | str) -> tuple[torch.nn.Module, Path | None]:
+        """The model and its `weights=`. It is on the meta device, unless only `from_pretrained` can open the files."""
+        model = self._outline(dtype)
+        if model is None:
+            return self.load(settings, dtype), None
+        model.name_or_path = self.name
+        if (self.folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(self.folder)
+        torch.manual_seed(settings.seed)
+        if settings.lora_rank:
+            with as_if_on_cpu(model):  # The adapters get the same values as in `load`.
+                model = add_lora(model, settings)
+        return model, self.folder
+
+    def _outline(self, dtype: torch.dtype | str) -> Any:
+        is_quantized = getattr(self.config, "quantization_config", None) is not None
+        has_adapter = (self.folder / "adapter_config.json").exists()
+        if is_quantized or has_adapter or any(path.suffix != ".safetensors" for path in self.weight_files):
+            return None
+        entries = read_entries(self.weight_files)
+        if dtype == "auto":
+            floats = (entry.dtype for _, entry in sorted(entries.items()) if entry.dtype.is_floating_point)
+            dtype = self.config.dtype or next(floats, torch.float32)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(deepcopy(self.config), dtype=dtype)
+        for tensor in kept_in_fp32(model):  # Before adapters, which take the dtype of their layer.
+            replace_data(tensor, tensor.float())
+        for tensor, source in match(model, entries).sources.items():
+            if isinstance(source, Tied):
+                try:
+                    source.part(0, min(CHUNK, tensor.numel()), tensor.dtype)
+                except CheckpointError:  # The configuration claims a tie that the weights lack.
+                    return None
+        return model
+
     def load(self, settings: Settings, dtype: torch.dtype | str) -> torch.nn.Module:
+        """The whole model, on the host."""
         # Seeded alike on every rank, so that LoRA starts from the same values at any world size.
         torch.manual_seed(settings.seed)
         model, report = transformers.AutoModelForCausalLM.from_pretrained(

@@ -17,6 +17,7 @@ from shardwise.checkpoint.contents import Catalogue, Key, Spec
 from shardwise.checkpoint.folder import TOKEN
 from shardwise.errors import CheckpointError
 from shardwise.layout.planner import Span, UncoveredError, plan
+from shardwise.weights.files import DTYPES
 
 NAME = "shardwise.json"
 VERSION = 1
@@ -26,29 +27,6 @@ DATA_FILE = rf"shardwise-{TOKEN}-(rank[0-9]{{1,9}}\.safetensors|plain\.pt)"
 CHUNK_BYTES = 4 << 20
 CHECKSUM_CHARS = 16
 
-# Each dtype that can be saved, with its name in a safetensors header. Those with none appear there as bytes.
-DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float8_e4m3fnuz: None,
-    torch.float8_e5m2fnuz: None,
-    torch.float8_e8m0fnu: None,
-    torch.complex64: None,
-    torch.complex128: None,
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 _NAMES_BY_DTYPE = {dtype: name for name, dtype in _DTYPES_BY_NAME.items()}
 _LARGEST = 1 << 62

@@ -59,7 +59,7 @@ def add_parser(subparsers: Any) -> None:
 @contextmanager
 def _opened(args: argparse.Namespace) -> Iterator["Stored"]:
     from shardwise.checkpoint.stored import open_stored
-    from shardwise.checkpoint.weight_files import read_json
+    from shardwise.weights.files import read_json
 
     config = args.config and read_json(args.config / "config.json" if args.config.is_dir() else args.config)
     with open_stored(args.path, config) as stored:

@@ -1,0 +1,1 @@
+"""Published weights: where their files are, which tensor of a model each one fills, and reading any range of it."""
