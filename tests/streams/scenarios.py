@@ -283,6 +283,17 @@ def save_then_average(trainer):
         saving.result()
 
 
+def offloaded_state(trainer):
+    """AdamW's large eps keeps the comparison from hanging on gradients that are nearly zero."""
+    options = {"lr": 0.05, "eps": 1e-2}
+    if isinstance(trainer, ShardedTrainer):
+        trainer.optimizer = sw.AdamW(trainer.model.parameters(), offload_state=0.6, **options)
+    else:
+        trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), **options)
+    trainer.train()
+    _while_saving(trainer, Trainer.train)
+
+
 def save_then_unshard(trainer):
     trainer.train()
     finish = trainer.save()
@@ -337,6 +348,8 @@ SCENARIOS = {
     "edit-after-failure-offload": Scenario(edit_after_failure, _OFFLOAD),
     "whole-tensors-offload": Scenario(whole_tensors, _OFFLOAD),
     "background-save-offload": Scenario(save_then_step, _OFFLOAD),
+    "optim-staging-full": Scenario(offloaded_state),
+    "optim-staging-grads": Scenario(offloaded_state, {"strategy": "grads"}),
     "parked-memory": Scenario(parking),
     "save-then-parked-memory": Scenario(save_then_park),
     "save-then-ema-update": Scenario(save_then_average),

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint.collect import Source
-from shardwise.checkpoint.contents import Part
+from shardwise.checkpoint.contents import Key, Part
 from shardwise.comm import download, host_empty
 from shardwise.engine import before_update, kept_for
 from shardwise.errors import CheckpointError
@@ -30,14 +30,20 @@ class Snapshot:
     """
 
     def __init__(self, owner: nn.Module, sources: list[Source]) -> None:
-        pairs = list(zip(_host_copies(owner, sources), sources, strict=True))
-        self.parts: list[Part] = [source.part(host.detach) for host, source in pairs]
-        for host, source in pairs:
-            if source.guard is None:
-                host.copy_(source.values)
-        guarded = [(host, source) for host, source in pairs if source.guard is not None]
-        self._on_host = [(host, source, source.values._version) for host, source in guarded if source.values.is_cpu]
-        on_device = [(host, source.values) for host, source in guarded if not source.values.is_cpu]
+        room = iter(_host_copies(owner, [live for source in sources for live in source.tensors]))
+        self.parts: list[Part] = []
+        self._on_host: list[tuple[torch.Tensor, torch.Tensor, int, Key]] = []
+        on_device = []
+        for source in sources:
+            copies = tuple(next(room) for _ in source.tensors)
+            self.parts.append(source._replace(tensors=copies, guard=None).part())
+            for host, live in zip(copies, source.tensors, strict=True):
+                if source.guard is None:
+                    host.copy_(live)
+                elif live.is_cpu:
+                    self._on_host.append((host, live, live._version, source.key))
+                else:
+                    on_device.append((host, live))
         self._download = pending = download(on_device) if on_device else None
         self._copied = copied = threading.Event()
 
@@ -53,11 +59,11 @@ class Snapshot:
     def complete(self) -> None:
         """Called by the thread that saves."""
         try:
-            for host, source, version in self._on_host:
-                host.copy_(source.values)
-                if source.values._version != version:
+            for host, live, version, key in self._on_host:
+                host.copy_(live)
+                if live._version != version:
                     raise CheckpointError(
-                        f"{source.key} was changed in place while it was being copied for a background save. Wait for "
+                        f"{key} was changed in place while it was being copied for a background save. Wait for "
                         "the save's result first, or make the change in an optimizer or gathered(writeback=True)."
                     )
         finally:
@@ -70,18 +76,18 @@ class Snapshot:
         self._copied.set()
 
 
-def _host_copies(owner: nn.Module, sources: list[Source]) -> list[torch.Tensor]:
-    sizes = [-(-source.values.nbytes // _ALIGNMENT) * _ALIGNMENT for source in sources]
+def _host_copies(owner: nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
     # Fresh host memory costs more to fault in, or to pin, than to fill. So a model keeps its buffer for as long as it
     # lives. One is enough, as a save waits for the one before it.
     kept = kept_for(owner)
     if "staging" not in kept or kept["staging"].numel() < sum(sizes):
         kept.pop("staging", None)
-        device = next((source.values.device for source in sources if not source.values.is_cpu), torch.device("cpu"))
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
         with torch.inference_mode(False):
             kept["staging"] = host_empty(sum(sizes), torch.uint8, device)
     slots = kept["staging"][: sum(sizes)].split(sizes)
-    return [slot[: s.values.nbytes].view(s.values.dtype) for slot, s in zip(slots, sources, strict=True)]
+    return [slot[: tensor.nbytes].view(tensor.dtype) for slot, tensor in zip(slots, tensors, strict=True)]
 
 
 class SaveFuture(Future[None]):

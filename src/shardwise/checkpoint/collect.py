@@ -1,6 +1,5 @@
 """Turn live models, optimizers and objects into the `Contents` of a save."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +12,9 @@ from shardwise.checkpoint import plain
 from shardwise.checkpoint.contents import Catalogue, Contents, Key, OptimizerData, Part, Plain, Spec, bytes_of
 from shardwise.checkpoint.subjects import Owned, Subjects, is_sharded, kind_of, params_of
 from shardwise.engine import Inventory, Piece, local
+from shardwise.engine.residual import join
 from shardwise.errors import CheckpointError
+from shardwise.optim import Split
 
 # For a scalar parameter of a plain model, shape cannot tell these from state that is per element.
 _SCALAR_SLOTS = ("step", "mu_product", "eta", "mu")
@@ -24,12 +25,24 @@ class Source(NamedTuple):
 
     key: Key
     start: int
-    values: torch.Tensor
+    tensors: tuple[torch.Tensor, ...]
+    """1-D: the range in one or more segments, or else the two halves of its masters."""
     guard: nn.Module | None
     """The sharded model whose `before_update` comes before any change to it; None if it may change at any time."""
+    is_halves: bool = False
 
-    def part(self, fetch: Callable[[], torch.Tensor] | None = None) -> Part:
-        return Part(self.key, self.start, self.start + self.values.numel(), fetch or (lambda: _on_host(self.values)))
+    @property
+    def numel(self) -> int:
+        return self.tensors[0].numel() if self.is_halves else sum(tensor.numel() for tensor in self.tensors)
+
+    def part(self) -> Part:
+        return Part(self.key, self.start, self.start + self.numel, self._fetch)
+
+    def _fetch(self) -> torch.Tensor:
+        tensors = [_on_host(tensor) for tensor in self.tensors]
+        if self.is_halves:
+            return join(*tensors)
+        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 @dataclass
@@ -108,7 +121,7 @@ class Collector:
                 key, spec = Key(*fields), Spec(*description)
                 if specs.setdefault(key, spec) != spec:
                     raise CheckpointError(f"Ranks disagree on {key}: {specs[key]}, but {spec} on rank {rank}.")
-        held = {source.key: source.values.numel() for source in self._sources}
+        held = {source.key: source.numel for source in self._sources}
         for (key, spec), total in zip(specs.items(), self._team.sum([held.get(key, 0) for key in specs]), strict=True):
             if total != spec.numel:
                 raise CheckpointError(
@@ -124,17 +137,21 @@ class Collector:
             key = Key(section, piece.names[0])
             if trainable_only and not piece.param.requires_grad and id(piece.param) not in trained:
                 del self._catalogue.specs[key]
+            elif piece.residual is None:
+                self._add_source(key, piece, (piece.values,), model)
             else:
-                self._add_source(key, piece, piece.values, model)
+                self._add_source(key, piece, (piece.values, piece.residual), model, is_halves=True)
         for name, buffer in model.buffers.items():
             self._buffers[str(Key(section, name))] = buffer.detach()
             if self._team.rank == 0 and buffer.numel():
-                self._sources.append(Source(Key(section, name), 0, buffer.detach().reshape(-1), None))
+                self._sources.append(Source(Key(section, name), 0, (buffer.detach().reshape(-1),), None))
 
-    def _add_source(self, key: Key, piece: Piece, values: torch.Tensor, model: Inventory) -> None:
-        if self._subjects.writes(piece) and values.numel():
+    def _add_source(
+        self, key: Key, piece: Piece, tensors: tuple[torch.Tensor, ...], model: Inventory, *, is_halves: bool = False
+    ) -> None:
+        if self._subjects.writes(piece) and (tensors := tuple(each.detach() for each in tensors if each.numel())):
             guard = model.module if is_sharded(piece) else None
-            self._sources.append(Source(key, piece.start, values.detach(), guard))
+            self._sources.append(Source(key, piece.start, tensors, guard, is_halves))
 
     def _add_optimizer(self, section: str, optimizer: Optimizer) -> OptimizerData:
         groups, scalars = [], {}
@@ -154,9 +171,12 @@ class Collector:
         for slot, value in state.items():
             key = Key(section, owned.names[0], slot)
             is_tensor = isinstance(value, torch.Tensor)
-            if is_tensor and (values := _own_range(piece, slot, value)) is not None:
+            if isinstance(value, Split):
+                self._catalogue.specs[key] = Spec(piece.shape, value.host.dtype)
+                self._add_source(key, piece, _own_segments(piece, key, value), owned.model)
+            elif is_tensor and (values := _own_range(piece, slot, value)) is not None:
                 self._catalogue.specs[key] = Spec(piece.shape, values.dtype)
-                self._add_source(key, piece, values, owned.model)
+                self._add_source(key, piece, (values,), owned.model)
             elif is_tensor and value.numel() == 1:
                 scalars[slot] = local(value).detach().to("cpu", copy=True)
             elif is_tensor and is_sharded(piece):
@@ -178,6 +198,15 @@ def _own_range(piece: Piece, slot: str, value: torch.Tensor) -> torch.Tensor | N
         return values.reshape(-1)
     # State from before `shard`, or from a plain optimizer's `state_dict`, stays whole until the next step.
     return values.reshape(-1)[piece.start : piece.stop] if values is value and values.shape == piece.shape else None
+
+
+def _own_segments(piece: Piece, key: Key, value: Split) -> Split:
+    numel = sum(segment.numel() for segment in value)
+    if numel == piece.shape.numel():
+        return value.part(piece.start, piece.stop)
+    if numel != piece.stop - piece.start:
+        raise CheckpointError(f"{key} is sharded, and its model has since been unsharded. Save before unshard.")
+    return value
 
 
 def _safe_copy(value: Any, what: str) -> Any:

@@ -16,9 +16,11 @@ from shardwise.checkpoint.contents import Catalogue, Key
 from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.matching import Fill, Match, Matcher, ParameterState
 from shardwise.checkpoint.saving import require_agreement
-from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects, is_sharded
+from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects, is_sharded, stored_dtype
 from shardwise.engine import as_slice, give_master, local, meet, settle
+from shardwise.engine.residual import split
 from shardwise.errors import CheckpointError
+from shardwise.optim import MOMENTS, AdamW, Place, segments_of
 
 _SCRATCH_BYTES = 32 << 20
 
@@ -77,8 +79,8 @@ def load(
             match = Matcher(subjects, reader.catalogue, plain, strict, trainable_only).match()
             if strict:
                 _require_complete(folder, match)
-            new_states = [_prepare_state(entry, reader, match.fills) for entry in match.states]
-            for key, start, values in match.fills:
+            new_states = _prepare_states(match, reader)
+            for key, start, values, _ in match.fills:
                 if values.numel():
                     reader.verify(key, start, start + values.numel())
             for fill, other in match.ties if strict else ():
@@ -99,7 +101,7 @@ def _give_masters(subjects: Subjects, saved: Catalogue) -> bool:
         for piece in model.pieces
         if is_sharded(piece)
         and (spec := saved.specs.get(Key(section, piece.names[0])))
-        and spec.model_dtype == piece.values.dtype
+        and spec.model_dtype == stored_dtype(piece)
     ]
     for param in frozen:
         give_master(param)
@@ -137,7 +139,20 @@ def _require_same_values(fill: Fill, other: Key, reader: formats.Reader) -> None
             )
 
 
-def _prepare_state(entry: ParameterState, reader: formats.Reader, fills: list[Fill]) -> dict[str, Any]:
+def _prepare_states(match: Match, reader: formats.Reader) -> list[dict[str, Any]]:
+    places: dict[Any, dict[torch.Tensor, Place]] = {
+        optimizer: optimizer.places() if isinstance(optimizer, AdamW) else {}
+        for optimizer in {entry.optimizer for entry in match.states}
+    }
+    return [
+        _prepare_state(entry, places[entry.optimizer].get(entry.owned.piece.param), reader, match.fills)
+        for entry in match.states
+    ]
+
+
+def _prepare_state(
+    entry: ParameterState, place: Place | None, reader: formats.Reader, fills: list[Fill]
+) -> dict[str, Any]:
     """The parameter's new state, whose per-element tensors are added to `fills`. Live ones are reused, not touched."""
     piece = entry.owned.piece
     live = entry.optimizer.state.get(piece.param, {})
@@ -149,6 +164,13 @@ def _prepare_state(entry: ParameterState, reader: formats.Reader, fills: list[Fi
         if isinstance(value, torch.Tensor) and slot != "step":
             state[slot] = value.to(piece.values.device if value.ndim else "cpu", copy=True)
     for key in entry.tensors:
+        if place and key.slot in MOMENTS:  # Straight to where it belongs, since the device may have no room for it.
+            state[key.slot] = live[key.slot] if place.fits(live.get(key.slot)) else place.empty()
+            start = piece.start
+            for segment in segments_of(state[key.slot]):
+                fills.append(Fill(key, start, segment))
+                start += segment.numel()
+            continue
         dtype, tensor = _state_dtype(entry, reader.catalogue.specs[key].dtype), live.get(key.slot)
         if not (isinstance(tensor, torch.Tensor) and (tensor.shape, tensor.dtype) == (piece.param.shape, dtype)):
             if is_sharded(piece):
@@ -167,7 +189,7 @@ def _state_dtype(entry: ParameterState, stored: torch.dtype) -> torch.dtype:
         return stored
     if is_sharded(piece) and not piece.param.requires_grad:
         return torch.promote_types(piece.values.dtype, torch.float32)  # That of the master it gets when unfrozen.
-    return piece.values.dtype
+    return stored_dtype(piece)
 
 
 def _load_objects(subjects: Subjects, match: Match, doing: str) -> None:
@@ -208,7 +230,7 @@ def _apply(match: Match, new_states: list[dict[str, Any]], reader: formats.Reade
 
 
 def _fill(fill: Fill, reader: formats.Reader) -> None:
-    key, start, values = fill
+    key, start, values, residual = fill
     stored = reader.catalogue.specs[key].dtype
     if values.numel() == 0:
         pass
@@ -216,7 +238,7 @@ def _fill(fill: Fill, reader: formats.Reader) -> None:
         whole = torch.empty(values.shape, dtype=stored, device="cpu")
         reader.read(key, start, whole.view(-1))
         values.copy_(whole)
-    elif values.is_cpu and values.dtype == stored:
+    elif values.is_cpu and values.dtype == stored and residual is None:
         reader.read(key, start, values.view(-1))
     else:
         flat = values.view(-1)
@@ -224,7 +246,11 @@ def _fill(fill: Fill, reader: formats.Reader) -> None:
         for offset in range(0, flat.numel(), scratch.numel()):
             window = scratch[: flat.numel() - offset]
             reader.read(key, start + offset, window)
-            flat[offset : offset + window.numel()].copy_(window)
+            region = slice(offset, offset + window.numel())
+            if residual is None:
+                flat[region].copy_(window)
+            else:
+                split(window, flat[region], residual[region])
     # This is how the engine learns that its compute copies are stale. It goes for empty ranges too, so that all ranks
     # come to the same view of what to gather again.
     torch.autograd.graph.increment_version(values)

@@ -13,7 +13,7 @@ from shardwise.engine import Inventory
 from shardwise.errors import CheckpointError
 
 # These say how and where an update is computed, not what it is, so the live optimizer's choice stays.
-_IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "offload_state")
+_IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 class Fill(NamedTuple):
@@ -22,6 +22,8 @@ class Fill(NamedTuple):
     key: Key
     start: int
     values: torch.Tensor
+    residual: torch.Tensor | None = None
+    """If there is one, it gets the low halves, and `values` the high ones."""
 
 
 class ParameterState(NamedTuple):
@@ -92,7 +94,7 @@ class Matcher:
                 for key in (first, *others):
                     self._require_fit(key, piece.shape, piece.values.dtype)
                 values = piece.values if is_sharded(piece) else piece.param.detach()
-                match.fills.append(Fill(first, piece.start, values))
+                match.fills.append(Fill(first, piece.start, values, piece.residual))
                 match.ties += [(match.fills[-1], key) for key in others]
             else:
                 absent = match.left_out if may_be_left_out and self._plain.trainable_only else match.missing

@@ -90,8 +90,8 @@ class Subjects:
         specs = {}
         for section, model in self.models.items():
             for piece in model.pieces:
-                model_dtype = None if piece.dtype == piece.values.dtype else piece.dtype
-                spec = Spec(piece.shape, piece.values.dtype, tuple(piece.names[1:]), model_dtype)
+                dtype = stored_dtype(piece)
+                spec = Spec(piece.shape, dtype, tuple(piece.names[1:]), None if piece.dtype == dtype else piece.dtype)
                 specs[Key(section, piece.names[0])] = spec
             specs |= {Key(section, name): Spec(buffer.shape, buffer.dtype) for name, buffer in model.buffers.items()}
         return Catalogue(specs, _config_of(self.models[MODEL].module))
@@ -108,6 +108,11 @@ class Subjects:
 
 def is_sharded(piece: Piece) -> bool:
     return slot_of(piece.param) is not None
+
+
+def stored_dtype(piece: Piece) -> torch.dtype:
+    """That of its master, which is what a checkpoint holds."""
+    return piece.values.dtype if piece.residual is None else torch.float32
 
 
 def params_of(optimizer: Optimizer) -> list[torch.Tensor]:

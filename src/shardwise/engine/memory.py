@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from shardwise.comm import BufferPool, host_empty, return_memory
 from shardwise.engine.flat import set_data
@@ -35,7 +36,7 @@ def offloaded(model: Models, optimizer: Optimizer | Sequence[Optimizer] | None =
         for each in optimizers
         for slot in slots_in(each.state)
         if slot.model in models
-        for tensor in each.state[slot.param].values()
+        for tensor in tree_leaves(each.state[slot.param])
         if isinstance(tensor, Tensor) and tensor.ndim and local(tensor).device == slot.model.mesh.device
     }
     for tensor, device in parked.items():
@@ -87,7 +88,7 @@ def free(model: Models) -> None:
     # Optimizers do not tell a parameter that they hold it. By type, since isinstance would wake lazy proxies.
     for optimizer in (each for each in gc.get_objects() if issubclass(type(each), Optimizer)):
         for param in params & vars(optimizer).get("state", {}).keys():
-            tensors += [value for value in optimizer.state.pop(param).values() if isinstance(value, Tensor)]
+            tensors += [value for value in tree_leaves(optimizer.state.pop(param)) if isinstance(value, Tensor)]
     for tensor in tensors:
         if tensor is not None:
             set_data(tensor, local(tensor).new_empty(0))

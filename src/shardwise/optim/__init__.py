@@ -1,5 +1,6 @@
-"""Optimizers."""
+"""AdamW, with its kernels for residual masters and its state on the host."""
 
 from shardwise.optim.adamw import AdamW
+from shardwise.optim.state import MOMENTS, Place, Split, segments_of
 
-__all__ = ["AdamW"]
+__all__ = ["MOMENTS", "AdamW", "Place", "Split", "segments_of"]

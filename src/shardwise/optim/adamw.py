@@ -1,24 +1,218 @@
 """AdamW."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from inspect import unwrap
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT, StateDict
+
+from shardwise.engine import as_slice, local
+from shardwise.errors import ShardwiseError
+from shardwise.optim.spans import Group, Span, torch_adamw
+from shardwise.optim.staging import updating_on_host
+from shardwise.optim.state import MOMENTS, Place, Split, is_narrow, plan_places, segments_of
+from shardwise.optim.update import update
+
+# Making an optimizer wraps its class's `step` in the hooks, so `super().step()` might fire them a second time.
+_step_without_hooks = unwrap(torch.optim.AdamW.step, stop=lambda step: not getattr(step, "hooked", False))
 
 
 class AdamW(torch.optim.AdamW):
-    """`torch.optim.AdamW`, fused unless you choose otherwise. It may span models, or have nothing to train."""
+    """`torch.optim.AdamW`, fused unless you choose otherwise. It may span models, or have nothing to train.
 
-    def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
+    It also updates models with `Precision(residual=True)` or `Precision(grad=torch.bfloat16)`.
+
+    Args:
+        offload_state: The share of this rank's moments, from 0 to 1, that lives on the host and is updated there.
+    """
+
+    handles_narrow_state = True
+
+    def __init__(self, params: ParamsT, *args: Any, offload_state: float = 0.0, **kwargs: Any) -> None:
+        if not (isinstance(offload_state, Real) and 0 <= offload_state <= 1):
+            raise ShardwiseError(f"offload_state is a share of the state, from 0.0 to 1.0, not {offload_state!r}.")
         groups: Any = params if isinstance(params, Tensor | set) else list(params) or [{"params": []}]
         chosen = any(kwargs.get(name) is not None for name in ("foreach", "fused")) or kwargs.get("differentiable")
-        self._chooses_kernel = not chosen
+        self._chooses_kernel: bool = not chosen
+        self._host_share: float = float(offload_state)
         super().__init__(groups, *args, **kwargs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_chooses_kernel": self._chooses_kernel, "_host_share": self._host_share}
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and "offload_state" in param_group:
+            raise ShardwiseError("offload_state is a share of all the state. Pass it to AdamW, and not in a group.")
         super().add_param_group(param_group)
         group = self.param_groups[-1]
-        is_open = getattr(self, "_chooses_kernel", False) and group["foreach"] is None and group["fused"] is None
+        is_open = self._chooses_kernel and group["foreach"] is None and group["fused"] is None
         if is_open and all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in group["params"]):
             group["fused"] = True
+
+    @torch.compiler.disable
+    def places(self) -> dict[Tensor, Place]:
+        """Where moments belong, for each parameter whose state may not be as torch would make it."""
+        params = [p for group in self.param_groups for p in group["params"] if self.state.get(p) or _is_trained(p)]
+        return plan_places(params, self._host_share)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if places := self.places():
+            self._step(places)
+        else:
+            _step_without_hooks(self)
+        return loss
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _step(self, places: dict[Tensor, Place]) -> None:
+        self._put_state(places)
+        # A GradScaler leaves these two to an optimizer that was made with `fused=True`.
+        scaling: dict[str, Any] = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
+        own = {param: place for param, place in places.items() if place.on_host or is_narrow(param)}
+        for group in self.param_groups:
+            _check_options(group, [own[param] for param in group["params"] if param in own])
+        skips = scaling["found_inf"] is not None and bool(scaling["found_inf"])
+
+        beside: list[list[Span]] = [[] for _ in self.param_groups]
+        away: dict[torch.device, list[tuple[Span, Group]]] = defaultdict(list)
+        steps = []
+        for group, spans in zip(self.param_groups, beside, strict=True):
+            for place in (own[param] for param in group["params"] if param in own and not skips):
+                if (grad := _gradient(place, scaling["grad_scale"])) is not None:
+                    state = self._state_for(place, group)
+                    steps.append(state["step"])
+                    for span, is_away in _spans(place, grad, state, group):
+                        if is_away:
+                            away[place.weight.device].append((span, group))
+                        else:
+                            spans.append(span)
+
+        with ExitStack() as host:
+            for device, work in away.items():
+                host.enter_context(updating_on_host(work, device))
+            for group, spans in zip(self.param_groups, beside, strict=True):
+                update(spans, group)
+                lists: list[list[Tensor]] = [[] for _ in range(6)]
+                ordinary = group | {"params": [param for param in group["params"] if param not in own]}
+                torch_adamw(group, lists, has_complex=self._init_group(ordinary, *lists), **scaling)
+        if steps:
+            torch._foreach_add_(steps, 1)
+
+    def _put_state(self, places: dict[Tensor, Place]) -> None:
+        """State may be from before `shard`, or from when other parameters were being trained."""
+        for param, place in places.items():
+            state = self.state.get(param, {})
+            state.update({name: place.put(state[name]) for name in MOMENTS if name in state})
+
+    def _state_for(self, place: Place, group: Group) -> dict[str, Any]:
+        state = self.state[place.param]
+        if not state:
+            moments = {name: place.zeros() for name in _moment_names(group)}
+            state.update(step=torch.zeros((), dtype=torch.float32, device="cpu"), **moments)
+        if group["fused"] or group["capturable"]:
+            state["step"] = state["step"].to(place.weight.device, torch.float32)
+        return state
+
+    def state_dict(self) -> StateDict:
+        """As torch's. A moment that is partly on the host is given as one copy there."""
+        with self.register_state_dict_post_hook(_join_moments, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """As torch's, which would give every moment the dtype and device of its weight."""
+        with (
+            self.register_load_state_dict_pre_hook(self._place_saved_moments),
+            self.register_load_state_dict_post_hook(_unwrap_moments, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _place_saved_moments(self, _: Optimizer, saved: StateDict) -> StateDict | None:
+        if [len(g["params"]) for g in saved["param_groups"]] != [len(g["params"]) for g in self.param_groups]:
+            return None  # torch says what is wrong.
+        params, states = _by_saved_id(self, saved), dict(saved["state"])
+        places = plan_places([p for key, p in params.items() if states.get(key) or _is_trained(p)], self._host_share)
+        for key, state in states.items():
+            if key in params and (place := places.get(params[key])):
+                states[key] = state | {name: _Placed(place.put(state[name])) for name in MOMENTS if name in state}
+        return saved | {"state": states}
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """Hides a moment from the casts of `Optimizer.load_state_dict`."""
+
+    moment: Tensor | Split
+
+
+def _unwrap_moments(optimizer: Optimizer) -> None:
+    for state in optimizer.state.values():
+        if isinstance(state, dict):
+            state.update({name: value.moment for name, value in state.items() if isinstance(value, _Placed)})
+
+
+def _join_moments(optimizer: Optimizer, saved: StateDict) -> None:
+    for key, param in _by_saved_id(optimizer, saved).items():
+        for name, value in saved["state"].get(key, {}).items():
+            if isinstance(value, Split):
+                whole, place = value.joined(), Place(param)
+                is_from_before_shard = place.slot is not None and whole.numel() != place.numel
+                moment = whole.view(place.slot.shape) if place.slot and is_from_before_shard else as_slice(whole, param)
+                saved["state"][key] = saved["state"][key] | {name: moment}
+
+
+def _by_saved_id(optimizer: Optimizer, saved: StateDict) -> dict[Any, Tensor]:
+    pairs = zip(saved["param_groups"], optimizer.param_groups, strict=True)
+    return {key: param for old, new in pairs for key, param in zip(old["params"], new["params"], strict=True)}
+
+
+def _is_trained(param: Tensor) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():
+        return param.requires_grad
+
+
+def _moment_names(group: Group) -> tuple[str, ...]:
+    return MOMENTS if group["amsgrad"] else MOMENTS[:2]
+
+
+def _check_options(group: Group, places: list[Place]) -> None:
+    if places and group["differentiable"]:
+        raise ShardwiseError(
+            "AdamW(differentiable=True) cannot be used with offload_state, residual masters or bf16 gradients. "
+            "Leave out one or the other."
+        )
+    if group["capturable"] and any(place.on_host for place in places):
+        raise ShardwiseError("A CUDA graph cannot hold the host's updates. Leave out capturable or offload_state.")
+
+
+def _gradient(place: Place, scale: Tensor | None) -> Tensor | None:
+    """Flat and unscaled. Like torch's fused kernels, this leaves the gradient itself unscaled."""
+    grad = place.slot.grad if place.slot else place.param.grad
+    if grad is None:
+        return None
+    grad = local(grad).detach()
+    if grad.is_sparse:
+        raise ShardwiseError("AdamW cannot use sparse gradients. Make the embedding with sparse=False.")
+    if scale is not None:
+        grad.div_(scale.to(grad.device))
+    return grad.to(place.weight.device).contiguous().view(-1)
+
+
+def _spans(place: Place, grad: Tensor, state: dict[str, Any], group: Group) -> Iterator[tuple[Span, bool]]:
+    """One for each segment of the moments, with whether that is away from the weight."""
+    whole = Span(place.weight, place.slot.residual if place.slot else None, grad, (), state["step"], 0, place.numel)
+    start = 0
+    for moments in zip(*(segments_of(state[name]) for name in _moment_names(group)), strict=True):
+        stop = start + moments[0].numel()
+        yield whole.part(start, stop)._replace(moments=moments), start < place.on_host
+        start = stop
