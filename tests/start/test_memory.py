@@ -29,7 +29,7 @@ def build(config, device):
 
 def cost_of_starting(folder, way):
     sw.shard(build(config_of("mixtral"), "meta"))  # Imports and communicators.
-    model = build(CONFIG, "cpu" if way == "cpu" else "meta")
+    model = build(CONFIG, "cpu" if way == "cpu" and dist.get_rank() < 2 else "meta")
     whole, unit = (sum(param.nbytes for param in part.parameters()) for part in (model, model.model.layers[0]))
     return_memory(torch.device("cpu"))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the mark.
@@ -53,7 +53,10 @@ def test_initialising_holds_one_unit_at_a_time(ranks):
         assert 0.9 * cost["shard"] < cost["peak"] < 1.25 * cost["shard"] + cost["unit"]
 
 
-def test_a_cpu_model_is_let_go_as_its_shard_grows(ranks):
-    for cost in ranks.run(2, cost_of_starting, None, "cpu"):
-        print(cost)
-        assert cost["peak"] < 3 * cost["unit"] < cost["shard"]
+def test_a_cpu_model_is_let_go_as_its_shard_grows_and_meta_ranks_get_only_theirs(ranks):
+    costs = ranks.run(RANKS, cost_of_starting, None, "cpu")
+    print(*costs, sep="\n")
+    for cost in costs[:2]:
+        assert cost["peak"] < 2 * cost["unit"] < cost["shard"]
+    for cost in costs[2:]:
+        assert 0.9 * cost["shard"] < cost["peak"] < 1.25 * cost["shard"] + cost["unit"]
