@@ -1,6 +1,7 @@
 """However a run is spread over ranks, it gives the curve and the model of one plain process."""
 
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,6 +69,23 @@ def test_16_bits_stay_close(ranks, settings, precision):
     assert train_on(ranks, 3, settings).code == 0
     assert_matches_oracle(settings, tolerance=2e-2)
     assert [row["loss"] for row in rows(settings)] != pytest.approx([step[0] for step in oracle(settings)[1]], rel=1e-6)
+
+
+def _say_how_state_rests(patch):
+    def update(self, lr, update=learner.Learner.update):
+        param = self.optimizer.param_groups[0]["params"][0]
+        print(param.dtype, param.grad.dtype, param._cut.model.on_host, self.optimizer._host_share, file=sys.stderr)
+        update(self, lr)
+
+    patch.setattr(learner.Learner, "update", update)
+
+
+def test_memory_options_take_effect_and_may_change_on_resume(ranks, settings):
+    lean = replace(settings, steps=4, residual=True, grad_dtype="bf16", offload_state=0.5)
+    assert "torch.bfloat16 torch.bfloat16 False 0.5" in train_on(ranks, 2, lean, _say_how_state_rests).said
+    said = train_on(ranks, 2, replace(settings, offload=True), _say_how_state_rests).said
+    assert "Resuming from step 4" in said and "torch.float32 torch.float32 True 0.0" in said
+    assert_matches_oracle(settings, tolerance=2e-2)
 
 
 def _start_with_too_high_a_loss_scale(patch):

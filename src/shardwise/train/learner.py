@@ -49,7 +49,8 @@ class Learner:
 
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         matrices, vectors = [p for p in trainable if p.ndim >= 2], [p for p in trainable if p.ndim < 2]
-        self.optimizer = sw.AdamW([{"params": matrices}, {"params": vectors}], weight_decay=0.0)
+        groups = [{"params": matrices}, {"params": vectors}]
+        self.optimizer = sw.AdamW(groups, weight_decay=0.0, offload_state=settings.offload_state)
         self.scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "fp16")
 
     def gradients(self, samples: Samples, batch: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:

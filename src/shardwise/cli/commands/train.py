@@ -89,6 +89,11 @@ def _engine(parser: argparse.ArgumentParser) -> None:
     _option(group, "--replicas", values.positive_int, "copies of the model, each split over its share of ranks", "N")
     _option(group, "--precision", ("auto", *_DTYPES), "to compute in; auto is bf16 on GPUs, fp32 on the CPU")
     _option(group, "--reduce-dtype", _DTYPES, "to sum gradients in")
+    _option(group, "--grad-dtype", _DTYPES[:2], "to keep the summed gradients in")
+    _option(group, "--residual", bool, "keep each fp32 master as its bf16 weight and 16 more bits; implies bf16")
+    host = group.add_mutually_exclusive_group()
+    _option(host, "--offload", bool, "keep weights, gradients and optimizer state on the host")
+    _option(host, "--offload-state", values.share, "share of the optimizer's state to keep and update there", "X")
     _option(group, "--micro-batch-tokens", values.positive_int, "most tokens that a rank runs at once", "T")
     _option(group, "--micro-batch-size", values.positive_int, "most sequences that a rank runs at once", "B")
     _option(group, "--recompute", bool, "recompute activations in backward, to save memory")
@@ -119,6 +124,10 @@ def _refuse_idle_options(settings: Settings) -> None:
         raise ShardwiseError("--eval-every needs held-out data: add --eval-data or --eval-fraction.")
     if settings.save_every and not settings.keep:
         raise ShardwiseError("--save-every does nothing with --keep 0.")
+    if settings.residual and settings.precision not in ("auto", "bf16"):
+        raise ShardwiseError(f"--residual works only in bf16. Leave out --precision {settings.precision}.")
+    if settings.grad_dtype == "bf16" and settings.precision == "fp16":
+        raise ShardwiseError("The loss scaler of --precision fp16 needs fp32 gradients. Leave out --grad-dtype bf16.")
     for name in ("lora_alpha", "lora_dropout", "lora_targets"):
         if not settings.lora_rank and getattr(settings, name) != getattr(Settings, name):
             raise ShardwiseError(f"--{name.replace('_', '-')} needs --lora-rank.")
