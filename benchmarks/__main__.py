@@ -13,12 +13,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoint, memory, step
+from benchmarks import checkpoint, kernel, memory, offload, state, step
 from benchmarks.contenders import CONTENDERS
 from benchmarks.processes import BenchmarkError
 from benchmarks.settings import TINY, Settings
 
-BENCHMARKS = {"step": step.run, "checkpoint": checkpoint.run, "memory": memory.run}
+BENCHMARKS = {
+    "step": step.run,
+    "checkpoint": checkpoint.run,
+    "memory": memory.run,
+    "state": state.run,
+    "offload": offload.run,
+    "kernel": kernel.run,
+}
 
 
 def count(text: str) -> int:

@@ -85,7 +85,7 @@ class Fsdp2(Contender):
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-        for block in _blocks(model):
+        for block in blocks(model):
             fully_shard(block, mesh=mesh)
         self.model = fully_shard(model, mesh=mesh)
         self.optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
@@ -113,7 +113,7 @@ class DeepSpeed(Contender):
     def __init__(self, model: Any, device: torch.device) -> None:
         import deepspeed
 
-        block = max(sum(p.numel() for p in block.parameters()) for block in _blocks(model))
+        block = max(sum(p.numel() for p in block.parameters()) for block in blocks(model))
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": MAX_NORM,
@@ -165,7 +165,7 @@ class NoCommunication(Contender):
         self.model.zero_grad()
 
 
-def _blocks(model: Any) -> Iterable[nn.Module]:
+def blocks(model: Any) -> Iterable[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
 
 

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.step import check_losses, median_interval
 from benchmarks.table import Table
 
@@ -15,12 +17,15 @@ def test_every_benchmark_runs_on_a_tiny_model(tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
-    step, lockstep, checkpoint, memory = json.loads(report.read_text())["tables"]
+    step, lockstep, checkpoint, memory, state, *offload, kernel = json.loads(report.read_text())["tables"]
     assert list(step["samples"]) == contenders
     assert "Losses agree" in done.stdout
     assert len(lockstep["samples"]["lockstep"]) == 2
     assert all("-" not in row for row in checkpoint["rows"])
     assert "`checkpoint verify`" in memory["samples"]
+    assert all(result["agrees"] for result in kernel["samples"].values())
+    assert state["samples"]["bf16, both"][0] == pytest.approx([14, 0], abs=0.1)
+    assert [len(table["rows"]) for table in offload] == [4, 3]
 
 
 def test_losses_that_differ_are_a_failure():
