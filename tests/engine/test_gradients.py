@@ -242,20 +242,55 @@ def _half_done_steps():
         optimizer.step()
     optimizer.zero_grad()
 
+    for halve in (lambda param: param.grad.mul_(0.5), lambda param: setattr(param, "grad", param.grad / 2)):
+        if dist.get_rank() == 1:
+            one_pass(model, 0, 0)
+        for param in model.parameters():
+            if param.grad is not None:
+                halve(param)
+        with pytest.raises(sw.ShardwiseError, match="Some ranks changed"):
+            optimizer.step()
+        optimizer.zero_grad()
+
+    one_pass(model, 0, 0)
+    optimizer.zero_grad()
     if dist.get_rank() == 1:
         one_pass(model, 0, 0)
-    for param in model.parameters():
-        if param.grad is not None:
-            param.grad.mul_(0.5)
-    with pytest.raises(sw.ShardwiseError, match="Some ranks changed"):
-        optimizer.step()
-    optimizer.zero_grad()
-    one_pass(model, 0, 0)
+    assert nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 0
     optimizer.step()
 
 
 def test_gradients_that_only_some_ranks_changed_are_never_applied(ranks):
     ranks.run(2, _half_done_steps)
+
+
+def _partly_sharded():
+    model = seeded(Net)
+    for block in model.blocks:
+        sw.shard(block)
+    one_pass(model, dist.get_rank(), 0)
+    for use in (lambda: sw.clip_grad_norm_(model, 1.0), sgd(model.parameters()).step):
+        with pytest.raises(sw.ShardwiseError, match="not sharded, and their gradients differ"):
+            use()
+
+
+def test_plain_parameters_cannot_drift_apart_beside_sharded_ones(ranks):
+    ranks.run(2, _partly_sharded)
+
+
+def _idle_scaler():
+    model, scaler = sw.shard(Net()), torch.amp.GradScaler("cpu", 8.0)
+    optimizer = sgd(model.parameters())
+    if dist.get_rank() == 0:
+        scaler.scale(model(batch(0)).sum()).backward()
+        next(param.grad for param in model.parameters() if param.numel()).view(-1)[0] = math.inf
+    scaler.step(optimizer)
+    scaler.update()
+    return scaler.get_scale()
+
+
+def test_an_idle_rank_shares_the_scalers_verdict(ranks):
+    assert ranks.run(2, _idle_scaler) == [4, 4]
 
 
 def _kept_gradient():

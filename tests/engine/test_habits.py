@@ -36,6 +36,7 @@ LOUD = {
     "random init": (lambda m: m.first.reset_parameters(), "writeback=True"),
     "a penalty before forward": (_early_penalty, "inside the model's forward or after it"),
     "autograd.grad": (lambda m: torch.autograd.grad(m(batch(0)).sum(), list(m.parameters())), "backward"),
+    "create_graph": (lambda m: m(batch(0)).sum().backward(create_graph=True), "gathered"),
     "post-accumulate hook": (lambda m: m.head.bias.register_post_accumulate_grad_hook(print), "after backward"),
     "new parameter": (lambda m: setattr(m.head, "weight", nn.Parameter(torch.ones(3, 6))), "unshard"),
     "new module": (lambda m: setattr(m, "head", nn.Linear(6, 2)), "before shard"),
@@ -80,6 +81,8 @@ def _right(strategy):
         nn.init.constant_(each.head.bias, 0.5)
         each.first.weight.data.copy_(batch(1, rows=6))
         each.blocks[0].up.weight.data.mul_(2)
+        torch.manual_seed(1)
+        each.blocks[1].up.weight.data.normal_().add_(torch.randn_like(each.blocks[1].up.weight))
     torch.testing.assert_close(model(batch(0)), plain(batch(0)))
 
 
@@ -169,7 +172,7 @@ def _unshardable():
         (packed, "head.weight, a Packed, is quantized"),
         (torch.ao.quantization.quantize_dynamic(Net(), {nn.Linear}), "is quantized"),
         (aliased, "two parameters in the same memory"),
-        (Net().to("meta"), "meta device"),
+        (nn.ParameterList([torch.empty(3, device="meta")]), "meta device"),
         (nn.LazyLinear(3), "lazy"),
         (nn.parallel.DistributedDataParallel(Net()), "unwrap"),
         ("gpt2", "not a str"),

@@ -347,6 +347,30 @@ def gradient_hooks():
 
 
 @case
+def gradient_hook_on_a_block_called_twice():
+    def clamp(model):
+        model.blocks[0].up.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+
+    return {"build": edited(clamp), "work": lambda m, r, s: m(batch(r, s), path=[0, 1, 0]).sum().backward()}
+
+
+@case
+def autocast():
+    def work(model, rank, step):
+        saved = []
+        with (
+            torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t.detach(), lambda t: t),
+            torch.autocast("cpu", torch.bfloat16),
+        ):
+            loss = model(batch(rank, step)).float().square().mean()
+        is_plain = type(model.head.weight) is nn.Parameter
+        assert (6 * 13 in saved) == is_plain, "the casts of sharded weights must not be kept whole until backward"
+        loss.backward()
+
+    return {"work": work}
+
+
+@case
 def inference_mode_between_steps():
     def work(model, rank, step):
         with torch.inference_mode():

@@ -100,6 +100,22 @@ def test_casts_spare_what_the_model_wants_in_fp32(ranks):
     ranks.run(2, _casts)
 
 
+def _reported_dtype():
+    class Reporting(nn.Linear):
+        @property
+        def dtype(self):
+            return next(self.parameters()).dtype
+
+    model = sw.shard(Reporting(5, 2).bfloat16())
+    assert (model.dtype, model.weight.dtype) == (torch.bfloat16, torch.float32)
+    stack = sw.shard(nn.Sequential(nn.Linear(5, 2)).bfloat16())
+    assert stack(batch(0).to(stack[0].weight.dtype)).dtype == torch.bfloat16
+
+
+def test_inputs_cast_to_the_models_dtype_fit_despite_masters(ranks):
+    ranks.run(2, _reported_dtype)
+
+
 def _reduce_dtype(reduce):
     model = sw.shard(nn.Linear(1, 1, bias=False), precision=sw.Precision(reduce=reduce))
     model(torch.tensor([[1 + 2**-12]])).backward()

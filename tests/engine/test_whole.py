@@ -96,6 +96,28 @@ def test_gradients_from_inside_gathered_count(ranks):
     ranks.run(2, _gradients_in_gathered)
 
 
+def _habits_in_gathered():
+    plain, model = after_backward()
+    for each in (plain, model):
+        captured, inner = list(each.parameters()), each.forward
+        each.forward = lambda x, inner=inner: 2 * inner(x)
+        with sw.gathered(each, writeback=True):
+            nn.utils.clip_grad_norm_(captured, 0.01)
+            each.first.zero_grad()
+            each.head.requires_grad_(False)
+            with torch.no_grad():
+                captured[0][1].mul_(2)
+            inside = each(batch(0))
+        torch.testing.assert_close(each(batch(0)), inside)
+    assert model.first.weight.grad is None and not model.head.weight.requires_grad
+    assert_same_step(plain, model)
+    torch.testing.assert_close(sw.unshard(model)(batch(0)), plain(batch(0)))
+
+
+def test_gradients_flags_patches_and_earlier_references_hold_across_gathered(ranks):
+    ranks.run(2, _habits_in_gathered)
+
+
 def _unshard(strategy):
     plain, model = after_backward(build=with_ties_and_buffers, strategy=strategy)
     params, optimizers = list(model.parameters()), [sgd(plain.parameters()), sgd(model.parameters())]

@@ -105,14 +105,17 @@ class _Attach(torch.autograd.Function):
                 # The engine leaves out a leaf that is not among backward's `inputs`.
                 if grad is not None and slot.param.requires_grad and torch._C._will_engine_execute_node(leaf)
             }
+        if wanted and torch.is_grad_enabled():
+            raise ShardwiseError(
+                "backward(create_graph=True) cannot keep a graph for sharded gradients. For a penalty on the gradient "
+                "of an input, use torch.autograd.grad on that input; otherwise work inside shardwise.gathered(model)."
+            )
         if wanted:
             flat = ctx.slots[0].flat
-            flat.model.coordinator.receive(flat, {slot: _after_hooks(slot, grad) for slot, grad in wanted.items()})
+            flat.model.coordinator.receive(flat, wanted)
         return (None,) * (2 + len(grads))
 
 
-def _after_hooks(slot: Slot, grad: Tensor) -> Tensor:
-    for hook in list(slot.hooks.values()):
-        result = hook(grad)
-        grad = grad if result is None else result
-    return grad
+def slot_attached_by(node: Any, index: int) -> Slot | None:
+    """The parameter that is output `index` of an autograd node, if that is one of ours."""
+    return node.slots[index] if type(node) is _Attach._backward_cls else None

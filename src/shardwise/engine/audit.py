@@ -1,6 +1,9 @@
 """What ranks compare whenever they meet, to catch the mistakes that would give a wrong number without an error."""
 
+import zlib
 from collections.abc import Sequence
+
+from torch import Tensor
 
 from shardwise.comm import Phase
 from shardwise.engine.flat import Slot
@@ -13,6 +16,8 @@ class Audit:
         """Since the last meeting, the user's code has changed a weight or a gradient in place."""
         self.slots: Sequence[Slot] = ()
         """The parameters whose gradients are about to be used."""
+        self.plain: Sequence[Tensor] = ()
+        """The unsharded parameters that are used with them."""
         self._history = 0
 
     def record(self, event: int) -> None:
@@ -20,11 +25,13 @@ class Audit:
 
     def marks(self) -> list[int]:
         torn = any(slot.torn for slot in self.slots)
-        return [self._history, self.edited, torn, sum(slot.tally for slot in self.slots)]
+        plain = repr([param.grad.sum().item() for param in self.plain if param.grad is not None]).encode()
+        return [self._history, self.edited, torn, sum(slot.tally for slot in self.slots), zlib.crc32(plain)]
 
     def check(self, phase: Phase, lowest: Sequence[int], highest: Sequence[int]) -> None:
         """Takes the range of each mark over the ranks, so all raise alike."""
-        paths_differ, edits_differ, _, tallies_differ = (low != high for low, high in zip(lowest, highest, strict=True))
+        differences = (low != high for low, high in zip(lowest, highest, strict=True))
+        paths_differ, edits_differ, _, tallies_differ, plain_differ = differences
         self.edited = False
         if paths_differ:
             raise ShardwiseError(
@@ -41,6 +48,11 @@ class Audit:
             raise ShardwiseError(
                 "The ranks cleared their gradients at different moments. Each holds a part of all ranks' sum, so one "
                 "cannot start again alone. Call zero_grad() on every rank, and redo the whole step on every rank."
+            )
+        if phase == Phase.CALL and plain_differ:
+            raise ShardwiseError(
+                "Some of these parameters are not sharded, and their gradients differ between ranks, so each rank "
+                "would train a copy of its own. Call shardwise.shard on the whole model, or on every part of it."
             )
         if phase == Phase.CALL and highest[2]:
             raise ShardwiseError(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.comm import Channel, Phase, Team
 from shardwise.engine.audit import Audit
-from shardwise.engine.flat import Flat, Slot
+from shardwise.engine.flat import Flat, Slot, flats_of
 from shardwise.engine.gradients import Ledger
 from shardwise.engine.holdings import MOST_ARRIVALS, Holdings
 from shardwise.engine.schedules import Pass, Schedules, Target
@@ -133,9 +133,12 @@ class Coordinator:
         running = self._contact(flat.unit)
         assert running is not None
         self._holdings.release(flat.unit)  # First, so that the inbox can have its memory.
-        self.ledger.deposit(flat, grads)
         self._ran_backward = True
         running.touched += grads
+        ready = running.apply_hooks(grads)
+        if not ready:
+            return
+        self.ledger.deposit(flat, ready)
         if not flat.model.defers:
             running.trace.append(flat.operation)
             self.channel.need(running.phase, flat.operation)
@@ -195,6 +198,8 @@ class Coordinator:
 
     def _end_backward(self, ended: Pass) -> None:
         models = {slot.model for slot in ended.touched}
+        for flat, slots in flats_of(list(ended.unhooked)).items():
+            self.ledger.deposit(flat, {slot: slot.after_hooks(ended.unhooked.pop(slot)) for slot in slots})
         self._flush([flat for flat in self.ledger.waiting if flat.model in models and not flat.model.defers])
         self.channel.meet(Phase.BACKWARD_END, "the end of a backward pass")
         self._schedules.remember(ended)
@@ -221,15 +226,15 @@ class Coordinator:
 
     # Meeting points outside a pass.
 
-    def meet(self, call: str, *, slots: Sequence[Slot] = ()) -> None:
-        """Serve the others until all make this same `call`. They must agree on what the gradients of `slots` hold."""
+    def meet(self, call: str, *, slots: Sequence[Slot] = (), plain: Sequence[Tensor] = ()) -> None:
+        """Serve the others until all make this same `call`. They must agree on the parameters' gradients."""
         if self.is_running():
             raise ShardwiseError(f"Shardwise cannot do {call} during a forward or backward pass. Do it between them.")
-        self.audit.slots = slots
+        self.audit.slots, self.audit.plain = slots, plain
         try:
             self._meet(Phase.CALL, call)
         finally:
-            self.audit.slots = ()
+            self.audit.slots = self.audit.plain = ()
         self._schedules.forget_forwards()
         self.after_forward = self.before_backward = False
 
@@ -238,6 +243,10 @@ class Coordinator:
         wanted = self._ran_backward or (self._may_owe_gradients and reader in _GRADIENT_READERS)
         if wanted and not self.is_running():
             self._meet(Phase.GRADIENTS, "a use of .grad after backward")
+
+    def note_cleared(self, slot: Slot) -> None:
+        slot.forget_gradient()
+        self._may_owe_gradients = True
 
     def end_step(self) -> None:
         self.audit.edited = False

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwise.engine.flat import Slot
 from shardwise.engine.inventory import Inventory, inventory, settle
-from shardwise.engine.lookup import meet, params_of, slots_in, unwrap
+from shardwise.engine.lookup import Models, meet, params_of, slots_in, unwrap
 from shardwise.engine.model import models_of
 from shardwise.engine.resting import slot_of
 from shardwise.errors import ShardwiseError
@@ -28,15 +28,13 @@ class EMA:
     Save it with `save(..., state={"ema": ema})`. `decay` may be changed between updates.
     """
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        if not isinstance(model, nn.Module):
-            raise ShardwiseError(f"EMA takes one model, not a {type(model).__name__}. Make one for each.")
+    def __init__(self, model: Models, decay: float) -> None:
         if not 0 <= decay <= 1:
             raise ShardwiseError(f"decay is between 0 and 1, such as 0.999, not {decay!r}.")
         params = params_of(model, "shardwise.EMA")
         if not all(map(slot_of, params)):
             raise ShardwiseError("EMA takes a sharded model. Call shardwise.shard first, even in a single process.")
-        self.model, self.decay = unwrap(model), decay
+        self.model, self.decay = unwrap(model) if isinstance(model, nn.Module) else nn.ModuleList(model), decay
         self._untracked = slots_in(params)
         self._models = models_of(self._untracked)
         self._shadows: dict[Slot, Tensor] = {}

@@ -41,6 +41,8 @@ class Entry:
         self._wrapped: Callable[..., Any] | None = None
         """The instance's own `forward`, if it had one."""
         self._is_aside = False
+        self.is_bypassed = False
+        """The module is an ordinary one, but the wrapper could not be removed: another has since gone around it."""
 
     def wrap(self, inner: Callable[..., Any]) -> Callable[..., Any]:
         return update_wrapper(partial(_enter, self, inner), inner)
@@ -49,9 +51,12 @@ class Entry:
         self._wrapper, self._wrapped = self.wrap(self.module.forward), self._attributes.get("forward")
         return self._wrapper
 
+    def is_outermost(self) -> bool:
+        """False if the wrapper is aside, or if another library has wrapped it in turn."""
+        return self._wrapper is not None and self._attributes.get("forward") is self._wrapper
+
     def step_aside(self) -> bool:
-        """Returns False if it is aside already, or if another library has wrapped it in turn."""
-        if self._wrapper is None or self._attributes.get("forward") is not self._wrapper:
+        if not self.is_outermost():
             return False
         if self._wrapped is None:
             del self._attributes["forward"]
@@ -85,6 +90,8 @@ class Entry:
 
 @torch.compiler.disable(recursive=False)
 def _enter(entry: Entry, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if entry.is_bypassed:
+        return inner(*args, **kwargs)
     if torch._C._dynamo.eval_frame.get_eval_frame_callback():
         entry.model.is_compiled = True
     if entry.recomputes and torch.is_grad_enabled():

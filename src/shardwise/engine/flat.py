@@ -45,6 +45,8 @@ class Slot(Cut):
         self._strides = torch.empty(self.shape, device="meta").stride()
         self.hooks: OrderedDict[int, Callable[[Tensor], Any]] = OrderedDict()
         """The user's `register_hook`s. They see whole gradients, before the reduce."""
+        self.stand_in: nn.Parameter | None = None
+        """The whole parameter that takes its place inside `gathered`."""
         self.grad: Tensor | None = None
         self.arrived: Tensor | None = None
         """A reduced gradient that becomes `grad` if any rank turns out to have used the parameter."""
@@ -70,6 +72,12 @@ class Slot(Cut):
             self.values.copy_(master)
         else:
             split(master, self.values, self.residual)
+
+    def after_hooks(self, grad: Tensor) -> Tensor:
+        for hook in list(self.hooks.values()):
+            result = hook(grad)
+            grad = grad if result is None else result
+        return grad
 
     def forget_gradient(self) -> None:
         self.tally, self.torn = 0, False

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +15,7 @@ from shardwise.engine.flat import Slot, flats_of
 from shardwise.engine.hooks import Hooks
 from shardwise.engine.lookup import Models, gathered_params, meet_over, modules_of, slots_in
 from shardwise.engine.model import models_of
-from shardwise.engine.whole import whole_masters
+from shardwise.engine.whole import whole_gradients, whole_masters
 from shardwise.errors import ShardwiseError
 
 
@@ -21,8 +23,8 @@ from shardwise.errors import ShardwiseError
 def gathered(module: Models, *, writeback: bool = False) -> Iterator[Any]:
     """Within this context `module` has whole parameters in its own dtypes, and needs no other rank. All must enter.
 
-    Gradients that it gains are added to the sharded ones at the end. Changes to its weights are dropped, unless
-    `writeback`: then all ranks take rank 0's weights and buffers.
+    It has its whole gradients too, and changes to those and to `requires_grad` are kept. Changes to its weights are
+    dropped, unless `writeback`: then all ranks take rank 0's weights and buffers.
     """
     inside = list(dict.fromkeys(inner for root in modules_of(module, "gathered") for inner in root.modules()))
     params = list(dict.fromkeys(param for inner in inside for param in inner.parameters(recurse=False)))
@@ -35,11 +37,16 @@ def gathered(module: Models, *, writeback: bool = False) -> Iterator[Any]:
     meet_over(slots, f"gathered(writeback={writeback})")
     with torch.inference_mode(False):
         stand_ins = {slot: _stand_in(slot, view) for slot, view in whole_masters(slots)}
+        for slot, grad in whole_gradients(slots):
+            stand_ins[slot].grad = grad
+    gradients_before = [_gradient_mark(param) for param in stand_ins.values()]
     hooks = [each.hooks[inner] for each in models for inner in inside if inner in each.hooks]
     hooks = [each for each in hooks if each.is_attached]
     marked = {*stand_ins.values(), *(slot.param for slot in slots)} - gathered_params
 
     gathered_params.update(marked)
+    for slot, param in stand_ins.items():
+        slot.stand_in = param
     for hook in hooks:
         hook.detach(stand_ins)
     for each in models:
@@ -49,6 +56,9 @@ def gathered(module: Models, *, writeback: bool = False) -> Iterator[Any]:
         replaced = _replaced_parameter(hooks, stand_ins)
     finally:
         gathered_params.difference_update(marked)
+        for slot, param in stand_ins.items():
+            slot.stand_in = None
+            slot.param.requires_grad_(param.requires_grad)
         for hook in hooks:
             hook.attach()
         for each in models:
@@ -64,7 +74,7 @@ def gathered(module: Models, *, writeback: bool = False) -> Iterator[Any]:
                 )
     if writeback:
         _write_back(stand_ins, inside)
-    _keep_gradients(stand_ins)
+    _keep_gradients(stand_ins, gradients_before)
 
 
 def _stand_in(slot: Slot, whole: Tensor) -> nn.Parameter:
@@ -99,8 +109,22 @@ def _write_back(stand_ins: dict[Slot, nn.Parameter], inside: list[nn.Module]) ->
         broadcast_buffers([module for module in inside if module in owners], each.mesh, persistent_only=True)
 
 
-def _keep_gradients(stand_ins: dict[Slot, nn.Parameter]) -> None:
-    for flat, slots in flats_of(list(stand_ins)).items():
+def _gradient_mark(param: nn.Parameter) -> tuple[Tensor | None, int]:
+    return param.grad, 0 if param.grad is None else param.grad._version
+
+
+def _keep_gradients(stand_ins: dict[Slot, nn.Parameter], before: list[tuple[Tensor | None, int]]) -> None:
+    """A gradient that any rank changed becomes the mean of what the ranks now have."""
+    now = map(_gradient_mark, stand_ins.values())
+    is_changed = np.array([new[0] is not old[0] or new[1] != old[1] for new, old in zip(now, before, strict=True)])
+    for team in dict.fromkeys(slot.model.mesh.team for slot in stand_ins):
+        own = np.array([slot.model.mesh.team is team for slot in stand_ins])
+        is_changed[own] = team.combine(is_changed[own].astype(np.uint8), np.maximum, "at the end of gathered")
+    changed = list(compress(stand_ins, is_changed))
+    for slot in changed:
+        slot.grad = None
+        slot.model.coordinator.note_cleared(slot)
+    for flat, slots in flats_of(changed).items():
         if grads := {slot: grad for slot in slots if (grad := stand_ins[slot].grad) is not None}:
             flat.model.coordinator.keep(flat, grads)
     for param in stand_ins.values():

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.autograd.function import _SingleLevelFunction
 
 from shardwise.engine.resting import slot_of, whole_or_refuse
@@ -76,6 +77,22 @@ def guard_process() -> None:
     """The guards that cannot be set on the model itself. They do nothing to plain models."""
     nn.modules.module.register_module_module_registration_hook(_check_new_child)
     _SingleLevelFunction.apply = classmethod(_apply_function)  # type: ignore[attr-defined]
+    for name in ("step", "unscale_"):
+        setattr(GradScaler, name, _starting_scaler(getattr(GradScaler, name)))
+
+
+def _starting_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A scaler starts when it first scales a loss, and a rank with no microbatch has had none."""
+
+    @wraps(method)
+    def started(self: GradScaler, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self.is_enabled() and self._scale is None:
+            slots = (slot_of(param) for group in optimizer.param_groups for param in group["params"])
+            if slot := next(filter(None, slots), None):
+                self.scale(torch.zeros((), device=slot.model.mesh.device))
+        return method(self, optimizer, *args, **kwargs)
+
+    return started
 
 
 def _check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -34,7 +34,9 @@ class Hooks:
         for name, guard in method_guards(module).items():
             self._replace(name, guard)
         if is_callable(module):
-            self._replace("forward", self.entry.wrap_forward())
+            if not self.entry.is_bypassed:
+                self._replace("forward", self.entry.wrap_forward())
+            self.entry.is_bypassed = False
             self._replace("compile", partial(self._compile, module.compile))
             self._enter_before_compiled_code()
         if self._cast is not None:
@@ -43,6 +45,9 @@ class Hooks:
     def detach(self, params: dict[Slot, nn.Parameter]) -> None:
         """Leave an ordinary module with `params` for its parameters."""
         self.place.hand_back(params)
+        if is_callable(self.entry.module) and not self.entry.is_outermost():
+            self.entry.is_bypassed = True
+            self._replaced.pop("forward", None)
         for name, original in self._replaced.items():
             if original is None:
                 self._attributes.pop(name, None)

@@ -67,12 +67,14 @@ def refuse_if_gathered(params: Iterable[Tensor], call: str) -> None:
         raise ShardwiseError(f"{call} cannot run inside shardwise.gathered. Do it after that block.")
 
 
-def meet_over(slots: Sequence[Slot], call: str, *, uses_gradients: bool = False) -> None:
+def meet_over(slots: Sequence[Slot], call: str, *, using_gradients_of: Sequence[Tensor] = ()) -> None:
     """Wait until all ranks make `call` about these same parameters."""
     for coordinator in dict.fromkeys(slot.model.coordinator for slot in slots):
         own = [slot for slot in slots if slot.model.coordinator is coordinator]
         digest = zlib.crc32(repr([(slot.flat.operation, slot.offset) for slot in own]).encode())
-        coordinator.meet(f"{call} of {len(own)} parameters ({digest:08x})", slots=own if uses_gradients else ())
+        plain = [param for param in using_gradients_of if not slot_of(param)]
+        named = f"{call} of {len(own)} parameters ({digest:08x})"
+        coordinator.meet(named, slots=own if using_gradients_of else (), plain=plain)
 
 
 def meet(models: Models, call: str) -> None:

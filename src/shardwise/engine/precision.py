@@ -101,8 +101,13 @@ class Precision:
         self, module: nn.Module, own: set[torch.dtype], *, is_model: bool, is_unit: bool
     ) -> InputCast | None:
         """What to do to the inputs of `module`, whose own parameters compute in the dtypes `own`."""
-        if self.compute is None or not self.cast_inputs:
+        if not self.cast_inputs:
             return None
+        if self.compute is None:
+            # An input that was cast to match a resting master would be an error here, so casting it changes no result.
+            is_product = type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+            has_master = any(p.requires_grad and p.dtype != master_dtype(p.dtype) for p in module.parameters(False))
+            return _cast_all(*own) if is_product and has_master and len(own) == 1 else None
         if len(own) == 1 and own <= set(_FLOATS) and type(module).forward.__module__.startswith("torch.nn.modules"):
             (dtype,) = own
             return None if _has_running_statistics(module) and dtype == torch.float32 else _cast_all(dtype)

@@ -4,6 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import islice
 from types import FrameType
 from typing import Any, NoReturn, cast
 
@@ -24,17 +25,23 @@ class RestingParameter(Slice, nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
+        if self._cut.stand_in is not None:
+            return self._cut.stand_in.grad
         self._cut.model.coordinator.await_gradients(sys._getframe(1).f_globals.get("__name__", ""))
         return self._cut.grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         slot = self._cut
+        if slot.stand_in is not None:
+            slot.stand_in.grad = value
+            return
         slot.model.coordinator.await_gradients("")
         if value is None:
             slot.grad = None
-            slot.forget_gradient()
+            slot.model.coordinator.note_cleared(slot)
         elif value is not slot.grad:
+            slot.model.coordinator.audit.edited = True
             slot.grad = to_slice(_as_gradient(slot, value), slot, Role.GRADIENT)
 
     @grad.deleter
@@ -126,16 +133,30 @@ def is_read_by_optimizer() -> bool:
 
 def _callers() -> Iterator[object]:
     """The objects whose methods are running, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in _frames():
         if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_argcount:
             yield frame.f_locals.get("self")
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
         frame = frame.f_back
+
+
+def is_stood_in(tensor: Any) -> bool:
+    """Whether this is a reference, taken earlier, to a weight that is now in `gathered`."""
+    return getattr(tensor, "_role", None) is Role.WEIGHT and tensor._cut.stand_in is not None
+
+
+def is_called_by(package: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(package) for frame in islice(_frames(), 8))
 
 
 def whole_of(weight: Slice) -> Tensor:
     slot = cast(Slot, weight._cut)
-    whole = slot.model.coordinator.whole_of(slot)
+    whole = slot.model.coordinator.whole_of(slot) if slot.stand_in is None else slot.stand_in
     if weight is slot.param:
         return whole
     return whole.detach() if local(weight).ndim == len(slot.local_shape) else whole.detach().view(-1)
@@ -143,6 +164,8 @@ def whole_of(weight: Slice) -> Tensor:
 
 def whole_or_refuse(tensor: Slice, doing: str) -> Tensor:
     slot = cast(Slot, tensor._cut)
+    if is_stood_in(tensor):
+        return whole_of(tensor)
     if tensor._role is Role.WEIGHT and (slot.model.coordinator.after_forward or is_read_by_model(slot)):
         return whole_of(tensor)
     refuse(tensor, doing)

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from shardwise.engine.flat import Flat, Stamp
+from shardwise.engine.attach import slot_attached_by
+from shardwise.engine.flat import Flat, Slot, Stamp
 from shardwise.engine.unit import LABEL
+
+_CAST = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
 
 
 class _Note(NamedTuple):
@@ -20,6 +23,8 @@ class _Note(NamedTuple):
     size: torch.Size
     stride: tuple[int, ...]
     offset: int
+    cast: tuple[Slot, torch.dtype] | None = None
+    """Or, if it is a view of a cast of one weight, as under autocast: where it lies in that."""
 
 
 def noting_weights(*, is_unit: bool) -> AbstractContextManager[Any]:
@@ -42,11 +47,23 @@ def noting_weights(*, is_unit: bool) -> AbstractContextManager[Any]:
 def _note(tensor: Tensor) -> _Note | None:
     label = getattr(tensor.untyped_storage(), LABEL, None) if torch._C._has_storage(tensor) else None
     if label is None:
-        return None
+        return _note_cast(tensor)
     flat = label[0]()
     if flat is None or tensor.dtype != flat.compute or tensor.is_conj() or tensor.is_neg():
         return None
     return _Note(flat, label[1], tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+
+def _note_cast(tensor: Tensor) -> _Note | None:
+    base = tensor if tensor._base is None else tensor._base
+    if type(base.grad_fn) is not _CAST or base._version or tensor.dtype != base.dtype or tensor.is_complex():
+        return None
+    source, index = base.grad_fn.next_functions[0]  # type: ignore[union-attr]
+    slot = slot_attached_by(source, index)
+    if slot is None or base.device != slot.model.mesh.device or not base.is_contiguous():
+        return None
+    place = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    return _Note(slot.flat, slot.flat.stamp(), *place, (slot, tensor.dtype))
 
 
 @torch.compiler.disable
@@ -78,6 +95,12 @@ def _unpack_for(outer: Callable[[Any], Tensor], packed: Any) -> Tensor:
 def _weight(note: _Note) -> Tensor:
     flat = note.flat
     flat.model.require_sharded()
+    if note.cast is not None:
+        slot, dtype = note.cast
+        if slot.values._version != (version := note.stamp[flat.slots.index(slot)]):
+            _refuse_modified(f"the parameter {slot.name}", slot.values._version, version)
+        cast = slot.view_in(flat.model.coordinator.buffer_of(flat)).to(dtype, copy=True)
+        return cast.as_strided(note.size, note.stride, note.offset)
     if flat.stamp() != note.stamp:
         for slot, version in zip(flat.slots, note.stamp, strict=True):
             if slot.offset <= note.offset < slot.offset + slot.shape.numel() and slot.values._version != version:

@@ -1,11 +1,12 @@
 """Predicting the collectives of a pass. A wrong prediction costs time, and never changes a result."""
 
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from shardwise.comm import Phase
 from shardwise.engine.flat import Flat, Slot
@@ -36,6 +37,20 @@ class Pass:
     """The parameters that have been given a gradient."""
     token: Callable[[], Any] = lambda: True
     """None once autograd has dropped a backward pass that failed."""
+    repeated: Container[int] = ()
+    """The units that forward used more than once, whose gradients come in parts."""
+    unhooked: dict[Slot, Tensor] = field(default_factory=dict)
+    """Sums of such parts. A hook must see the whole sum, so they wait for the end of the pass."""
+
+    def apply_hooks(self, grads: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
+        """The gradients that can go on now."""
+        ready = {}
+        for slot, grad in grads.items():
+            if slot.hooks and slot.flat.unit.operation in self.repeated:
+                self.unhooked[slot] = self.unhooked[slot] + grad if slot in self.unhooked else grad
+            else:
+                ready[slot] = slot.after_hooks(grad)
+        return ready
 
 
 class Schedules:
@@ -58,7 +73,7 @@ class Schedules:
         units = [unit for unit in map(self._find, reversed(used)) if isinstance(unit, Unit)]
         models = dict.fromkeys([first.model, *(unit.model for unit in units)])
         key = first.operation, used, tuple(model.defers for model in models), tuple(unit.operation for unit in held)
-        started = Pass(Phase.BACKWARD, key)
+        started = Pass(Phase.BACKWARD, key, repeated={unit for unit, uses in Counter(used).items() if uses > 1})
         return started, self._hoist_gathers(self._predict(started, _guess_backward(units, set(held))))
 
     def remember(self, ended: Pass) -> None:

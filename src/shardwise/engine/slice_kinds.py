@@ -13,6 +13,7 @@ class Kind(Enum):
     ALIAS = auto()
     """Gives the same elements in the same memory."""
     ELEMENTWISE = auto()
+    RANDOM = auto()
     REDUCTION = auto()
     OTHER = auto()
 
@@ -52,6 +53,7 @@ _KINDS = {
         (_METADATA, Kind.METADATA),
         (_ALIASES, Kind.ALIAS),
         (_ELEMENTWISE, Kind.ELEMENTWISE),
+        ("normal rand_like randn_like uniform", Kind.RANDOM),
         (_REDUCTIONS, Kind.REDUCTION),
     )
     for name in names.split()

@@ -1,5 +1,6 @@
 """What happens when a torch function is given a slice: it runs locally, runs on all ranks, gathers, or is refused."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn, cast
 
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from shardwise.engine.attach import refuse_edit
 from shardwise.engine.flat import Cut, Slot
 from shardwise.engine.reductions import agree_on_overflow, reduce_slices
-from shardwise.engine.resting import is_read_by_model, is_read_by_optimizer, whole_of
+from shardwise.engine.resting import is_called_by, is_read_by_model, is_read_by_optimizer, is_stood_in, whole_of
 from shardwise.engine.slice_kinds import Function, Kind, classify
 from shardwise.engine.slices import Role, Slice, refuse, to_slice
 from shardwise.errors import ShardwiseError
@@ -23,9 +24,14 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
     function = classify(func)
     with torch._C.DisableTorchFunctionSubclass():
         if function.kind is Kind.METADATA:
+            if is_stood_in(args[0]):
+                return func(whole_of(args[0]), *args[1:], **kwargs)
             return _metadata(function, func, args, kwargs)
         slices = _slices_in([*args, *kwargs.values()])
         slices[0]._cut.model.require_sharded()
+        if any(map(is_stood_in, slices)):
+            args, kwargs = tree_map_only(Slice, lambda s: whole_of(s) if is_stood_in(s) else s, (args, kwargs))
+            return dispatch(func, args, kwargs) if not all(map(is_stood_in, slices)) else func(*args, **kwargs)
         if func is torch.autograd.grad:
             raise ShardwiseError(
                 f"torch.autograd.grad cannot return the gradient of the sharded {slices[0]._cut.name}. Call backward() "
@@ -42,8 +48,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
             if result is not NotImplemented:
                 return result
             can_gather = not written and all(s._role is Role.WEIGHT for s in slices)
-            cut = cast(Slot, slices[0]._cut)
-            if not (can_gather and (cut.model.coordinator.after_forward or is_read_by_model(cut))):
+            if not (can_gather and _may_gather(function, cast(Slot, slices[0]._cut))):
                 _refuse(function, slices)
     args, kwargs = tree_map_only(Slice, whole_of, (args, kwargs))
     return func(*args, **kwargs)
@@ -66,6 +71,8 @@ def _metadata(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwarg
     slot = tensor._cut
     if function.name in ("shape", "size", "numel", "dtype") and slot.model.coordinator.is_running():
         return func(torch.empty(slot.shape, dtype=slot.flat.compute, device="meta"), *args[1:], **kwargs)
+    if function.name == "dtype" and slot.dtype != slot.values.dtype and is_read_by_model(slot):
+        return slot.dtype  # Libraries cast their inputs to `model.dtype`.
     if function.name == "device" and slot.model.on_host and not is_read_by_optimizer():
         return slot.model.mesh.device  # Libraries place their inputs by it.
     result = func(*args, **kwargs)
@@ -82,6 +89,13 @@ def _wants_whole(function: Function, weights: list[Slice]) -> bool:
     return is_read_by_model(slot)
 
 
+def _may_gather(function: Function, slot: Slot) -> bool:
+    coordinator = slot.model.coordinator
+    # These are how people reach for elements to change, which would change only the gathered copy.
+    reaches_in = function.name in ("getitem", "numpy", "array")
+    return (coordinator.before_backward if reaches_in else coordinator.after_forward) or is_read_by_model(slot)
+
+
 def _on_slices(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs, written: list[Slice]) -> Any:
     """The result without gathering, or NotImplemented."""
     name = function.name
@@ -91,6 +105,10 @@ def _on_slices(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwar
         return func(*args, **kwargs)
     if name in _CONVERSIONS:
         return _marked(func(*args, **kwargs), args[0]._cut)
+    if written and all(tensor._role is Role.GRADIENT for tensor in written) and _is_poison(args[-1]):
+        return func(*args, **kwargs)  # However few ranks plant it, it spoils the whole step, and so is no secret.
+    if function.kind is Kind.RANDOM:
+        return _random(function, func, args, kwargs)
     if name in ("getitem", "setitem") and not isinstance(args[1], Slice):
         if not (args[1] is Ellipsis or (isinstance(args[1], slice) and args[1] == slice(None))):
             return NotImplemented
@@ -114,11 +132,28 @@ def _on_slices(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwar
     return NotImplemented
 
 
+def _is_poison(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _random(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
+    """Draw as one process would, and keep this rank's range. Initialisers would have scaled by the slice's shape."""
+    is_plain_draw = function.in_place or function.name.endswith("_like")
+    if not (args and is_plain_draw and isinstance(args[0]._cut, Slot)) or is_called_by("torch.nn."):
+        return NotImplemented
+    tensor, slot = args[0], args[0]._cut
+    drawn = slot.part_of(func(tensor.new_empty(slot.shape), *args[1:], **kwargs)).view(tensor.shape)
+    drawn = to_slice(drawn.clone(), slot)
+    return dispatch(Tensor.copy_, (tensor, drawn), {}) if function.in_place else drawn
+
+
 def _alias(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
     source = args[0]
     if source._role is Role.WEIGHT and function.name != "detach" and _wants_whole(function, [source]):
         return NotImplemented
     rest = [*args[1:], *kwargs.values()]
+    if function.name == "view" and isinstance(rest[0], torch.dtype) and rest[0].itemsize == source.itemsize:
+        return _marked(func(*args, **kwargs), source._cut)
     if function.name in ("view", "reshape", "flatten") and rest not in ([], [-1], [(-1,)], [[-1]]):
         return NotImplemented
     result = func(*args, **kwargs)
@@ -206,7 +241,7 @@ def _before_writing(function: Function, written: list[Slice]) -> None:
         if tensor._role is Role.WEIGHT and slot.model.coordinator.is_running():
             refuse_edit(slot.name)
         if tensor._role is Role.GRADIENT and function.name == "zero":
-            slot.forget_gradient()
+            slot.model.coordinator.note_cleared(slot)
         elif tensor._role is not Role.OTHER:
             slot.model.coordinator.audit.edited = True
     for model in {tensor._cut.model for tensor in written if tensor._role is not Role.GRADIENT}:

@@ -89,8 +89,9 @@ def _check_can_update(optimizer: Optimizer, slot: Slot) -> None:
 def _meet(optimizer: Optimizer, slots: list[Slot]) -> None:
     models = models_of(slots)
     call = f"{type(optimizer).__name__}.step() for {slots[0].name} of model {models[0].flats[0].operation}"
+    plain = [param for param in _params_of(optimizer) if not slot_of(param)]
     for coordinator in dict.fromkeys(model.coordinator for model in models):
-        coordinator.meet(call, slots=[slot for slot in slots if slot.model.coordinator is coordinator])
+        coordinator.meet(call, slots=[slot for slot in slots if slot.model.coordinator is coordinator], plain=plain)
     for model in models:
         model.before_update()
 

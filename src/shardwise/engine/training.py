@@ -21,7 +21,7 @@ def clip_grad_norm_(model: Models, max_norm: float, norm_type: float = 2.0) -> T
     """Scale the gradients so that their norm over all ranks is at most `max_norm`. Returns the norm before that."""
     order = float(norm_type)
     params = params_of(model, "shardwise.clip_grad_norm_")
-    meet_over(slots_in(params), "clip_grad_norm_", uses_gradients=True)
+    meet_over(slots_in(params), "clip_grad_norm_", using_gradients_of=params)
     by_mesh = _gradients_by_mesh(params)
     if not by_mesh:
         return torch.zeros(())
@@ -52,7 +52,7 @@ def normalize_grads_(model: Models, count: float | Tensor) -> float:
     teams = {slot.model.mesh.team for slot in slots}
     if len(teams) > 1:
         raise ShardwiseError("These models are on different ranks. Call normalize_grads_ for each of them.")
-    meet_over(slots, "normalize_grads_", uses_gradients=True)
+    meet_over(slots, "normalize_grads_", using_gradients_of=params)
     own = float(count)
     total, invalid = own, float(not 0 <= own < math.inf)
     ranks = 1

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -112,17 +112,20 @@ def whole_masters(slots: Sequence[Slot], dtype: torch.dtype | None = None) -> It
             coming[1].wait()
 
 
+def whole_gradients(slots: Sequence[Slot]) -> Iterator[tuple[Slot, Tensor]]:
+    """Copies of the gradients that there are, in the parameters' own dtypes. Collective, after a meeting."""
+    for flat, own_slots in flats_of([slot for slot in slots if slot.grad is not None]).items():
+        mesh = flat.model.mesh
+        whole = torch.zeros(flat.layout.numel, dtype=flat.stored, device=mesh.device)
+        for slot in own_slots:
+            whole[flat.own][slot.region].copy_(local(cast(Tensor, slot.grad)).view(-1))
+        finish(mesh.gather(whole, f"for the gradients of {flat.unit.name}"))
+        yield from ((slot, slot.view_in(whole).to(slot.dtype, copy=True)) for slot in own_slots)
+
+
 def _wake_flat(flat: Flat) -> None:
-    mesh = flat.model.mesh
-    grads = None
-    if any(slot.grad is not None for slot in flat.slots):
-        grads = torch.zeros(flat.layout.numel, dtype=flat.stored, device=mesh.device)
-        for slot in flat.slots:
-            if slot.grad is not None:
-                grads[flat.own][slot.region].copy_(local(slot.grad).view(-1))
-        finish(mesh.gather(grads, f"for the gradients of {flat.unit.name}"))
+    grads = dict(whole_gradients(flat.slots))
     for slot, view in whole_masters(flat.slots):
         wake(slot, view.to(slot.dtype, copy=True))
-        if grads is not None and slot.grad is not None:
-            slot.param.grad = slot.view_in(grads).to(slot.dtype, copy=True)
+        slot.param.grad = grads.get(slot)
     flat.clear()
