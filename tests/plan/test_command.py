@@ -93,6 +93,11 @@ def test_bad_input_gets_one_line(plan, config, options, expected):
     assert expected in line and line.isprintable()
 
 
+def test_a_quantized_model_gets_a_warning(plan):
+    code, _, err = plan(SMALL | {"quantization_config": {"quant_method": "fp8"}}, "--ranks 2")
+    assert code == 0 and "is quantized" in err
+
+
 def test_model_is_a_folder_or_a_file(tmp_path, capsys):
     assert main(["plan", str(tmp_path), "--ranks", "1"]) == 1
     assert "has no config.json" in capsys.readouterr().err

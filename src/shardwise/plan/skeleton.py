@@ -9,9 +9,11 @@ import transformers
 from transformers.utils import cached_file
 
 from shardwise.errors import ShardwiseError
-from shardwise.launch.console import describe
+from shardwise.launch.console import describe, say
 from shardwise.train.pretrained import add_lora, check_causal
 from shardwise.train.settings import Settings
+from shardwise.weights.matching import kept_in_fp32
+from shardwise.weights.meta import replace_data
 
 # Building takes time for each layer, so a mistyped depth would look like a hang.
 _MOST_LAYERS = 2000
@@ -26,9 +28,13 @@ def build(settings: Settings) -> Any:
         layers = getattr(config.get_text_config(), "num_hidden_layers", 1)
         if not 0 < layers <= _MOST_LAYERS:
             raise ShardwiseError(f"{name} gives {layers} layers. Its config must give from 1 to {_MOST_LAYERS}.")
+        if getattr(config, "quantization_config", None):
+            say(f"{name} is quantized. The figures are for the same model with ordinary weights.")
         dtype = torch.float32 if settings.precision == "fp32" else config.dtype or torch.float32
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+            for tensor in kept_in_fp32(model):
+                replace_data(tensor, tensor.float())
             return (add_lora(model, settings) if settings.lora_rank else model).train()
     except ShardwiseError:
         raise
