@@ -17,7 +17,26 @@ def _early_penalty(model):
     (model(batch(0)).sum() + penalty).backward()
 
 
+def _measured_then_used(model):
+    return model(batch(0)).sum() + 1 / max(1, model.head.weight.numel()) * model.head.weight.sum()
+
+
+def _optimizer_made_in_gathered(model):
+    with sw.gathered(model):
+        optimizer = sgd(model.parameters())
+    optimizer.step()
+
+
+def _new_head_in_gathered(model):
+    with sw.gathered(model, writeback=True):
+        model.head = nn.Linear(6, 2)
+
+
 LOUD = {
+    "a slice's shape in a loss": (_measured_then_used, "Read the shape after"),
+    "an optimizer made in gathered": (_optimizer_made_in_gathered, "outside that block"),
+    "a new head in gathered": (_new_head_in_gathered, "unshard"),
+    "learning rates that differ": (lambda m: torch.optim.SGD(m.parameters(), 1.0 + dist.get_rank()).step(), "lr 2.0"),
     "state_dict": (lambda m: m.state_dict(), "full_state_dict"),
     "a part's state_dict": (lambda m: m.blocks[0].up.state_dict(), "full_state_dict"),
     "a wrapper's state_dict": (lambda m: nn.Sequential(m).state_dict(), "full_state_dict"),
@@ -89,6 +108,36 @@ def _right(strategy):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_gives_the_single_process_result(ranks, strategy):
     ranks.run(3, _right, strategy)
+
+
+def _swapped_and_restored():
+    plain, model = twins()
+    shadows = [torch.zeros_like(param) for param in model.parameters()]
+    backups = [param.data for param in model.parameters()]
+    for values, expected in ((shadows, torch.zeros(4, 3)), (backups, plain(batch(0)))):
+        for param, value in zip(model.parameters(), values, strict=True):
+            param.data = value
+        torch.testing.assert_close(model(batch(0)), expected)
+
+
+def test_weights_can_be_swapped_through_data_and_back(ranks):
+    ranks.run(2, _swapped_and_restored)
+
+
+def _looks_on_one_rank(strategy):
+    model = sw.shard(Net(), strategy=strategy, timeout=20)
+    one_pass(model, 0, 0)
+    if dist.get_rank() == 0:
+        assert all(param.grad is not None and param.grad.shape == param.shape for param in model.parameters())
+    dist.barrier()
+    if dist.get_rank() == 0 and strategy == "none":
+        assert model.head.weight.grad.norm() > 0
+    sgd(model.parameters()).step()
+
+
+@pytest.mark.parametrize("strategy", ["full", "none"])
+def test_one_rank_may_look_at_what_it_has(ranks, strategy):
+    ranks.run(2, _looks_on_one_rank, strategy)
 
 
 def _optimizer_state():

@@ -51,7 +51,7 @@ def _parked(strategy):
     kept += [sw.local(param.grad) for param in model.parameters()]
     kept += [sw.local(state["momentum_buffer"]) for state in optimizers[1].state.values()]
     before = _addresses(model, optimizers[1])
-    with pytest.raises(KeyError), sw.offloaded(model, optimizers[1]):
+    with pytest.raises(KeyError), torch.inference_mode(), sw.offloaded(model, optimizers[1]):
         assert before.isdisjoint(_addresses(model, optimizers[1]))
         torch.testing.assert_close(model(batch(0)), plain(batch(0)))
         assert_same_weights(model, plain)

@@ -300,11 +300,33 @@ def penalty_on_all_weights():
 
 
 @case
+def whole_values_come_with_the_whole_shape():
+    class Model(Net):
+        def encode(self, x):
+            return self.head.weight.shape[0] ** -0.5 * self.first(x) @ self.head.weight.T / len(self.first.bias)
+
+    def work(model, rank, step):
+        weight = model.blocks[1].up.weight
+        (model.encode(batch(rank, step)).sum() + weight.square().sum() / weight.numel()).backward()
+
+    return {"build": Model, "work": work}
+
+
+@case
+def head_applied_in_chunks_with_a_backward_each():
+    def work(model, rank, step):
+        for chunk in model(tokens(rank, step), logits=False).chunk(2):
+            F.linear(chunk, model.head.weight).square().mean().backward(retain_graph=True)
+
+    return {"build": Tied, "work": work}
+
+
+@case
 def gradient_penalty():
     def work(model, rank, step):
         x = batch(rank, step).requires_grad_()
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-        slope.square().sum().backward()
+        (slope.square().sum() + model.head.weight.square().sum()).backward()
 
     return {"work": work}
 

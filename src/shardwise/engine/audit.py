@@ -12,8 +12,8 @@ from shardwise.errors import ShardwiseError
 
 class Audit:
     def __init__(self) -> None:
-        self.edited = False
-        """Since the last meeting, the user's code has changed a weight or a gradient in place."""
+        self.edited = 0
+        """Whether the user's code has changed weights, and gradients, in place since the last meeting: a bit each."""
         self.slots: Sequence[Slot] = ()
         """The parameters whose gradients are about to be used."""
         self.plain: Sequence[Tensor] = ()
@@ -32,7 +32,7 @@ class Audit:
         """Takes the range of each mark over the ranks, so all raise alike."""
         differences = (low != high for low, high in zip(lowest, highest, strict=True))
         paths_differ, edits_differ, _, tallies_differ, plain_differ = differences
-        self.edited = False
+        self.edited = 0
         if paths_differ:
             raise ShardwiseError(
                 "The ranks took different paths through the model, although lockstep=True promised that they would "

@@ -21,9 +21,6 @@ from shardwise.errors import ShardwiseError
 if TYPE_CHECKING:
     from shardwise.engine.entry import Entry
 
-# These read every gradient on every rank, even on one that ran no backward.
-_GRADIENT_READERS = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
-
 
 class Coordinator:
     """One per set of ranks, shared by all their models. It is the channel's server."""
@@ -33,10 +30,9 @@ class Coordinator:
         self.channel = Channel(team, self)
         self.audit = Audit()
         self.ledger = Ledger(team)
-        self.after_forward = False
-        """A forward has ended, so a loss may be about to read weights."""
+        self.forwards = 0
         self.before_backward = False
-        """And that forward recorded a graph."""
+        """A forward has recorded a graph that has not been used yet, so a loss may be about to read weights."""
         self._holdings = Holdings()
         self._targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
         self._numbers = count()
@@ -92,7 +88,7 @@ class Coordinator:
             if entry.model.gathers or schedule or started.trace:
                 self.channel.meet(Phase.FORWARD_END, "the end of a forward pass")
         self._schedules.remember(started)
-        self.after_forward = True
+        self.forwards += 1
         self.before_backward |= torch.is_grad_enabled()
         if not torch.is_grad_enabled():
             for unit in entry.below:
@@ -101,6 +97,7 @@ class Coordinator:
     def hold(self, unit: Unit) -> None:
         """Make sure that `unit.held` has the current weights."""
         unit.model.require_sharded()
+        unit.model.after_forward = True
         running = self._contact(unit)
         if unit not in self._holdings.held:
             self._holdings.make_room_for(unit)
@@ -204,7 +201,7 @@ class Coordinator:
         self.channel.meet(Phase.BACKWARD_END, "the end of a backward pass")
         self._schedules.remember(ended)
         self._pass = None
-        self.after_forward = self.before_backward = False
+        self.before_backward &= not models
         for model in models:
             model.backwards += 1
 
@@ -236,11 +233,11 @@ class Coordinator:
         finally:
             self.audit.slots = self.audit.plain = ()
         self._schedules.forget_forwards()
-        self.after_forward = self.before_backward = False
+        self.before_backward = False
 
-    def await_gradients(self, reader: str) -> None:
-        """Before the module named `reader` touches a `.grad`: other ranks may have more microbatches to add to it."""
-        wanted = self._ran_backward or (self._may_owe_gradients and reader in _GRADIENT_READERS)
+    def await_gradients(self, *, on_every_rank: bool = False) -> None:
+        """Before a use of a gradient: other ranks may have more microbatches to add to it."""
+        wanted = self._ran_backward or (self._may_owe_gradients and on_every_rank)
         if wanted and not self.is_running():
             self._meet(Phase.GRADIENTS, "a use of .grad after backward")
 
@@ -249,11 +246,11 @@ class Coordinator:
         self._may_owe_gradients = True
 
     def end_step(self) -> None:
-        self.audit.edited = False
+        self.audit.edited = 0
 
     def _meet(self, phase: Phase, call: str) -> None:
-        self._flush(list(self.ledger.waiting))
         self._ran_backward, self._may_owe_gradients = False, phase == Phase.CALL
+        self._flush(list(self.ledger.waiting))
         self.channel.meet(phase, call)
 
     # The channel's server.

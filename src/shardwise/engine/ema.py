@@ -39,6 +39,7 @@ class EMA:
         self._models = models_of(self._untracked)
         self._shadows: dict[Slot, Tensor] = {}
         self._is_applied = False
+        self._updates = 0
         self._track_trainable()
         _averages.add(self)
         _watch_steps()
@@ -46,6 +47,7 @@ class EMA:
     def update(self) -> None:
         """Call this on every rank after each optimizer step."""
         self._require_ready("update")
+        self._updates += 1
         for each in self._models:
             each.before_update()  # A background save may still be reading the average.
         for slot, shadow in self._shadows.items():
@@ -55,17 +57,19 @@ class EMA:
     def applied(self) -> Iterator[None]:
         """Within this context the model has the averaged weights. Every rank enters it."""
         self._require_ready("applied")
-        meet(self.model, "EMA.applied")
+        meet(self.model, f"EMA.applied after {self._updates} updates")
         self._swap()
         try:
             yield
             meet(self.model, "the end of EMA.applied")  # Ranks that evaluate for longer still need these weights.
         finally:
-            self._swap()
+            if not any(each.ended for each in self._models):  # Unsharding in here keeps the average for good.
+                self._swap()
 
     def inventory(self) -> Inventory:
-        """The average as checkpoints see it: a model with no buffers."""
+        """The average as checkpoints see it: a model with no buffers. Collective."""
         self._require_ready("Saving or loading an EMA")
+        meet(self.model, f"saving or loading an EMA after {self._updates} updates")
         held, shadows = inventory(self.model), {slot.param: shadow for slot, shadow in self._shadows.items()}
         pieces = [replace(p, values=shadows[p.param], residual=None) for p in held.pieces if p.param in shadows]
         return replace(held, pieces=pieces, buffers={})

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +48,10 @@ class Slot(Cut):
         """The user's `register_hook`s. They see whole gradients, before the reduce."""
         self.stand_in: nn.Parameter | None = None
         """The whole parameter that takes its place inside `gathered`."""
+        self.aliases: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        """What `.data` and `detach` have handed out, by `id`."""
+        self.measured_after = self.in_loss_after = -1
+        """After which forward the slice's shape was last read, and the whole weight last used."""
         self.grad: Tensor | None = None
         self.arrived: Tensor | None = None
         """A reduced gradient that becomes `grad` if any rank turns out to have used the parameter."""
@@ -121,7 +126,8 @@ class Flat:
     def resident(self) -> Tensor:
         """The whole buffer, under a strategy that keeps one. Where it can be, `shard` is a view of it."""
         if self._resident is None:
-            self._resident = torch.empty(self.layout.numel, dtype=self.compute, device=self.model.mesh.device)
+            with torch.inference_mode(False):
+                self._resident = torch.empty(self.layout.numel, dtype=self.compute, device=self.model.mesh.device)
         return self._resident
 
     def master(self) -> Tensor:
@@ -149,6 +155,7 @@ class Flat:
                 slot.values = slot.param.detach().view(-1)
                 slot.residual = None if self.residual is None else self.residual[slot.region]
 
+    @torch.inference_mode(False)
     def move(self) -> None:
         """Rest again, after a change to how or where. Every rank does so, and so all gather the unit again."""
         self.rest(self.master())

@@ -13,7 +13,7 @@ from shardwise.engine.attach import OWN_ATTRIBUTES
 from shardwise.engine.buffers import broadcast_buffers
 from shardwise.engine.flat import Slot, flats_of
 from shardwise.engine.hooks import Hooks
-from shardwise.engine.lookup import Models, gathered_params, meet_over, modules_of, slots_in
+from shardwise.engine.lookup import RETIRED, Models, gathered_params, meet_over, modules_of, slots_in
 from shardwise.engine.model import models_of
 from shardwise.engine.whole import whole_gradients, whole_masters
 from shardwise.errors import ShardwiseError
@@ -44,6 +44,8 @@ def gathered(module: Models, *, writeback: bool = False) -> Iterator[Any]:
     hooks = [each for each in hooks if each.is_attached]
     marked = {*stand_ins.values(), *(slot.param for slot in slots)} - gathered_params
 
+    children = {inner: dict(inner._modules) for inner in inside} if slots else {}
+
     gathered_params.update(marked)
     for slot, param in stand_ins.items():
         slot.stand_in = param
@@ -53,11 +55,15 @@ def gathered(module: Models, *, writeback: bool = False) -> Iterator[Any]:
         each.buffer_casts.undo(inside)
     try:
         yield module
-        replaced = _replaced_parameter(hooks, stand_ins)
+        replaced = _replaced_parameter(hooks, stand_ins) or _replaced_child(children)
     finally:
+        for inner, original in children.items():
+            inner._modules.clear()
+            inner._modules.update(original)
         gathered_params.difference_update(marked)
         for slot, param in stand_ins.items():
             slot.stand_in = None
+            setattr(param, RETIRED, True)
             slot.param.requires_grad_(param.requires_grad)
         for hook in hooks:
             hook.attach()
@@ -69,8 +75,8 @@ def gathered(module: Models, *, writeback: bool = False) -> Iterator[Any]:
         with team.together():
             if replaced and writeback:
                 raise ShardwiseError(
-                    f"{replaced} was replaced or resized inside gathered, and only values can be written back. Nothing "
-                    "was changed. Change the model before shard, or after shardwise.unshard(model)."
+                    f"{replaced} was added, replaced or resized inside gathered, and only values can be "
+                    "written back. Nothing was changed. Do that before shard, or after shardwise.unshard(model)."
                 )
     if writeback:
         _write_back(stand_ins, inside)
@@ -89,6 +95,17 @@ def _replaced_parameter(hooks: list[Hooks], stand_ins: dict[Slot, nn.Parameter])
         for name, slot in hook.place.slots.items():
             if hook.place.module._parameters.get(name) is not stand_ins[slot] or stand_ins[slot].shape != slot.shape:
                 return slot.name
+        for name, param in hook.place.module._parameters.items():
+            if param is not None and name not in hook.place.slots:
+                return name
+    return None
+
+
+def _replaced_child(children: dict[nn.Module, dict[str, Any]]) -> str | None:
+    for parent, original in children.items():
+        for name in (*original, *parent._modules):
+            if parent._modules.get(name) is not original.get(name):
+                return f"The module {name!r}"
     return None
 
 

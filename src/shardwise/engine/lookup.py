@@ -15,6 +15,9 @@ Models = nn.Module | Sequence[nn.Module]
 gathered_params: set[Tensor] = set()
 """The resting parameters, and their whole stand-ins, of the `gathered` contexts that are open."""
 
+RETIRED = "_shardwise_retired"
+"""An attribute of the stand-ins of a `gathered` context that has ended."""
+
 _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "DistributedDataParallel": "module",

@@ -40,7 +40,7 @@ def offloaded(model: Models, optimizer: Optimizer | Sequence[Optimizer] | None =
         if isinstance(tensor, Tensor) and tensor.ndim and local(tensor).device == slot.model.mesh.device
     }
     for tensor, device in parked.items():
-        _move(tensor, host_empty(tensor.numel(), tensor.dtype, device))
+        _move(tensor, device, host=True)
     for device in {each.mesh.device for each in models}:
         return_memory(device)
     try:
@@ -51,7 +51,7 @@ def offloaded(model: Models, optimizer: Optimizer | Sequence[Optimizer] | None =
             if not each.ended:
                 _rest_on(each, host=False)
         for tensor, device in parked.items():
-            _move(tensor, torch.empty(tensor.numel(), dtype=tensor.dtype, device=device))
+            _move(tensor, device, host=False)
 
 
 @torch.no_grad()
@@ -62,10 +62,13 @@ def _rest_on(model: ShardedModel, *, host: bool) -> None:
         flat.move()
         flat.gradient_pool = BufferPool(model.mesh.device, on_host=host)
         for grad in (slot.grad for slot in flat.slots if slot.grad is not None):
-            _move(grad, model.new_resting(grad.numel(), grad.dtype))
+            _move(grad, model.mesh.device, host=host)
 
 
-def _move(tensor: Tensor, memory: Tensor) -> None:
+@torch.inference_mode(False)
+def _move(tensor: Tensor, device: torch.device, *, host: bool) -> None:
+    numel, dtype = tensor.numel(), tensor.dtype
+    memory = host_empty(numel, dtype, device) if host else torch.empty(numel, dtype=dtype, device=device)
     set_data(tensor, memory.view(tensor.shape).copy_(local(tensor)))
 
 

@@ -36,6 +36,8 @@ class ShardedModel:
         self.ended: str | None = None
         """The call that ended the sharding, if one has."""
         self.is_compiled = any("_orig_mod" in m._modules or m._compiled_call_impl for m in module.modules())
+        self.after_forward = False
+        """It has run since its last step, so a loss or a metric may read its weights."""
         self.unsynced = 0
         """How many `no_sync` contexts are open."""
         self.backwards = self._backwards_last_step = 0
@@ -86,6 +88,7 @@ class ShardedModel:
             self.update_waits.pop()()
 
     def end_step(self) -> None:
+        self.after_forward = False
         if self.backwards:
             self.backwards, self._backwards_last_step = 0, self.backwards
 

@@ -100,7 +100,7 @@ def finish_norms(terms: Tensor, order: float) -> Tensor:
 def _meet(name: str, cuts: Sequence[Cut]) -> None:
     names = zlib.crc32(" ".join(cut.name for cut in cuts).encode())
     others = f" and {len(cuts) - 1} more ({names:08x})" if len(cuts) > 1 else ""
-    for coordinator in dict.fromkeys(cut.model.coordinator for cut in cuts):
+    for coordinator in dict.fromkeys(cut.model.coordinator for cut in cuts if cut.model.mesh.shards > 1):
         coordinator.meet(f"{name} of {cuts[0].name}{others}")
 
 

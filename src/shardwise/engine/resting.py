@@ -2,20 +2,20 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
 from functools import cache, partial
-from itertools import islice
-from types import FrameType
 from typing import Any, NoReturn, cast
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.engine.attach import OWN_ATTRIBUTES
+from shardwise.engine.callers import is_read_by_model
 from shardwise.engine.flat import Slot, set_data
 from shardwise.engine.slices import Role, Slice, allow_foreach, local, refuse, refuse_copy, to_slice
 from shardwise.errors import ShardwiseError
+
+# These read every gradient on every rank, even on one that ran no backward.
+_GRADIENT_READERS = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 
 
 class RestingParameter(Slice, nn.Parameter):
@@ -27,7 +27,9 @@ class RestingParameter(Slice, nn.Parameter):
     def grad(self) -> Tensor | None:
         if self._cut.stand_in is not None:
             return self._cut.stand_in.grad
-        self._cut.model.coordinator.await_gradients(sys._getframe(1).f_globals.get("__name__", ""))
+        reads_all = sys._getframe(1).f_globals.get("__name__") in _GRADIENT_READERS
+        if reads_all or self._cut.grad is None:  # One that is there stays there, and waits when its values are used.
+            self._cut.model.coordinator.await_gradients(on_every_rank=reads_all)
         return self._cut.grad
 
     @grad.setter
@@ -36,17 +38,34 @@ class RestingParameter(Slice, nn.Parameter):
         if slot.stand_in is not None:
             slot.stand_in.grad = value
             return
-        slot.model.coordinator.await_gradients("")
+        slot.model.coordinator.await_gradients()
         if value is None:
             slot.grad = None
             slot.model.coordinator.note_cleared(slot)
         elif value is not slot.grad:
-            slot.model.coordinator.audit.edited = True
+            slot.model.coordinator.audit.edited |= Role.GRADIENT.value
             slot.grad = to_slice(_as_gradient(slot, value), slot, Role.GRADIENT)
 
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """The shard cannot be swapped for other memory. So it is written to, and earlier aliases get a copy."""
+        slot = self._cut
+        if slot.stand_in is not None:
+            slot.stand_in.data = value
+        elif slot.aliases.get(id(value)) is not value:
+            for alias in list(slot.aliases.values()):
+                set_data(alias, local(alias).clone())
+                to_slice(alias, slot)
+            slot.aliases.clear()
+            Slice.data.fset(self, value)  # type: ignore[attr-defined]
 
     def register_hook(self, hook: Any) -> RemovableHandle:
         handle = RemovableHandle(self._cut.hooks)
@@ -115,43 +134,9 @@ def _refuse_direct_gradient(name: str, grad: Tensor | None) -> None:
         )
 
 
-def is_read_by_model(slot: Slot) -> bool:
-    """Whether the model itself is asking: within a pass, or from another of its methods, such as `encode`."""
-    if slot.model.coordinator.is_running():
-        return True
-    for caller in _callers():
-        if isinstance(caller, Optimizer):
-            return False
-        if isinstance(caller, nn.Module) and caller in slot.model.hooks:
-            return True
-    return False
-
-
-def is_read_by_optimizer() -> bool:
-    return any(isinstance(caller, Optimizer) for caller in _callers())
-
-
-def _callers() -> Iterator[object]:
-    """The objects whose methods are running, innermost first."""
-    for frame in _frames():
-        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_argcount:
-            yield frame.f_locals.get("self")
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def is_stood_in(tensor: Any) -> bool:
     """Whether this is a reference, taken earlier, to a weight that is now in `gathered`."""
     return getattr(tensor, "_role", None) is Role.WEIGHT and tensor._cut.stand_in is not None
-
-
-def is_called_by(package: str) -> bool:
-    return any(frame.f_globals.get("__name__", "").startswith(package) for frame in islice(_frames(), 8))
 
 
 def whole_of(weight: Slice) -> Tensor:
@@ -166,6 +151,6 @@ def whole_or_refuse(tensor: Slice, doing: str) -> Tensor:
     slot = cast(Slot, tensor._cut)
     if is_stood_in(tensor):
         return whole_of(tensor)
-    if tensor._role is Role.WEIGHT and (slot.model.coordinator.after_forward or is_read_by_model(slot)):
+    if tensor._role is Role.WEIGHT and (slot.model.after_forward or is_read_by_model(slot)):
         return whole_of(tensor)
     refuse(tensor, doing)

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from shardwise.engine.attach import refuse_edit
+from shardwise.engine.callers import is_called_by, is_read_by_model
 from shardwise.engine.flat import Cut, Slot
+from shardwise.engine.metadata import metadata, note_use_in_loss
 from shardwise.engine.reductions import agree_on_overflow, reduce_slices
-from shardwise.engine.resting import is_called_by, is_read_by_model, is_read_by_optimizer, is_stood_in, whole_of
+from shardwise.engine.resting import is_stood_in, whole_of
 from shardwise.engine.slice_kinds import Function, Kind, classify
 from shardwise.engine.slices import Role, Slice, refuse, to_slice
 from shardwise.errors import ShardwiseError
@@ -24,14 +26,14 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
     function = classify(func)
     with torch._C.DisableTorchFunctionSubclass():
         if function.kind is Kind.METADATA:
-            if is_stood_in(args[0]):
-                return func(whole_of(args[0]), *args[1:], **kwargs)
-            return _metadata(function, func, args, kwargs)
+            return metadata(function.name, func, args, kwargs)
         slices = _slices_in([*args, *kwargs.values()])
         slices[0]._cut.model.require_sharded()
         if any(map(is_stood_in, slices)):
             args, kwargs = tree_map_only(Slice, lambda s: whole_of(s) if is_stood_in(s) else s, (args, kwargs))
             return dispatch(func, args, kwargs) if not all(map(is_stood_in, slices)) else func(*args, **kwargs)
+        for coordinator in {s._cut.model.coordinator for s in slices if s._role is Role.GRADIENT}:
+            coordinator.await_gradients()
         if func is torch.autograd.grad:
             raise ShardwiseError(
                 f"torch.autograd.grad cannot return the gradient of the sharded {slices[0]._cut.name}. Call backward() "
@@ -50,6 +52,8 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
             can_gather = not written and all(s._role is Role.WEIGHT for s in slices)
             if not (can_gather and _may_gather(function, cast(Slot, slices[0]._cut))):
                 _refuse(function, slices)
+        for weight in slices:
+            note_use_in_loss(cast(Slot, weight._cut))
     args, kwargs = tree_map_only(Slice, whole_of, (args, kwargs))
     return func(*args, **kwargs)
 
@@ -64,23 +68,6 @@ def _slices_in(values: Sequence[Any]) -> list[Slice]:
     return found
 
 
-def _metadata(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
-    tensor = args[0]
-    if getattr(tensor, "_role", None) is not Role.WEIGHT:
-        return func(*args, **kwargs)
-    slot = tensor._cut
-    if function.name in ("shape", "size", "numel", "dtype") and slot.model.coordinator.is_running():
-        return func(torch.empty(slot.shape, dtype=slot.flat.compute, device="meta"), *args[1:], **kwargs)
-    if function.name == "dtype" and slot.dtype != slot.values.dtype and is_read_by_model(slot):
-        return slot.dtype  # Libraries cast their inputs to `model.dtype`.
-    if function.name == "device" and slot.model.on_host and not is_read_by_optimizer():
-        return slot.model.mesh.device  # Libraries place their inputs by it.
-    result = func(*args, **kwargs)
-    if function.name in ("requires_grad", "requires_grad_") and tensor.requires_grad:
-        slot.flat.promote()
-    return result
-
-
 def _wants_whole(function: Function, weights: list[Slice]) -> bool:
     slot = cast(Slot, weights[0]._cut)
     is_recorded = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
@@ -90,10 +77,11 @@ def _wants_whole(function: Function, weights: list[Slice]) -> bool:
 
 
 def _may_gather(function: Function, slot: Slot) -> bool:
-    coordinator = slot.model.coordinator
     # These are how people reach for elements to change, which would change only the gathered copy.
     reaches_in = function.name in ("getitem", "numpy", "array")
-    return (coordinator.before_backward if reaches_in else coordinator.after_forward) or is_read_by_model(slot)
+    return (slot.model.coordinator.before_backward if reaches_in else slot.model.after_forward) or is_read_by_model(
+        slot
+    )
 
 
 def _on_slices(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs, written: list[Slice]) -> Any:
@@ -159,6 +147,8 @@ def _alias(function: Function, func: Any, args: Sequence[Any], kwargs: _Kwargs) 
     result = func(*args, **kwargs)
     # A weight's alias is later gathered as a detached one, which would lose a recorded gradient.
     is_faithful = not result.requires_grad and not function.name.startswith("view_as")
+    if is_faithful and source._role is Role.WEIGHT:
+        source._cut.aliases[id(result)] = result
     return _marked(result, source._cut, source._role if is_faithful else Role.OTHER)
 
 
@@ -243,7 +233,7 @@ def _before_writing(function: Function, written: list[Slice]) -> None:
         if tensor._role is Role.GRADIENT and function.name == "zero":
             slot.model.coordinator.note_cleared(slot)
         elif tensor._role is not Role.OTHER:
-            slot.model.coordinator.audit.edited = True
+            slot.model.coordinator.audit.edited |= tensor._role.value
     for model in {tensor._cut.model for tensor in written if tensor._role is not Role.GRADIENT}:
         model.before_update()
 

@@ -1,6 +1,6 @@
 """A tensor that knows it is only this rank's range of a whole one: a resting weight, a gradient, optimizer state."""
 
-from enum import Enum, auto
+from enum import Enum
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -12,10 +12,10 @@ from shardwise.errors import ShardwiseError
 
 
 class Role(Enum):
-    WEIGHT = auto()
+    WEIGHT = 1
     """A resting parameter or an alias of one. Its cut is a slot."""
-    GRADIENT = auto()
-    OTHER = auto()
+    GRADIENT = 2
+    OTHER = 0
 
 
 class Slice(Tensor):
@@ -66,6 +66,8 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a sharded weight, gradient or optimizer state, as a plain tensor that shares its memory."""
     if not isinstance(tensor, Slice):
         return tensor
+    if tensor._role is Role.GRADIENT:
+        tensor._cut.model.coordinator.await_gradients()
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.detach()
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwise.engine.flat import Slot
-from shardwise.engine.lookup import refuse_if_gathered
+from shardwise.engine.lookup import RETIRED, refuse_if_gathered
 from shardwise.engine.model import models_of
 from shardwise.engine.resting import slot_of
 from shardwise.engine.slices import Slice, to_slice
@@ -42,6 +42,11 @@ def _slots_of(optimizer: Optimizer) -> list[Slot]:
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     refuse_if_gathered(_params_of(optimizer), "An optimizer's step")
+    if any(RETIRED in vars(param) for param in _params_of(optimizer)):
+        raise ShardwiseError(
+            "This optimizer was made inside shardwise.gathered, from whole parameters that the model no longer has. "
+            "Make it outside that block."
+        )
     slots = _slots_of(optimizer)
     if optimizer in _seen:
         _refuse_orphaned_state(optimizer)
@@ -88,7 +93,9 @@ def _check_can_update(optimizer: Optimizer, slot: Slot) -> None:
 
 def _meet(optimizer: Optimizer, slots: list[Slot]) -> None:
     models = models_of(slots)
+    rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
     call = f"{type(optimizer).__name__}.step() for {slots[0].name} of model {models[0].flats[0].operation}"
+    call += f" with lr {', '.join(map(str, dict.fromkeys(rates)))}"
     plain = [param for param in _params_of(optimizer) if not slot_of(param)]
     for coordinator in dict.fromkeys(model.coordinator for model in models):
         coordinator.meet(call, slots=[slot for slot in slots if slot.model.coordinator is coordinator], plain=plain)
