@@ -64,7 +64,10 @@ def _gathered(strategy):
     assert model.seen.tolist() == [3, 3]
     torch.testing.assert_close(model(batch(0)), other(batch(0)))
 
-    with pytest.raises(sw.ShardwiseError, match=r"head\.weight was added, replaced"), sw.gathered(model, writeback=True):
+    with (
+        pytest.raises(sw.ShardwiseError, match=r"head\.weight was added, replaced"),
+        sw.gathered(model, writeback=True),
+    ):
         model.head.weight = nn.Parameter(torch.ones(4, 6))
     with pytest.raises(KeyError), sw.gathered(model, writeback=True):
         model.head.reset_parameters()
