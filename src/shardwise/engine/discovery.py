@@ -134,7 +134,7 @@ def _blocks(parent: nn.Module, declared: set[str]) -> Iterator[nn.Module]:
 
 def _large_leftovers(model: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
     """An untied embedding or head, which need not stay whole while the blocks run."""
-    threshold = max([_LARGE, *map(_size, blocks)])
+    threshold = max([_LARGE, *(_size(block) // 4 for block in blocks)])
     inside = {module for block in blocks for module in block.modules()}
     uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
     for module in model.modules():
