@@ -1,6 +1,4 @@
 import json
-import resource
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,6 +8,7 @@ from safetensors.torch import load_file
 import shardwise as sw
 from shardwise.checkpoint.huggingface import DTYPE_NAMES, write_folder
 from tests.checkpoint.export_cases import assert_same, build, bytes_in, mixed_module, reopen, weights_in
+from tests.checkpoint.training import no_room_beyond
 
 
 def specs_of(tensors):
@@ -70,19 +69,9 @@ def test_stale_files_go_and_those_of_others_stay(tmp_path):
         assert bytes_in(folder) == bytes_in(tmp_path / str(number)) | others
 
 
-@contextmanager
-def files_of_at_most(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 def fail_in_every_way_then_export(folder):
     model, before = sw.shard(build("mixtral")), bytes_in(folder)
-    with pytest.raises(sw.CheckpointError, match="Make room"), files_of_at_most(20_000 if dist.get_rank() == 0 else -1):
+    with pytest.raises(sw.CheckpointError, match="Make room"), no_room_beyond(20_000 if dist.get_rank() == 0 else -1):
         sw.export(folder, model)
     with pytest.raises(sw.CheckpointError, match="lora must be"):
         sw.export(folder, model, lora="wrong" if dist.get_rank() == 1 else "merged")

@@ -10,14 +10,12 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint import plain
 from shardwise.checkpoint.contents import Catalogue, Contents, Key, OptimizerData, Part, Plain, Spec, bytes_of
-from shardwise.checkpoint.subjects import Owned, Subjects, is_sharded, kind_of, params_of
+from shardwise.checkpoint.subjects import Owned, Subjects, is_sharded, kind_of
 from shardwise.engine import Inventory, Piece, local
+from shardwise.engine.optimizers import COUNTERS, stepped_by
 from shardwise.engine.residual import join
 from shardwise.errors import CheckpointError
 from shardwise.optim import Split
-
-# For a scalar parameter of a plain model, shape cannot tell these from state that is per element.
-_SCALAR_SLOTS = ("step", "mu_product", "eta", "mu")
 
 
 class Source(NamedTuple):
@@ -132,7 +130,7 @@ class Collector:
 
     def _add_model(self, section: str, model: Inventory, trainable_only: bool) -> None:
         # A parameter with optimizer state was trained before it was frozen, so the base model does not have its values.
-        trained = {id(p) for opt in self._subjects.optimizers.values() for p in params_of(opt) if opt.state.get(p)}
+        trained = {id(p) for opt in self._subjects.optimizers.values() for p in stepped_by(opt) if opt.state.get(p)}
         for piece in model.pieces:
             key = Key(section, piece.names[0])
             if trainable_only and not piece.param.requires_grad and id(piece.param) not in trained:
@@ -192,7 +190,7 @@ class Collector:
 def _own_range(piece: Piece, slot: str, value: torch.Tensor) -> torch.Tensor | None:
     """This rank's range of a parameter's optimizer state, or None if that is not per element."""
     values = local(value)
-    if values.ndim == 0 and slot in _SCALAR_SLOTS:
+    if values.ndim == 0 and slot in COUNTERS:
         return None
     if values.shape == piece.param.shape:
         return values.reshape(-1)

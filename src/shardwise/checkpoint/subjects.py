@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.contents import MODEL, OPTIMIZER, Catalogue, Key, Spec
 from shardwise.comm import Team
 from shardwise.engine import EMA, Inventory, Piece, inventory
+from shardwise.engine.discovery import plain_name
+from shardwise.engine.optimizers import stepped_by
 from shardwise.engine.resting import slot_of
 from shardwise.errors import CheckpointError
 
@@ -61,7 +63,7 @@ class Subjects:
         self.objects: dict[str, Stateful] = {}
         for name, item in others.items():
             # An optimizer of loose parameters, such as a learned temperature, is saved as any other object.
-            if isinstance(item, Optimizer) and any(id(param) in self._owned for param in params_of(item)):
+            if isinstance(item, Optimizer) and any(id(param) in self._owned for param in stepped_by(item)):
                 self.optimizers[f"state.{name}"] = item
             elif not isinstance(item, nn.Module | EMA):
                 self.objects[name] = item
@@ -115,10 +117,6 @@ def stored_dtype(piece: Piece) -> torch.dtype:
     return piece.values.dtype if piece.residual is None else torch.float32
 
 
-def params_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
 def kind_of(optimizer: Optimizer) -> str | None:
     """The stock optimizer whose state this one keeps, if it is or derives from one."""
     stock = (cls for cls in reversed(type(optimizer).__mro__) if cls.__module__.startswith("torch.optim."))
@@ -140,7 +138,7 @@ class _ExtraState(NamedTuple):
 def _extra_states(root: nn.Module) -> Iterator[tuple[str, _ExtraState]]:
     for prefix, module in root.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
-            yield f"{prefix}._extra_state".lstrip(".").replace("_orig_mod.", ""), _ExtraState(module)
+            yield plain_name(f"{prefix}._extra_state".lstrip(".")), _ExtraState(module)
 
 
 def _config_of(module: nn.Module) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 from shardwise.comm.absence import publish_failure
 from shardwise.comm.agreement import Channel, Phase
-from shardwise.comm.buffers import BufferPool, holders, return_memory, trim_heap
+from shardwise.comm.buffers import BufferPool, return_memory, trim_heap
 from shardwise.comm.mesh import Grid, Mesh, grid_of
 from shardwise.comm.startup import as_seconds, init
 from shardwise.comm.streams import Job, Lane, Pending, download, finish, host_empty
@@ -22,7 +22,6 @@ __all__ = [
     "download",
     "finish",
     "grid_of",
-    "holders",
     "host_empty",
     "init",
     "publish_failure",

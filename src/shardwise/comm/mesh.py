@@ -90,10 +90,6 @@ class Mesh:
         """Add up `tensor` over the shards of one replica, or take its maximum, in place."""
         finish(self._reduce.all_reduce(tensor, what, maximum=maximum))
 
-    def add_up(self, tensor: torch.Tensor, what: str) -> None:
-        """Add up `tensor` over all ranks, in place."""
-        finish(self._everyone.all_reduce(tensor, what))
-
     def broadcast(self, tensor: torch.Tensor, what: str) -> None:
         """Give every rank rank 0's values of a contiguous `tensor`."""
         if tensor.numel():

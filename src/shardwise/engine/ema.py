@@ -15,6 +15,7 @@ from shardwise.engine.flat import Slot
 from shardwise.engine.inventory import Inventory, inventory, settle
 from shardwise.engine.lookup import Models, meet, params_of, slots_in, unwrap
 from shardwise.engine.model import models_of
+from shardwise.engine.optimizers import stepped_by
 from shardwise.engine.resting import slot_of
 from shardwise.errors import ShardwiseError
 
@@ -108,7 +109,7 @@ def _watch_steps() -> None:
 
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for average in _averages:
-            stepped = (slot_of(param) for group in optimizer.param_groups for param in group["params"])
+            stepped = map(slot_of, stepped_by(optimizer))
             if average._is_applied and not average._shadows.keys().isdisjoint(stepped):
                 average._require_ready("An optimizer's step")
             average._track_trainable()

@@ -13,7 +13,7 @@ from shardwise.engine.attach import OWN_ATTRIBUTES
 from shardwise.engine.buffers import broadcast_buffers
 from shardwise.engine.flat import Slot, flats_of
 from shardwise.engine.hooks import Hooks
-from shardwise.engine.lookup import RETIRED, Models, gathered_params, meet_over, modules_of, slots_in
+from shardwise.engine.lookup import RETIRED, Models, gathered_params, meet_over, modules_within, slots_in
 from shardwise.engine.model import models_of
 from shardwise.engine.whole import whole_gradients, whole_masters
 from shardwise.errors import ShardwiseError
@@ -26,7 +26,7 @@ def gathered(module: Models, *, writeback: bool = False) -> Iterator[Any]:
     It has its whole gradients too, and changes to those and to `requires_grad` are kept. Changes to its weights are
     dropped, unless `writeback`: then all ranks take rank 0's weights and buffers.
     """
-    inside = list(dict.fromkeys(inner for root in modules_of(module, "gathered") for inner in root.modules()))
+    inside = modules_within(module, "gathered")
     params = list(dict.fromkeys(param for inner in inside for param in inner.parameters(recurse=False)))
     if writeback and not gathered_params.isdisjoint(params):
         raise ShardwiseError("This module is already gathered. Pass writeback=True to the outer shardwise.gathered.")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.autograd.function import _SingleLevelFunction
 
+from shardwise.engine.optimizers import stepped_by
 from shardwise.engine.resting import slot_of, whole_or_refuse
 from shardwise.engine.slices import Slice
 from shardwise.errors import ShardwiseError
@@ -87,7 +88,7 @@ def _starting_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def started(self: GradScaler, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if self.is_enabled() and self._scale is None:
-            slots = (slot_of(param) for group in optimizer.param_groups for param in group["params"])
+            slots = map(slot_of, stepped_by(optimizer))
             if slot := next(filter(None, slots), None):
                 self.scale(torch.zeros((), device=slot.model.mesh.device))
         return method(self, optimizer, *args, **kwargs)

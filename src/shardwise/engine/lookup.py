@@ -42,6 +42,10 @@ def modules_of(models: Models, call: str) -> list[nn.Module]:
     return modules
 
 
+def modules_within(models: Models, call: str) -> list[nn.Module]:
+    return list(dict.fromkeys(module for root in modules_of(models, call) for module in root.modules()))
+
+
 def params_of(models: Models, call: str) -> list[nn.Parameter]:
     params = list(dict.fromkeys(param for module in modules_of(models, call) for param in module.parameters()))
     refuse_if_gathered(params, call)
@@ -56,7 +60,7 @@ def slots_in(params: Iterable[Tensor]) -> list[Slot]:
 
 def whole_models(models: Models, call: str) -> list[ShardedModel]:
     """The sharded models within `models`, for a call that cannot act on a part of one."""
-    inside = dict.fromkeys(module for root in modules_of(models, call) for module in root.modules())
+    inside = modules_within(models, call)
     params = [param for module in inside for param in module.parameters(recurse=False)]
     refuse_if_gathered(params, f"shardwise.{call}")
     found = models_of(slots_in(params))

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardwise.comm import BufferPool, host_empty, return_memory
 from shardwise.engine.flat import set_data
-from shardwise.engine.lookup import Models, meet_over, modules_of, params_of, slots_in, whole_models
+from shardwise.engine.lookup import Models, meet_over, modules_within, params_of, slots_in, whole_models
 from shardwise.engine.model import ShardedModel, refuse_freed
 from shardwise.engine.slices import local
 from shardwise.errors import ShardwiseError
@@ -74,7 +74,7 @@ def _move(tensor: Tensor, device: torch.device, *, host: bool) -> None:
 
 def free(model: Models) -> None:
     """Give back the memory of the model, its gradients and its optimizers' state now, whoever still refers to them."""
-    modules = [module for root in modules_of(model, "shardwise.free") for module in root.modules()]
+    modules = modules_within(model, "shardwise.free")
     models = [each for each in whole_models(model, "free") if not each.ended]
     meet_over([slot for each in models for slot in each.slots], "free")
     params = {param for module in modules for param in module.parameters(recurse=False)}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -44,14 +44,13 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: _Kwargs) -> Any:
         if "out" in kwargs:
             function = function._replace(in_place=True)
         written = _slices_in([kwargs.get("out", (*args, *kwargs.values())[0])]) if function.in_place else []
-        can_gather = not written and function.kind is not Kind.ALIAS and all(s._role is Role.WEIGHT for s in slices)
-        if not (can_gather and _wants_whole(function, slices)):
+        can_gather = not written and all(s._role is Role.WEIGHT for s in slices)
+        if not (can_gather and function.kind is not Kind.ALIAS and _wants_whole(function, slices)):
             result = _on_slices(function, func, args, kwargs, written)
             if result is not NotImplemented:
                 return result
-            can_gather = not written and all(s._role is Role.WEIGHT for s in slices)
             if not (can_gather and _may_gather(function, cast(Slot, slices[0]._cut))):
-                _refuse(function, slices)
+                refuse(slices[0], f"This call of {function.name!r}")
         for weight in slices:
             note_use_in_loss(cast(Slot, weight._cut))
     args, kwargs = tree_map_only(Slice, whole_of, (args, kwargs))
@@ -249,7 +248,3 @@ def _concatenate(parts: Sequence[Slice]) -> Any:
 
 def _marked(result: Tensor, cut: Cut | None, role: Role = Role.OTHER) -> Tensor:
     return result if cut is None or isinstance(result, Slice) else to_slice(result, cut, role)
-
-
-def _refuse(function: Function, slices: list[Slice]) -> NoReturn:
-    refuse(slices[0], f"This call of {function.name!r}")

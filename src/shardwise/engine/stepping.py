@@ -11,16 +11,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwise.engine.flat import Slot
-from shardwise.engine.lookup import RETIRED, refuse_if_gathered
+from shardwise.engine.lookup import RETIRED, refuse_if_gathered, slots_in
 from shardwise.engine.model import models_of
+from shardwise.engine.optimizers import COUNTERS, stepped_by
 from shardwise.engine.resting import slot_of
 from shardwise.engine.slices import Slice, to_slice
 from shardwise.errors import ShardwiseError
 
 # Others of their kind are stopped by the first operation that needs a whole matrix.
 _NOT_ELEMENTWISE = {"Adafactor", "LBFGS", "Muon", "SparseAdam"}
-# State that is one number, even for a parameter that is one number too.
-_COUNTERS = ("step", "mu_product", "eta", "mu")
 
 _seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -31,23 +30,16 @@ def watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _params_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def _slots_of(optimizer: Optimizer) -> list[Slot]:
-    return [slot for param in _params_of(optimizer) if (slot := slot_of(param))]
-
-
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    refuse_if_gathered(_params_of(optimizer), "An optimizer's step")
-    if any(RETIRED in vars(param) for param in _params_of(optimizer)):
+    params = stepped_by(optimizer)
+    refuse_if_gathered(params, "An optimizer's step")
+    if any(RETIRED in vars(param) for param in params):
         raise ShardwiseError(
             "This optimizer was made inside shardwise.gathered, from whole parameters that the model no longer has. "
             "Make it outside that block."
         )
-    slots = _slots_of(optimizer)
+    slots = slots_in(params)
     if optimizer in _seen:
         _refuse_orphaned_state(optimizer)
     if not slots:
@@ -96,7 +88,7 @@ def _meet(optimizer: Optimizer, slots: list[Slot]) -> None:
     rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
     call = f"{type(optimizer).__name__}.step() for {slots[0].name} of model {models[0].flats[0].operation}"
     call += f" with lr {', '.join(map(str, dict.fromkeys(rates)))}"
-    plain = [param for param in _params_of(optimizer) if not slot_of(param)]
+    plain = [param for param in stepped_by(optimizer) if not slot_of(param)]
     for coordinator in dict.fromkeys(model.coordinator for model in models):
         coordinator.meet(call, slots=[slot for slot in slots if slot.model.coordinator is coordinator], plain=plain)
     for model in models:
@@ -105,7 +97,7 @@ def _meet(optimizer: Optimizer, slots: list[Slot]) -> None:
 
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    slots = _slots_of(optimizer)
+    slots = slots_in(stepped_by(optimizer))
     # Fused kernels write without counting a version, and an optimizer may skip a slice that is empty on this rank.
     torch.autograd.graph.increment_version([slot.values for slot in slots if slot.grad is not None])
     for model in models_of(slots):
@@ -116,7 +108,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _slice_state(slot: Slot, state: dict[str, Any]) -> None:
     """State from before `shard`, or from a plain model's optimizer, is whole. Keep this rank's range of it."""
     for key, value in state.items():
-        if type(value) is Tensor and key not in _COUNTERS and value.shape == slot.shape:
+        if type(value) is Tensor and key not in COUNTERS and value.shape == slot.shape:
             dtype = slot.flat.stored if value.is_floating_point() else value.dtype
             state[key] = to_slice(slot.part_of(value).to(slot.values.device, dtype, copy=True), slot)
 

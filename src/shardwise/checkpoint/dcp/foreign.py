@@ -11,13 +11,11 @@ from shardwise.checkpoint.dcp.reader import StoreReader
 from shardwise.checkpoint.dcp.seal import Place
 from shardwise.checkpoint.dcp.store import Store
 from shardwise.checkpoint.dcp.tree import EXTRA, EXTRA_STATE, section_of, top_key
+from shardwise.engine.optimizers import COUNTERS
 from shardwise.errors import CheckpointError
 
 Tree = dict[Any, Any]
 """The nested state dict, with item names for leaves. A list is a dict with integer keys."""
-
-# These are the same for all elements. Their shape says so too, except for a parameter that is itself a scalar.
-_COUNTERS = {"step", "mu_product", "eta", "mu"}
 
 
 class _UnsafeItemError(CheckpointError):
@@ -125,7 +123,7 @@ def _take_optimizer(reader: StoreReader, top: str, node: Tree) -> tuple[Tree, st
     for name, slots in state.items():
         weight = specs.get(Key(owner, name))
         for slot, item in list(slots.items()) if isinstance(slots, dict) else ():
-            if isinstance(item, str) and item in tensors and slot not in _COUNTERS:
+            if isinstance(item, str) and item in tensors and slot not in COUNTERS:
                 shape = tensors[item].shape
                 if weight.shape == shape if weight else shape:
                     reader.add(Key(section_of(top), f"{prefix}{name}", str(slot)), Place(slots.pop(slot)))

@@ -1,0 +1,11 @@
+"""What holds for any optimizer, sharded or not."""
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+COUNTERS = ("step", "mu_product", "eta", "mu")
+"""State that is one number. For a parameter that is one number too, shape cannot tell it from per-element state."""
+
+
+def stepped_by(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
