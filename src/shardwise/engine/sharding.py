@@ -136,6 +136,7 @@ def _take_over(model: ShardedModel, start: Start, pieces: dict[Flat, torch.Tenso
             model.coordinator.keep(flat, grads)
         if flat.layout.numel >= _WORTH_TRIMMING:  # An aligned allocation does not fit the hole of one of its size.
             trim_heap()
+    model.kept.pop("broadcast", None)
     for hooks in model.hooks.values():
         hooks.attach()
     model.coordinator.count_model(lockstep=model.options.lockstep, change=1)
@@ -150,7 +151,12 @@ def _own_piece(flat: Flat, given: list[Slot], piece: torch.Tensor | None) -> tor
         for slot in given:
             piece[slot.region].copy_(slot.part_of(slot.param).view(-1))
         return piece
-    whole = model.pool.take(flat.layout.numel, flat.stored)
+    # The back end may still refer to the last buffer just after its broadcast, and the pool would then make a second.
+    whole = model.kept.pop("broadcast", None)
+    if whole is None or (whole.numel(), whole.dtype) != (flat.layout.numel, flat.stored):
+        del whole
+        whole = model.pool.take(flat.layout.numel, flat.stored)
+    model.kept["broadcast"] = whole
     if mesh.team.rank == 0:
         whole[flat.layout.used :].zero_()
         for slot in given:
