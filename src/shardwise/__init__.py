@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import CheckpointError, ShardwiseError
 
 if TYPE_CHECKING:
+    from shardwise import hf as hf
     from shardwise.checkpoint import export, load, save
     from shardwise.comm import init
     from shardwise.engine import (
@@ -57,6 +58,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("hf", "lightning"):
+        return import_module(f"shardwise.{name}")
     if name in __all__:
         for package in ("comm", "engine", "optim", "checkpoint"):
             module = import_module(f"shardwise.{package}")

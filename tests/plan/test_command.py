@@ -112,3 +112,10 @@ def test_help_answers_without_torch():
     command = run(sys.executable, "-X", "importtime", "-m", "shardwise", "plan", "--help")
     assert "--memory" in command.stdout
     assert "torch" not in {line.rpartition("|")[2].strip() for line in command.stderr.splitlines()}
+
+
+def test_a_strategy_is_taken_by_megatrons_name(plan):
+    code, out, _ = plan(SMALL, "--ranks 4 --strategy optim_grads")
+    assert code == 0
+    assert set(re.findall(r"^(full|grads|optimizer|none) ", out, re.MULTILINE)) == {"grads"}
+    assert "--strategy grads" in out

@@ -1,9 +1,12 @@
-"""Types for numeric options, which refuse a wrong value while the arguments are parsed."""
+"""Types for options, which refuse a wrong value while the arguments are parsed."""
 
 import argparse
 import math
 from collections.abc import Callable
 from typing import TypeVar
+
+from shardwise.errors import ShardwiseError
+from shardwise.layout.strategies import strategy_named
 
 Number = TypeVar("Number", int, float)
 
@@ -19,6 +22,13 @@ def _checked(kind: type[Number], accepts: Callable[[Number], bool], expected: st
         raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
 
     return parse
+
+
+def strategy(text: str) -> str:
+    try:
+        return strategy_named(text)
+    except ShardwiseError as error:
+        raise argparse.ArgumentTypeError(f"invalid choice: {error}") from None
 
 
 positive_int = _checked(int, lambda value: value > 0, "a whole number above 0")

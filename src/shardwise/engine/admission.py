@@ -13,6 +13,7 @@ from shardwise.engine.lookup import refuse_if_gathered
 from shardwise.engine.options import Options
 from shardwise.engine.resting import refuse_late_hook, slot_of
 from shardwise.errors import ShardwiseError
+from shardwise.weights.wrappers import is_data_parallel
 
 # A parameter class that has one of these holds more than its elements, as packed and quantized ones do.
 _SIGNS_OF_PACKING = {"__torch_function__", "__torch_dispatch__", "to", "cuda"}
@@ -22,7 +23,7 @@ def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise ShardwiseError(f"shard takes a torch.nn.Module, not a {type(model).__name__}.")
     for module in model.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if is_data_parallel(module):
             raise ShardwiseError(f"shard takes the place of {type(module).__name__}. Pass shardwise.unwrap(model).")
         if isinstance(module, torch.jit.ScriptModule) and any(True for _ in module.parameters()):
             raise ShardwiseError("A TorchScript module cannot be sharded. Pass the Python module that it came from.")

@@ -15,6 +15,7 @@ from shardwise.engine.optimizers import stepped_by
 from shardwise.engine.resting import slot_of, whole_or_refuse
 from shardwise.engine.slices import Slice
 from shardwise.errors import ShardwiseError
+from shardwise.weights.wrappers import is_data_parallel
 
 _listing = ContextVar("listing", default=False)
 
@@ -99,9 +100,7 @@ def _starting_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
 def _check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None or child is parent._modules.get(name):
         return
-    if isinstance(parent, nn.parallel.DistributedDataParallel | nn.DataParallel) and any(
-        map(slot_of, child.parameters())
-    ):
+    if is_data_parallel(parent) and any(map(slot_of, child.parameters())):
         raise ShardwiseError(
             f"A sharded model cannot be wrapped in {type(parent).__name__}: it already averages its gradients. "
             "Use it as it is. For whole copies on every rank, call shardwise.shard(model, strategy='none')."

@@ -9,6 +9,7 @@ from shardwise.engine.flat import Slot
 from shardwise.engine.model import ShardedModel, models_of
 from shardwise.engine.resting import slot_of
 from shardwise.errors import ShardwiseError
+from shardwise.weights.wrappers import unwrap as unwrap
 
 Models = nn.Module | Sequence[nn.Module]
 
@@ -17,21 +18,6 @@ gathered_params: set[Tensor] = set()
 
 RETIRED = "_shardwise_retired"
 """An attribute of the stand-ins of a `gathered` context that has ended."""
-
-_WRAPPERS = {
-    "OptimizedModule": "_orig_mod",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "_FabricModule": "_forward_module",
-}
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The user's module under any torch.compile, DDP or Lightning Fabric wrapper."""
-    for base in type(model).__mro__:
-        if base.__name__ in _WRAPPERS:
-            return unwrap(getattr(model, _WRAPPERS[base.__name__]))
-    return model
 
 
 def modules_of(models: Models, call: str) -> list[nn.Module]:

@@ -1,12 +1,10 @@
 """The options of one sharded model."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
 
 from shardwise.engine.precision import Precision
 from shardwise.errors import ShardwiseError
-
-Strategy = Literal["full", "grads", "optimizer", "none"]
+from shardwise.layout.strategies import Strategy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +22,6 @@ class Options:
     bucket_bytes: int
 
     def __post_init__(self) -> None:
-        if self.strategy not in get_args(Strategy):
-            raise ShardwiseError(f"strategy is one of {get_args(Strategy)}, not {self.strategy!r}.")
         if not isinstance(self.precision, Precision):
             raise ShardwiseError(
                 f"precision is 'auto' or a shardwise.Precision, such as Precision(compute=torch.bfloat16), "

@@ -16,12 +16,13 @@ from shardwise.engine.discovery import UnitChoice, plan_units
 from shardwise.engine.flat import Flat, Slot
 from shardwise.engine.guards import guard_process
 from shardwise.engine.model import ShardedModel
-from shardwise.engine.options import Options, Strategy
+from shardwise.engine.options import Options
 from shardwise.engine.precision import Precision
 from shardwise.engine.resting import put_to_rest
 from shardwise.engine.start import Start, WeightsChoice
 from shardwise.engine.stepping import watch_optimizers
 from shardwise.errors import ShardwiseError
+from shardwise.layout.strategies import MegatronStrategy, Strategy, strategy_named
 from shardwise.weights.defaults import Initialiser
 from shardwise.weights.meta import replace_data
 
@@ -34,7 +35,7 @@ def shard(
     model: ModuleT,
     *,
     units: UnitChoice = None,
-    strategy: Strategy = "full",
+    strategy: Strategy | MegatronStrategy = "full",
     precision: Precision | Literal["auto"] = "auto",
     weights: WeightsChoice = None,
     init: Initialiser | None = None,
@@ -54,7 +55,7 @@ def shard(
     Args:
         units: The modules that are gathered as one: classes, modules or a predicate. None finds the repeated blocks.
         strategy: What is split. "full": weights, gradients and optimizer state (ZeRO-3). "grads": the last two
-            (ZeRO-2). "optimizer": the last (ZeRO-1). "none": nothing, as in DDP.
+            (ZeRO-2). "optimizer": the last (ZeRO-1). "none": nothing, as in DDP. Megatron's names for these work too.
         precision: With "auto", each parameter computes in its own dtype, and a trainable 16-bit one has an fp32 master.
         weights: For a model on the meta device: a safetensors file, a Hugging Face folder, a name on the hub, or
             `Weights` to give a subfolder or revision. Each rank reads only its own ranges.
@@ -77,7 +78,7 @@ def shard(
     coordinator.meet("shard")
     with team.together():
         options = Options(
-            strategy=strategy,
+            strategy=strategy_named(strategy),
             precision=Precision() if precision == "auto" else precision,
             broadcast=broadcast,
             offload=offload,
@@ -98,7 +99,7 @@ def shard(
     guard_process()
     watch_optimizers()
     with torch.inference_mode(False), torch.no_grad():
-        mesh = Mesh(grid.unsharded() if strategy == "none" else grid, team, device)
+        mesh = Mesh(grid.unsharded() if options.strategy == "none" else grid, team, device)
         start.fill_buffers(team, broadcast=broadcast)
         sharded = ShardedModel(model, plans, mesh, options)
         with team.together():

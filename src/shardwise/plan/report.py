@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import get_args
 
-from shardwise.engine.options import Strategy
 from shardwise.errors import ShardwiseError
 from shardwise.plan.footprint import Choice
 from shardwise.plan.search import USABLE, Limits, Planner, Way
@@ -52,7 +50,7 @@ def advice(planner: Planner, ranks: int, limits: Limits) -> str:
 
 def _shown(planner: Planner) -> Iterator[Choice]:
     possible = planner.choices()
-    for strategy in get_args(Strategy):
+    for strategy in planner.strategies:
         alone = [
             Choice(strategy),
             Choice(strategy, residual=True),

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from shardwise.engine.discovery import plan_units
-from shardwise.engine.options import Strategy
 from shardwise.engine.precision import Precision
 from shardwise.errors import ShardwiseError
+from shardwise.layout.strategies import STRATEGIES, strategy_named
 from shardwise.plan import activations
 from shardwise.plan.footprint import Choice, Footprint, Layouts
 from shardwise.train.pretrained import sequence_length
@@ -48,9 +48,11 @@ class Way:
 
 
 class Planner:
-    def __init__(self, model: Any, settings: Settings, *, microbatches: int = 1) -> None:
+    def __init__(self, model: Any, settings: Settings, *, microbatches: int = 1, strategy: str | None = None) -> None:
         """`model` is on the meta device. Of `settings`, the options that a `Choice` lacks count."""
         self.settings, self.microbatches = settings, microbatches
+        self.strategies = STRATEGIES if strategy is None else (strategy_named(strategy),)
+        """Those to choose from, the leanest first."""
         self.parameters = sum(param.numel() for param in model.parameters())
         self.trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
         length = sequence_length(settings, model.config)
@@ -87,7 +89,7 @@ class Planner:
         hosts = [(False, 0.0), *((False, share) for share in _STATE_SHARES), (True, 0.0)]
         return [
             Choice(strategy, residual, grad, offload, share)
-            for grad, residual, (offload, share), strategy in product(grads, residuals, hosts, get_args(Strategy))
+            for grad, residual, (offload, share), strategy in product(grads, residuals, hosts, self.strategies)
         ]
 
     def all_ways(self, ranks: int) -> list[Way]:
@@ -108,7 +110,9 @@ class Planner:
 
     def more_ranks(self, ranks: int, limits: Limits) -> int | None:
         """The first doubling of `ranks` at which something fits."""
-        leanest = [choice for choice in self.choices() if choice.strategy == "full" and not choice.residual]
+        leanest = [choice for choice in self.choices() if choice.strategy == self.strategies[0]]
+        if self.strategies[0] == "full":  # There a residual saves nothing.
+            leanest = [choice for choice in leanest if not choice.residual]
         while (ranks := 2 * ranks) <= _MOST_RANKS:
             if any(way.fits(limits) for choice in leanest for way in self.ways(choice, ranks)):
                 return ranks

@@ -1,4 +1,4 @@
-"""A model as it was before PEFT or torch.compile wrapped it, which is how its files know it."""
+"""A model as it was before a library wrapped it, which is how its files and its user know it."""
 
 import re
 import sys
@@ -7,6 +7,36 @@ from typing import Any
 from torch import nn
 
 _INSERTED = re.compile(r"(?<![^.])(_orig_mod|base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(\.|$)")
+
+# By package and class, so that no library has to be imported. The value is where the wrapper keeps its module.
+_DATA_PARALLEL = {
+    ("torch", "DistributedDataParallel"): "module",
+    ("torch", "DataParallel"): "module",
+    ("megatron", "_BaseDataParallel"): "module",
+}
+_WRAPPERS = _DATA_PARALLEL | {
+    ("torch", "OptimizedModule"): "_orig_mod",
+    ("lightning", "_FabricModule"): "_forward_module",
+    ("lightning_fabric", "_FabricModule"): "_forward_module",
+    ("megatron", "Float16Module"): "module",
+}
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's module under any stack of wrappers: torch.compile's, DDP's, Lightning Fabric's and Megatron's."""
+    for kind in _kinds_of(model):
+        if kind in _WRAPPERS:
+            return unwrap(getattr(model, _WRAPPERS[kind]))
+    return model
+
+
+def is_data_parallel(module: nn.Module) -> bool:
+    """Whether it is a wrapper that averages gradients itself."""
+    return any(kind in _DATA_PARALLEL for kind in _kinds_of(module))
+
+
+def _kinds_of(module: nn.Module) -> list[tuple[str, str]]:
+    return [(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__]
 
 
 def is_a(module: nn.Module, library: str, class_name: str) -> bool:

@@ -30,6 +30,7 @@ def add_parser(subparsers: Any) -> None:
 
     add = parser.add_argument_group("as for `shardwise train`").add_argument
     dtypes = ("fp32", "bf16", "fp16")
+    add("--strategy", type=values.strategy, metavar="NAME", help="plan for this one only (default: all)")
     add("--precision", choices=dtypes, default="bf16", help="to compute in (default: bf16)")
     add("--reduce-dtype", choices=dtypes, default="fp32", help="to sum gradients in (default: fp32)")
     add("--seq-len", type=number, metavar="L", help="tokens in a sequence (default: 2048, or the model's)")
@@ -55,7 +56,7 @@ def _plan(args: argparse.Namespace) -> int:
     from shardwise.plan import report, skeleton
     from shardwise.plan.search import Limits, Planner
 
-    planner = Planner(skeleton.build(settings), settings, microbatches=args.microbatches)
+    planner = Planner(skeleton.build(settings), settings, microbatches=args.microbatches, strategy=args.strategy)
     limits = Limits(args.memory, args.host_memory)
     print(printable(report.overview(planner, args.ranks, limits)), end="\n\n", flush=True)
     print(report.advice(planner, args.ranks, limits))

@@ -85,7 +85,8 @@ def _saving(parser: argparse.ArgumentParser) -> None:
 
 def _engine(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("memory and speed (these may change when a run is resumed)")
-    _option(group, "--strategy", ("full", "grads", "optimizer", "none"), "what is split: ZeRO-3, 2, 1, or as DDP")
+    split = "what is split: full, grads, optimizer or none (ZeRO-3, 2, 1, or as DDP); or Megatron's name for it"
+    _option(group, "--strategy", values.strategy, split, "NAME")
     _option(group, "--replicas", values.positive_int, "copies of the model, each split over its share of ranks", "N")
     _option(group, "--precision", ("auto", *_DTYPES), "to compute in; auto is bf16 on GPUs, fp32 on the CPU")
     _option(group, "--reduce-dtype", _DTYPES, "to sum gradients in")
@@ -96,6 +97,7 @@ def _engine(parser: argparse.ArgumentParser) -> None:
     _option(host, "--offload-state", values.share, "share of the optimizer's state to keep and update there", "X")
     _option(group, "--micro-batch-tokens", values.positive_int, "most tokens that a rank runs at once", "T")
     _option(group, "--micro-batch-size", values.positive_int, "most sequences that a rank runs at once", "B")
+    _option(group, "--no-packing", bool, "pad sequences of like length, in place of putting them end to end")
     _option(group, "--recompute", bool, "recompute activations in backward, to save memory")
     _option(group, "--compile", bool, "run the model's blocks under torch.compile")
     _option(group, "--bucket-mib", values.non_negative, "let small blocks share a collective, up to this size", "MIB")

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.support.pool import RankPool
+from tests.train.support import save_tiny_model
+
+
+@pytest.fixture(scope="package")
+def ranks():
+    """Ranks of their own, since Megatron and DeepSpeed change a process for good when they are imported."""
+    pool = RankPool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="package")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny_model(folder)
+    return str(folder)
