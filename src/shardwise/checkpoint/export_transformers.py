@@ -15,11 +15,11 @@ from transformers.dynamic_module_utils import custom_object_save
 from shardwise.checkpoint.export_rules import Outline, Rule, Tensors, rename
 
 
-def as_saved(outline: Outline) -> tuple[Outline, list[Rule]]:
+def as_saved(outline: Outline, *, keep_tied: bool = False) -> tuple[Outline, list[Rule]]:
     """The tensors under the names and shapes of the published checkpoints: tied ones once, fused experts apart."""
     model: Any = outline.module
     left_out = set(model._keys_to_ignore_on_save or ())
-    if not _must_untie(outline):
+    if not keep_tied and not _must_untie(outline):
         left_out |= {target for target, intact in _declared_ties(outline).items() if intact}
     tensors, names = outline.distinct_tensors()
     kept = {name: tensor for name, tensor in tensors.items() if name not in left_out}

@@ -101,7 +101,7 @@ class _Plan:
 
 def _plan(held: Inventory, dtype: torch.dtype | None, lora: str) -> _Plan:
     """The modules for PEFT and transformers are imported only for a model that is built from those libraries."""
-    plan = _Plan(_outline(held))
+    plan = _Plan(outline_of(held))
     plan.add(plan.outline, [rename(name, name) for name in plan.outline.tensors])
 
     if any(_is_a(module, "peft", "BaseTunerLayer", "PeftModel") for module in held.module.modules()):
@@ -132,7 +132,7 @@ def _plan(held: Inventory, dtype: torch.dtype | None, lora: str) -> _Plan:
     return plan
 
 
-def _outline(held: Inventory) -> Outline:
+def outline_of(held: Inventory) -> Outline:
     tensors = {}
     for piece in held.pieces:
         tensors.update(dict.fromkeys(piece.names, torch.empty(piece.shape, dtype=piece.dtype, device="meta")))
