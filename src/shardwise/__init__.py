@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         unwrap,
     )
     from shardwise.optim import AdamW
+    from shardwise.rollout import Rollout
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "AdamW",
     "CheckpointError",
     "Precision",
+    "Rollout",
     "ShardwiseError",
     "Weights",
     "clip_grad_norm_",
@@ -61,7 +63,7 @@ def __getattr__(name: str) -> Any:
     if name in ("hf", "lightning"):
         return import_module(f"shardwise.{name}")
     if name in __all__:
-        for package in ("comm", "engine", "optim", "checkpoint"):
+        for package in ("comm", "engine", "optim", "checkpoint", "rollout"):
             module = import_module(f"shardwise.{package}")
             if name in module.__all__:
                 globals()[name] = getattr(module, name)

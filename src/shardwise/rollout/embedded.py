@@ -1,0 +1,99 @@
+"""The default engine: a second copy of the transformers model, whole or split over a group, with weights of its own."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.checkpoint.export_rules import stand_in
+from shardwise.engine.flat import set_data
+from shardwise.rollout.decoding import Decoder
+from shardwise.rollout.group import Group
+from shardwise.rollout.protocol import Completion, Sampling
+from shardwise.rollout.tensor_parallel import split_layers
+from shardwise.rollout.trainer import Trainer
+from shardwise.rollout.transfer import Route
+
+
+class EmbeddedEngine:
+    """It takes tensors under the model's own names, so experts that the model fuses are never taken apart."""
+
+    def __init__(self, trainer: Trainer, route: Route, tp: int) -> None:
+        self.tp, self.dtype = tp, trainer.dtype
+        self.batch_size = 256
+        """The most completions that are decoded at once. Lower it if their cache does not fit."""
+        self._trainer, outline = trainer, route.outline
+        self._group: Group | None = None
+        self.model: Any = stand_in(outline.module, outline.tensors)
+        self._split_along = split_layers(self.model, outline, tp, self._awake_group)
+
+        self._weights: dict[str, Tensor] = {}
+        self._shapes: dict[Tensor, list[int]] = {}
+        made: dict[Tensor, Tensor] = {}
+        for name, whole in outline.tensors.items():
+            path, _, key = name.rpartition(".")
+            module = self.model.get_submodule(path)
+            is_parameter = key in module._parameters
+            if whole not in made:
+                own = torch.float32 if name in route.uncast else self.dtype
+                with torch.inference_mode(False):
+                    empty = torch.empty(
+                        0, dtype=own if is_parameter and whole.is_floating_point() else whole.dtype, device="cpu"
+                    )
+                    made[whole] = nn.Parameter(empty, requires_grad=False) if is_parameter else empty
+                along = self._split_along.get(name)
+                self._shapes[made[whole]] = [
+                    size // tp if dim == along else size for dim, size in enumerate(whole.shape)
+                ]
+            (module._parameters if is_parameter else module._buffers)[key] = self._weights[name] = made[whole]
+
+        is_mixed = len({param.dtype for param in self.model.parameters()}) > 1
+        for module in self.model.modules():
+            vars(module)["training"] = False
+            vars(module).pop("_compiled_call_impl", None)  # It would call the trainer's module.
+            if is_mixed and isinstance(module, nn.Linear | nn.LayerNorm) and module.weight is not None:
+                module.register_forward_pre_hook(_cast_input)
+
+    def wake_weights(self) -> None:
+        device = self._trainer.device
+        with torch.inference_mode(False):
+            for weight, shape in self._shapes.items():
+                kept = list(weight.shape) == shape
+                set_data(weight, weight.to(device) if kept else torch.empty(shape, dtype=weight.dtype, device=device))
+
+    def load(self, weights: Iterator[tuple[str, Tensor]]) -> Collection[str]:
+        place = self._trainer.team.rank % self.tp
+        unwritten = set(self._weights)
+        written: set[Tensor] = set()
+        for name, tensor in weights:
+            weight = self._weights[name]
+            if weight not in written:
+                along = self._split_along.get(name)
+                weight.copy_(tensor if along is None else tensor.chunk(self.tp, along)[place])
+                written.add(weight)
+            unwritten.discard(name)
+        return unwritten
+
+    def wake_cache(self) -> None:
+        """No cache outlives a call of `generate`."""
+        self._group = Group(self._trainer, self.tp)
+
+    def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[Completion]:
+        group = self._awake_group()
+        with torch.inference_mode(), torch.autocast(group.device.type, enabled=False):
+            return Decoder(self.model, group, sampling).complete(prompts, self.batch_size)
+
+    def sleep(self, *, keep_weights: bool) -> None:
+        self._group = None
+        with torch.inference_mode(False):
+            for weight in self._shapes:
+                set_data(weight, weight.cpu() if keep_weights else torch.empty(0, dtype=weight.dtype, device="cpu"))
+
+    def _awake_group(self) -> Group:
+        assert self._group is not None
+        return self._group
+
+
+def _cast_input(module: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return args[0].to(module.weight.dtype), *args[1:]

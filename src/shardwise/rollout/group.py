@@ -1,0 +1,48 @@
+"""The ranks that share one copy of the engine's model."""
+
+import torch
+from torch import Tensor
+
+from shardwise.comm import Grid, Mesh, Team, finish, team_of
+from shardwise.errors import ShardwiseError
+from shardwise.rollout.trainer import Trainer
+
+
+def group_ranks(team: Team, tp: int) -> tuple[int, ...]:
+    """The job ranks of this rank's group."""
+    if team.size % tp:
+        raise ShardwiseError(
+            f"tp={tp} does not divide the number of the model's ranks, {team.size}. Choose a tp that does, and call "
+            "shardwise.shard on the model first."
+        )
+    first = team.rank - team.rank % tp
+    return team.ranks[first : first + tp]
+
+
+class Group:
+    """Cheap to make, since `comm` keeps the communicators. Collective over the group the first time."""
+
+    def __init__(self, trainer: Trainer, tp: int) -> None:
+        self.size, self.device = tp, trainer.device
+        whole = trainer.team
+        ranks = group_ranks(whole, tp)
+        self.team = Team.alone() if tp == 1 else whole if tp == whole.size else team_of(ranks, whole.timeout)
+        self.rank = self.team.rank
+        mesh = trainer.mesh
+        self._mesh = Mesh(Grid((ranks,), mesh.grid.nccl), self.team, self.device) if mesh and tp > 1 else None
+
+    def add_up(self, tensor: Tensor) -> None:
+        if self._mesh:
+            self._mesh.combine(tensor, "for its group's part of a layer")
+
+    def follow_first(self, tensor: Tensor) -> None:
+        if self._mesh:
+            self._mesh.broadcast(tensor, "for its group's next tokens")
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """All ranks' `tensor`, along a new first dimension."""
+        whole = torch.empty(self.size, *tensor.shape, dtype=tensor.dtype, device=self.device)
+        whole[self.rank].copy_(tensor)
+        if self._mesh and whole.numel():
+            finish(self._mesh.gather(whole.view(-1), "for its group's tensors"))
+        return whole

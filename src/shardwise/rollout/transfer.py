@@ -1,0 +1,120 @@
+"""From the trainer's tensors to the engine's: merged, named and cast as in an export, and all accounted for."""
+
+from collections import deque
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint.export_rules import Outline, Rule, Stream, follow
+from shardwise.checkpoint.exporting import outline_of
+from shardwise.engine import inventory
+from shardwise.errors import CheckpointError, ShardwiseError
+from shardwise.rollout.protocol import Engine
+from shardwise.rollout.trainer import Trainer
+from shardwise.weights.wrappers import is_transformers_model
+
+
+class Route:
+    """Making one is local. It holds while the same adapters are active."""
+
+    def __init__(self, trainer: Trainer, *, checkpoint_names: bool) -> None:
+        held = inventory(trainer.module)
+        self.checkpoint_names, self.adapters = checkpoint_names, trainer.adapters()
+        self.outline = outline_of(held)
+        """What the engine gets, in the dtypes from before sharding."""
+        self.uncast = trainer.kept_in_fp32(held) | held.buffers.keys()
+        """The names, after merging, of tensors that keep their dtype."""
+        self.unrounded = set(self.uncast)
+        """The trainer's names for those, and for what LoRA's arithmetic reads: its result is rounded just once."""
+        self._merge: list[Rule] | None = None
+        self._rename: list[Rule] | None = None
+        if self.adapters or trainer.base is not trainer.module:
+            sources = self.outline.tensors
+            self.outline, self._merge = _merged(self.outline)
+            whole = [rule for rule in self._merge if self.uncast.issuperset(rule.sources)]
+            self.uncast = {name for name, _ in follow(whole, sources.items())}
+            self.unrounded.update(source for rule in self._merge if len(rule.sources) > 1 for source in rule.sources)
+        if checkpoint_names and is_transformers_model(self.outline.module):
+            from shardwise.checkpoint import export_transformers
+
+            # Files leave a tied head out, but an engine may keep a repacked copy of it.
+            self.outline, self._rename = export_transformers.as_saved(self.outline, keep_tied=True)
+
+    def convert(self, tensors: Stream, dtype: torch.dtype) -> Stream:
+        if self._merge is not None:
+            tensors = self._cast(follow(self._merge, tensors), dtype)
+        return tensors if self._rename is None else follow(self._rename, tensors)
+
+    def _cast(self, tensors: Stream, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        previous = cast = None
+        for name, tensor in tensors:
+            if cast is None or tensor is not previous:  # Tied names stay tied.
+                keeps = name in self.uncast or not tensor.is_floating_point()
+                previous, cast = tensor, tensor if keeps else tensor.to(dtype)
+            yield name, cast
+
+
+def _merged(outline: Outline) -> tuple[Outline, list[Rule]]:
+    from shardwise.checkpoint import export_lora
+
+    for layer in outline.module.modules():  # These are copies. PEFT's merge would ignore that adapters are off.
+        if vars(layer).get("_disable_adapters"):
+            vars(layer)["_active_adapter"] = []
+    try:
+        return export_lora.merged(outline)
+    except CheckpointError as error:
+        cause = str(error).partition(". ")[0]
+        raise ShardwiseError(f"An engine gets what a merged export holds. {cause}. Train with plain LoRA.") from error
+
+
+def send(trainer: Trainer, route: Route, engine: Engine, *, verify: bool) -> None:
+    """Collective, after a meeting. If any rank's engine fails or misses a weight, all ranks raise."""
+    gathers = _Gathers(trainer.tensors(inventory(trainer.module), engine.dtype, route.unrounded))
+    unread = set(route.outline.tensors)
+    failure, unwritten = None, []
+    with torch.no_grad():
+        try:
+            unwritten = list(engine.load(_ticking_off(route.convert(gathers, engine.dtype), unread)))
+        except Exception as error:
+            if gathers.failed:  # The other ranks are in that gather, and would not hear of it before this one ends.
+                raise
+            failure = error
+        deque(gathers, maxlen=0)  # Every rank takes part in every gather.
+    with trainer.team.together():
+        if failure is not None:
+            raise failure
+        if verify and (unwritten or unread):
+            problem = f"did not replace {_listed(unwritten)}" if unwritten else f"did not read {_listed(unread)}"
+            raise ShardwiseError(
+                f"The sync was partial: the engine {problem}. Check that the engine was made from the trainer's "
+                "architecture and configuration, and that its load reads every tensor."
+            )
+
+
+class _Gathers:
+    """The trainer's tensors. They can be read on to their end, whatever became of the first reader."""
+
+    def __init__(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        self._tensors, self.failed = tensors, False
+
+    def __iter__(self) -> "_Gathers":
+        return self
+
+    def __next__(self) -> tuple[str, Tensor]:
+        self.failed = True
+        item = next(self._tensors, None)
+        self.failed = False
+        if item is None:
+            raise StopIteration
+        return item
+
+
+def _ticking_off(tensors: Stream, unread: set[str]) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        unread.discard(name)
+        yield name, tensor
+
+
+def _listed(names: list[str] | set[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
