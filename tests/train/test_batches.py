@@ -25,21 +25,24 @@ def test_the_order_depends_on_seed_and_step_alone():
     assert SampleOrder(100, 10, seed=1).batch(11).tolist() == late
 
 
+@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("seed", range(50))
-def test_a_split_holds_each_sample_once_within_the_limits(seed):
+def test_a_split_holds_each_sample_once_within_the_limits(seed, packed):
     random = np.random.default_rng(seed)
     lengths = random.integers(2, 300, 100).astype(np.uint32)
     batch = random.permutation(100)[: random.integers(1, 60)]
     ranks, max_tokens, max_rows = int(random.integers(1, 9)), int(random.integers(1, 2000)), [None, 1, 3][seed % 3]
 
-    passes = Splitter(ranks=ranks, max_tokens=max_tokens, max_rows=max_rows, pass_cost=64).split(batch, lengths)
+    splitter = Splitter(ranks=ranks, max_tokens=max_tokens, max_rows=max_rows, pass_cost=64, packed=packed)
+    passes = splitter.split(batch, lengths)
 
     assert all(len(by_rank) == ranks and any(by_rank) for by_rank in passes)
     microbatches = [microbatch for by_rank in passes for microbatch in by_rank if microbatch]
     assert sorted(index for microbatch in microbatches for index in microbatch) == sorted(batch)
     for microbatch in microbatches:
         assert len(microbatch) <= (max_rows or 100)
-        assert len(microbatch) == 1 or len(microbatch) * lengths[microbatch].max() <= max_tokens
+        tokens = lengths[microbatch].sum() if packed else len(microbatch) * lengths[microbatch].max()
+        assert len(microbatch) == 1 or tokens <= max_tokens
 
 
 def test_ranks_spend_most_of_a_step_on_real_tokens():
@@ -48,6 +51,13 @@ def test_ranks_spend_most_of_a_step_on_real_tokens():
     longest_waits = [max(len(rows) * lengths[rows].max(initial=0) for rows in by_rank) for by_rank in passes]
     assert lengths.sum() / (4 * sum(longest_waits)) > 0.8
     assert lengths.sum() / (128 * lengths.max()) < 0.3  # What padding the batch as it comes would give.
+
+
+def test_packed_ranks_get_even_shares_in_the_fewest_passes():
+    lengths = np.random.default_rng(0).lognormal(5, 0.8, 128).clip(8, 2048).astype(int)
+    passes = Splitter(ranks=4, max_tokens=4096, max_rows=None, pass_cost=0, packed=True).split(np.arange(128), lengths)
+    assert len(passes) == np.ceil(lengths.sum() / (4 * 4096))
+    assert lengths.sum() / (4 * sum(max(lengths[rows].sum() for rows in by_rank) for by_rank in passes)) > 0.98
 
 
 @pytest.mark.parametrize(

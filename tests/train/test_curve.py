@@ -23,6 +23,7 @@ LAYOUTS = {
     "grads, recompute": (2, {"strategy": "grads", "recompute": True, "micro_batch_tokens": 50}),
     "optimizer, no overlap": (2, {"strategy": "optimizer", "prefetch": False, "overlap": False, "bucket_mib": 1}),
     "none, no clipping": (2, {"strategy": "none", "max_grad_norm": 0}),
+    "padded": (2, {"packing": False, "micro_batch_tokens": 80}),
     "replicas": (4, {"replicas": 2}),
     "schedule": (2, {"warmup_steps": 2, "schedule": "cosine", "weight_decay": 5.0, "steps": None, "epochs": 2}),
 }
@@ -72,10 +73,10 @@ def test_16_bits_stay_close(ranks, settings, precision):
 
 
 def _say_how_state_rests(patch):
-    def update(self, lr, update=learner.Learner.update):
+    def update(self, update=learner.Learner.update):
         param = self.optimizer.param_groups[0]["params"][0]
         print(param.dtype, param.grad.dtype, param._cut.model.on_host, self.optimizer._host_share, file=sys.stderr)
-        update(self, lr)
+        update(self)
 
     patch.setattr(learner.Learner, "update", update)
 

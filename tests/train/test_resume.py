@@ -16,9 +16,9 @@ from tests.train.support import assert_matches_oracle, checkpoints, rows, run_an
 def _signal_last_rank_in_third_step(patch):
     update, calls = Learner.update, []
 
-    def update_then_signal(self, lr):
-        update(self, lr)
-        calls.append(lr)
+    def update_then_signal(self):
+        update(self)
+        calls.append(None)
         if len(calls) == 3 and dist.get_rank() == dist.get_world_size() - 1:
             signal.raise_signal(signal.SIGTERM)
 

@@ -2,11 +2,13 @@
 
 import shutil
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future
+from typing import Any
 
 import shardwise as sw
+from shardwise import comm
 from shardwise.checkpoint.formats import format_in
-from shardwise.comm import Team
 from shardwise.launch.console import say
 from shardwise.train.folder import RunFolder
 from shardwise.train.learner import Learner
@@ -16,14 +18,18 @@ from shardwise.train.settings import Settings
 class Checkpoints:
     """Every method but `due` is collective. Rank 0 alone lists, renames and deletes."""
 
-    def __init__(self, folder: RunFolder, settings: Settings, learner: Learner, team: Team) -> None:
+    def __init__(self, folder: RunFolder, settings: Settings, learner: Learner, state: Mapping[str, Any]) -> None:
         self._folder = folder
         self._settings = settings
         self._learner = learner
-        self._team = team
+        self._state = dict(state)
         self._pending: Future[None] | None = None
         self._last_step = 0
         self._last_time = time.monotonic()
+
+    @property
+    def _team(self) -> comm.Team:
+        return comm.world()
 
     def resume(self) -> int:
         """Load the newest sound checkpoint and return its step; 0 if none was ever finished."""
@@ -36,6 +42,7 @@ class Checkpoints:
                     self._folder.checkpoint(step),
                     self._learner.model,
                     self._learner.optimizer,
+                    state=self._state,
                     trainable_only=bool(self._settings.lora_rank),
                 )
             except sw.CheckpointError as error:
@@ -69,6 +76,7 @@ class Checkpoints:
             self._folder.checkpoint(step),
             self._learner.model,
             self._learner.optimizer,
+            state=self._state,
             extra={"step": step, "scaler": self._learner.scaler.state_dict()},
             trainable_only=bool(self._settings.lora_rank),
             wait=False,

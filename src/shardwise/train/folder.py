@@ -43,7 +43,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.evaluations = self.path / "eval.jsonl"
-        self.plot = self.path / "loss.png"
+        self.plots = {name: self.path / f"{name}.png" for name in ("loss", "reward")}
         self.tensorboard = self.path / "tensorboard"
         self._record = self.path / "run.json"
 
@@ -65,7 +65,7 @@ class RunFolder:
                 self.checkpoints,
                 self.metrics,
                 self.evaluations,
-                self.plot,
+                *self.plots.values(),
                 self.tensorboard,
             )
             if taken := [path.name for path in ours if os.path.lexists(path)]:

@@ -1,4 +1,4 @@
-"""The record of a run's steps: JSON Lines, TensorBoard and the loss plot. Only rank 0 keeps it."""
+"""The record of a run's steps: JSON Lines, TensorBoard and the plot. Only rank 0 keeps it."""
 
 import json
 import math
@@ -10,11 +10,14 @@ from typing import Any
 from shardwise.launch.console import describe, say
 from shardwise.train.folder import RunFolder
 
+_AXES = {"loss": "loss per token", "reward": "mean reward"}
+
 
 class History:
-    def __init__(self, folder: RunFolder, resumed_step: int, *, tensorboard: bool) -> None:
+    def __init__(self, folder: RunFolder, resumed_step: int, headline: str, *, tensorboard: bool) -> None:
         """What an earlier attempt recorded past `resumed_step` is dropped, since those steps will be taken again."""
         self._folder = folder
+        self._headline = headline
         self._last_evaluated = _truncate(folder.evaluations, resumed_step if resumed_step else -1)
         _truncate(folder.metrics, resumed_step)
         self._board: Any = None
@@ -47,9 +50,9 @@ class History:
         try:
             if self._board is not None:
                 self._board.close()
-            _plot(self._folder)
+            _plot(self._folder, self._headline)
         except OSError as error:
-            say(f"Could not finish the logs and the loss plot in {self._folder.path}: {describe(error)}")
+            say(f"Could not finish the logs and the plot in {self._folder.path}: {describe(error)}")
 
     def _add(self, path: Path, section: str, step: int, values: dict[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
@@ -89,18 +92,18 @@ def _truncate(path: Path, last_step: int) -> int | None:
     return kept
 
 
-def _plot(folder: RunFolder) -> None:
+def _plot(folder: RunFolder, name: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     for path, label, marker in ((folder.metrics, "training", ""), (folder.evaluations, "held out", "o")):
-        if points := [(row["step"], row["loss"]) for row, _ in _rows(path) if row["loss"] is not None]:
+        if points := [(row["step"], row[name]) for row, _ in _rows(path) if row[name] is not None]:
             axes.plot(*zip(*points, strict=True), label=label, marker=marker if len(points) > 1 else "o", linewidth=1.2)
     if axes.lines:
-        axes.set(xlabel="step", ylabel="loss per token")
+        axes.set(xlabel="step", ylabel=_AXES[name])
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         axes.legend()
-        figure.savefig(folder.plot, dpi=120)
+        figure.savefig(folder.plots[name], dpi=120)

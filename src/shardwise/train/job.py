@@ -1,28 +1,55 @@
 """From settings to a job that is known to be able to start: all the checks that need no ranks."""
 
 import sys
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import torch
 import transformers
 
 from shardwise.errors import ShardwiseError
 from shardwise.train.batches import SampleOrder
 from shardwise.train.data import Corpus, prepare
 from shardwise.train.folder import Recipe, RunFolder
+from shardwise.train.learner import Learner
+from shardwise.train.objective import Imitation, Objective
 from shardwise.train.pretrained import Pretrained, sequence_length
 from shardwise.train.settings import Settings
 
 
 @dataclass(frozen=True)
-class Job:
+class BaseJob(ABC):
+    """What the jobs of all recipes share."""
+
+    settings_type: ClassVar[type[Settings]] = Settings
+
     settings: Settings
     pretrained: Pretrained
-    corpus: Corpus
 
-    @staticmethod
-    def prepare(settings: Settings, *, offline: bool = False, quiet: bool = False) -> "Job":
+    @classmethod
+    @abstractmethod
+    def _with_data(cls, settings: Any, pretrained: Pretrained, seq_len: int) -> Self: ...
+
+    @abstractmethod
+    def start(self, device: torch.device) -> tuple[Learner, Objective]:
+        """Collective: shard the model."""
+
+    @property
+    @abstractmethod
+    def order(self) -> SampleOrder: ...
+
+    @property
+    @abstractmethod
+    def data_notes(self) -> list[str]: ...
+
+    @property
+    @abstractmethod
+    def data_fingerprint(self) -> str: ...
+
+    @classmethod
+    def prepare(cls, settings: Settings, *, offline: bool = False, quiet: bool = False) -> Self:
         """Slow the first time, which fills the caches of the model and the data, and quick after that."""
         if quiet or not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
@@ -33,19 +60,7 @@ class Job:
         seq_len = sequence_length(settings, pretrained.config)
         if settings.lora_rank:
             pretrained.check_lora(settings)
-        corpus = prepare(
-            settings.data,
-            pretrained.tokenizer,
-            seq_len=seq_len,
-            eval_source=settings.eval_data,
-            eval_fraction=settings.eval_fraction,
-            seed=settings.seed,
-        )
-        return Job(settings, pretrained, corpus)
-
-    @property
-    def order(self) -> SampleOrder:
-        return SampleOrder(len(self.corpus.train), self.settings.batch_size, self.settings.seed)
+        return cls._with_data(settings, pretrained, seq_len)
 
     @property
     def total_steps(self) -> int:
@@ -73,8 +88,44 @@ class Job:
             model=settings.model,
             model_fingerprint=self.pretrained.fingerprint(),
             data=settings.data,
-            data_fingerprint=self.corpus.fingerprint,
+            data_fingerprint=self.data_fingerprint,
             steps=self.total_steps,
             fixed=fixed,
             adjustable=adjustable,
         )
+
+
+@dataclass(frozen=True)
+class Job(BaseJob):
+    """Supervised fine-tuning."""
+
+    corpus: Corpus
+
+    @classmethod
+    def _with_data(cls, settings: Settings, pretrained: Pretrained, seq_len: int) -> Self:
+        corpus = prepare(
+            settings.data,
+            pretrained.tokenizer,
+            seq_len=seq_len,
+            eval_source=settings.eval_data,
+            eval_fraction=settings.eval_fraction,
+            seed=settings.seed,
+        )
+        return cls(settings, pretrained, corpus)
+
+    def start(self, device: torch.device) -> tuple[Learner, Objective]:
+        longest = max(int(part.lengths.max(initial=0)) for part in (self.corpus.train, self.corpus.held_out))
+        learner = Learner(self.settings, self.pretrained, device, longest=longest)
+        return learner, Imitation(learner, self.corpus, self.order)
+
+    @property
+    def order(self) -> SampleOrder:
+        return SampleOrder(len(self.corpus.train), self.settings.batch_size, self.settings.seed)
+
+    @property
+    def data_notes(self) -> list[str]:
+        return self.corpus.notes
+
+    @property
+    def data_fingerprint(self) -> str:
+        return self.corpus.fingerprint

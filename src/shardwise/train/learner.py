@@ -1,6 +1,6 @@
 """The sharded model and its optimizer, and what is done with a batch: gradients, an update, or only the loss."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,12 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
-from shardwise.comm import Team
+from shardwise import comm
 from shardwise.train.batches import Splitter
 from shardwise.train.data import Sample, Samples
-from shardwise.train.job import Job
 from shardwise.train.loss import TokenLoss
+from shardwise.train.packing import can_pack
+from shardwise.train.pretrained import Pretrained
 from shardwise.train.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -24,22 +25,22 @@ _FIRST_LOSS_SCALE = 16.0
 
 
 class Learner:
-    def __init__(self, job: Job, team: Team, device: torch.device) -> None:
-        self._settings = settings = job.settings
-        self._team = team
+    """Keeps nothing that depends on the number of ranks, which may change between steps."""
+
+    def __init__(
+        self, settings: Settings, pretrained: Pretrained, device: torch.device, *, longest: int, temperature: float = 1
+    ) -> None:
+        """`longest` bounds the tokens in a sample. The loss is that of the logits divided by `temperature`."""
+        self._settings = settings
         self._device = device
-        self._splitter = Splitter(
-            ranks=team.size,
-            max_tokens=settings.micro_batch_tokens,
-            max_rows=settings.micro_batch_size,
-            pass_cost=_PASS_COST[device.type],
-        )
+        team = comm.world()
         self.precision = _best_precision(settings, device) if settings.precision == "auto" else settings.precision
         with team.together():
             # The frozen weights of a 16-bit file stay 16-bit.
             dtype: torch.dtype | str = torch.float32 if self.precision == "fp32" else "auto"
-            model, weights = job.pretrained.for_sharding(settings, dtype)
-        self._loss = TokenLoss(model, device)
+            model, weights = pretrained.for_sharding(settings, dtype)
+        self.packs = settings.packing and can_pack(model.config, longest)
+        self._loss = TokenLoss(model, device, packs=self.packs, temperature=temperature)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if settings.compile:
@@ -53,25 +54,39 @@ class Learner:
         self.optimizer = sw.AdamW(groups, weight_decay=0.0, offload_state=settings.offload_state)
         self.scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "fp16")
 
-    def gradients(self, samples: Samples, batch: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        """Leave the clipped gradients of the batch's mean token loss. Return this rank's term of it, and the norm."""
-        total, count = torch.zeros((), dtype=torch.float64, device=self._device), 0
-        self.scaler.scale(total)  # Its state is made on first use, and a rank may have no microbatch to use it on.
-        for microbatch in self._microbatches(samples, batch):
-            loss, tokens = self._loss(microbatch)
-            self.scaler.scale(loss).backward()
-            total += loss.detach()
-            count += tokens
+    def share(
+        self, samples: Samples | Sequence[Sample], lengths: np.ndarray, batch: np.ndarray, rank: int, world_size: int
+    ) -> Iterator[list[Sample]]:
+        """One rank's microbatches of `batch`, which holds indices into `samples` and `lengths`."""
+        splitter = Splitter(
+            ranks=world_size,
+            max_tokens=self._settings.micro_batch_tokens,
+            max_rows=self._settings.micro_batch_size,
+            pass_cost=_PASS_COST[self._device.type],
+            packed=self.packs,
+        )
+        for by_rank in splitter.split(batch, lengths):
+            if by_rank[rank] or self._settings.lockstep:  # Lockstep is a promise to run every pass, even on nothing.
+                yield [samples[index] for index in by_rank[rank]]
+
+    def gradients(self, microbatches: Iterable[list[Sample]]) -> dict[str, float]:
+        """Leave the clipped gradients of the mean token loss over all ranks. Return that loss, and the norm."""
+        self.optimizer.zero_grad()  # An attempt that failed may have left some.
+        total, count = self._sum_losses(microbatches)
+        self.scaler.scale(total)  # Its state is made on first use, and a rank may have had no microbatch to use it on.
         count_on_all_ranks = sw.normalize_grads_(self.model, count)
         self.scaler.unscale_(self.optimizer)
         norm = sw.clip_grad_norm_(self.model, self._settings.max_grad_norm or float("inf"))
-        return total / count_on_all_ranks, norm
+        (loss,) = comm.world().sum([total.item()])
+        return {"loss": loss / max(count_on_all_ranks, 1), "grad_norm": float(norm)}
 
-    def update(self, lr: float) -> None:
-        # Set at every step, so that this command's options win over those that a checkpoint restored.
+    def set_rate(self, lr: float) -> None:
+        """Call at every step, so that this command's options win over those that a checkpoint restored."""
         matrices, vectors = self.optimizer.param_groups
         matrices.update(lr=lr, weight_decay=self._settings.weight_decay)
         vectors.update(lr=lr)
+
+    def update(self) -> None:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -79,24 +94,31 @@ class Learner:
     @torch.no_grad()
     def mean_loss(self, samples: Samples) -> float:
         self.model.eval()
-        total, count = torch.zeros((), dtype=torch.float64, device=self._device), 0
-        by_length = np.argsort(samples.lengths, kind="stable")
-        chunk = max(self._settings.batch_size, 16 * self._team.size)
-        for start in range(0, len(samples), chunk):
-            for microbatch in self._microbatches(samples, by_length[start : start + chunk]):
-                loss, tokens = self._loss(microbatch)
-                total += loss
-                count += tokens
+        team, by_length = comm.world(), np.argsort(samples.lengths, kind="stable")
+        chunk = max(self._settings.batch_size, 16 * team.size)
+        total, count = self._sum_losses(
+            microbatch
+            for start in range(0, len(samples), chunk)
+            for microbatch in self.share(
+                samples, samples.lengths, by_length[start : start + chunk], team.rank, team.size
+            )
+        )
         sw.join(self.model)
         self.model.train()
-        loss_sum, token_count = self._team.sum([total.item(), count])
+        loss_sum, token_count = team.sum([total.item(), count])
         return loss_sum / token_count
 
-    def _microbatches(self, samples: Samples, batch: np.ndarray) -> Iterator[list[Sample]]:
-        for by_rank in self._splitter.split(batch, samples.lengths):
-            ours = by_rank[self._team.rank]
-            if ours or self._settings.lockstep:  # Lockstep is a promise to run every pass, even on nothing.
-                yield [samples[index] for index in ours]
+    def _sum_losses(self, microbatches: Iterable[list[Sample]]) -> tuple[torch.Tensor, int]:
+        """With gradients on, each microbatch has its backward too."""
+        total, count = torch.zeros((), dtype=torch.float64, device=self._device), 0
+        with self._loss.running():
+            for microbatch in microbatches:
+                loss, tokens = self._loss(microbatch)
+                if torch.is_grad_enabled():
+                    self.scaler.scale(loss).backward()
+                total += loss.detach()
+                count += tokens
+        return total, count
 
 
 def _best_precision(settings: Settings, device: torch.device) -> str:

@@ -9,32 +9,38 @@ import numpy as np
 import torch
 
 import shardwise as sw
-from shardwise.comm import Team
+from shardwise import comm
 from shardwise.launch.console import say
 from shardwise.launch.signals import STOP_SIGNALS, StopRequest
 from shardwise.train.checkpoints import Checkpoints
 from shardwise.train.folder import Recipe, RunFolder
 from shardwise.train.history import History
-from shardwise.train.job import Job
-from shardwise.train.learner import DTYPES, Learner
+from shardwise.train.job import BaseJob
+from shardwise.train.learner import DTYPES
 from shardwise.train.progress import Progress
 
 
 class Loop:
     """Rank 0 holds the folder's lock throughout. It alone has a recipe to record, a history and a progress bar."""
 
-    def __init__(self, job: Job, recipe: Recipe | None, team: Team, device: torch.device) -> None:
+    def __init__(self, job: BaseJob, recipe: Recipe | None, device: torch.device) -> None:
         self._job = job
         self._settings = job.settings
         self._recipe = recipe
-        self._team = team
         self._device = device
         self._folder = RunFolder(job.settings.out)
-        self._learner = Learner(job, team, device)
-        self._checkpoints = Checkpoints(self._folder, job.settings, self._learner, team)
+        self._learner, self._objective = job.start(device)
+        self._checkpoints = Checkpoints(self._folder, job.settings, self._learner, self._objective.state)
         self._stop = StopRequest(on_insist=_die)
         self._history: History | None = None
         self._progress: Progress | None = None
+        self._figures: dict[str, float] = {}
+        self._step_began = 0.0
+
+    @property
+    def _team(self) -> comm.Team:
+        """Never kept, as the ranks may change between steps."""
+        return comm.world()
 
     def run(self) -> int:
         """Return 0, or 128 + the signal that stopped the run."""
@@ -61,13 +67,13 @@ class Loop:
         learner, total, ranks = self._learner, self._job.total_steps, self._team.size
         say(
             f"Training {learner.trainable:,} of {learner.parameters:,} parameters for {total:,} steps, on {ranks} "
-            f"{self._device.type} rank{'s' * (ranks > 1)} in {learner.precision}."
+            f"{self._device.type} rank{'s' * (ranks > 1)} in {learner.precision}, with {'packed' if learner.packs else 'padded'} sequences."
         )
         if step:
             say(f"Resuming from step {step}.")
-        self._history = History(self._folder, step, tensorboard=self._settings.tensorboard)
+        self._history = History(self._folder, step, self._objective.headline, tensorboard=self._settings.tensorboard)
         reports.callback(self._history.close)
-        self._progress = Progress(step, total, self._device)
+        self._progress = Progress(step, total, self._objective.headline, self._device)
         reports.callback(self._progress.close)
 
     def _train(self, step: int) -> tuple[int, int]:
@@ -76,40 +82,46 @@ class Loop:
         self._evaluate_if_due(step)
         while step < self._job.total_steps and not stopped_by:
             step += 1
-            self._take_step(step)
-            # A signal or a timer reaches each rank at its own moment. All act on it here, after the same step.
-            asked = [self._stop.signal == number for number in STOP_SIGNALS]
-            due, ended, *votes = self._team.sum([self._checkpoints.due(step), self._checkpoints.save_has_ended, *asked])
-            stopped_by = next((number for number, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), 0)
-            if ended:
-                self._checkpoints.wait()
-            if due or stopped_by or step == self._job.total_steps:
-                if self._history is not None:
-                    self._history.sync()
-                self._checkpoints.save(step)
-            if not stopped_by:
-                self._evaluate_if_due(step)
+            self._gradients(step, self._team.rank, self._team.size)
+            self._learner.update()
+            stopped_by = self._after_step(step)
         self._checkpoints.wait()
         return step, stopped_by
 
-    def _take_step(self, step: int) -> None:
-        started = time.perf_counter()
-        samples, batch = self._job.corpus.train, self._job.order.batch(step)
+    def _gradients(self, step: int, rank: int, world_size: int) -> None:
+        """All of a step, counted from 1, but its update. It can be called again, on other ranks too."""
+        self._step_began = time.perf_counter()
         lr = self._settings.lr_at(step, self._job.total_steps)
+        self._learner.set_rate(lr)
         # Dropout then repeats after a resume, with no generator state to save.
-        torch.manual_seed(
-            int(np.random.SeedSequence([self._settings.seed, step, self._team.rank]).generate_state(1)[0])
-        )
-        our_loss, norm = self._learner.gradients(samples, batch)
-        self._learner.update(lr)
-        (loss,), grad_norm = self._team.sum([our_loss.item()]), float(norm)
+        torch.manual_seed(int(np.random.SeedSequence([self._settings.seed, step, rank]).generate_state(1)[0]))
+        figures = self._objective.gradients(step, rank, world_size)
+        loss, grad_norm = figures.pop("loss"), figures.pop("grad_norm")
         self._refuse_divergence(step, loss, grad_norm)
+        self._figures = {"loss": loss, "grad_norm": grad_norm, "lr": lr, **figures}
+
+    def _after_step(self, step: int) -> int:
+        """Report, save and evaluate. Return the signal that stops the run, or 0."""
+        self._report(step)
+        # A signal or a timer reaches each rank at its own moment. All act on it here, after the same step.
+        asked = [self._stop.signal == number for number in STOP_SIGNALS]
+        due, ended, *votes = self._team.sum([self._checkpoints.due(step), self._checkpoints.save_has_ended, *asked])
+        stopped_by = next((number for number, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), 0)
+        if ended:
+            self._checkpoints.wait()
+        if due or stopped_by or step == self._job.total_steps:
+            if self._history is not None:
+                self._history.sync()
+            self._checkpoints.save(step)
+        if not stopped_by:
+            self._evaluate_if_due(step)
+        return stopped_by
+
+    def _report(self, step: int) -> None:
         if self._history is not None and self._progress is not None:
-            tokens, seconds = int(samples.lengths[batch].sum()), time.perf_counter() - started
-            self._history.add_step(
-                step, loss=loss, grad_norm=grad_norm, lr=lr, tokens=tokens, seconds=seconds, world_size=self._team.size
-            )
-            self._progress.advance(step, loss, tokens / seconds)
+            figures, seconds = self._figures, time.perf_counter() - self._step_began
+            self._history.add_step(step, **figures, seconds=seconds, world_size=self._team.size)
+            self._progress.advance(step, figures[self._objective.headline], figures["tokens"] / seconds)
 
     def _refuse_divergence(self, step: int, loss: float, grad_norm: float) -> None:
         fp16 = self._learner.scaler.is_enabled()
@@ -123,8 +135,8 @@ class Loop:
             )
 
     def _evaluate_if_due(self, step: int) -> None:
-        every, held_out = self._settings.eval_every, self._job.corpus.held_out
-        if not len(held_out) or not (step in (0, self._job.total_steps) or (every and step % every == 0)):
+        every, held_out = self._settings.eval_every, self._objective.held_out
+        if not held_out or not (step in (0, self._job.total_steps) or (every and step % every == 0)):
             return
         if any(self._team.exchange(self._history is not None and self._history.has_evaluation(step))):
             return

@@ -2,60 +2,84 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from shardwise.errors import ShardwiseError
+from shardwise.train.data import NO_LOSS, Sample
+from shardwise.train.head import ChunkedHead, Targets
+from shardwise.train.packing import Pack, lay_out, packed_attention
 
-if TYPE_CHECKING:
-    from shardwise.train.data import Sample
-
-NO_LOSS = -100
+_NOTHING = Sample(np.zeros(2, np.int64), np.full(2, NO_LOSS))
 
 
 class TokenLoss:
     """Make this before the model is sharded. A model's auxiliary losses are left out: they depend on the microbatch."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, device: torch.device, *, packs: bool, temperature: float = 1.0) -> None:
+        self.packs = packs
         self._model = model
         self._device = device
+        self._temperature = temperature
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         base = model.get_base_model() if hasattr(model, "peft_config") else model
         self._can_skip_logits = "logits_to_keep" in inspect.signature(base.forward).parameters
+        self.head = ChunkedHead.of(base, temperature)
+        """None where the model has to make its own logits."""
 
-    def __call__(self, samples: Sequence["Sample"]) -> tuple[torch.Tensor, int]:
+    def running(self) -> AbstractContextManager[None]:
+        """The context for calls and for their backward. Outside it the model is an ordinary one."""
+        return packed_attention(self._model.config) if self.packs else nullcontext()
+
+    def __call__(self, samples: Sequence[Sample]) -> tuple[torch.Tensor, int]:
         """The loss, and the number of tokens it sums over. With no samples the model still runs, and both are 0."""
-        inputs, targets = _pad(samples)
-        if inputs.max() >= self._vocabulary:  # A GPU would report this as a bare device-side assert.
+        samples = samples or [_NOTHING]
+        # A sample's last token is only ever a target.
+        lengths = [len(sample.input_ids) - 1 for sample in samples]
+        ids = self._arrange([sample.input_ids[:-1] for sample in samples], 0)
+        labels = self._arrange([sample.labels[1:] for sample in samples], NO_LOSS)
+        weights = self._arrange([np.full(n, s.weight, np.float32) for s, n in zip(samples, lengths, strict=True)], 0)
+        if (highest := max(ids.max(), labels.max())) >= self._vocabulary:  # A GPU would give a bare device-side assert.
             raise ShardwiseError(
-                f"The tokenizer gave token {inputs.max()}, but the model has only {self._vocabulary} embeddings."
+                f"The tokenizer gave token {highest}, but the model has only {self._vocabulary} embeddings."
             )
-        scored = targets != NO_LOSS
+        # Padding is on the right, where causal attention cannot see it. With no mask the fastest kernels apply.
+        inputs: dict[str, Any] = {"input_ids": self._upload(ids), "use_cache": False}
+        if self.packs:
+            groups, spread, collect = lay_out(lengths)
+            inputs["pack"] = Pack(groups, self._upload(spread), self._upload(collect))
+            inputs["position_ids"] = self._upload(self._arrange([np.arange(length) for length in lengths], 0))
+        scored = labels != NO_LOSS
+        targets = Targets(*map(self._upload, (np.flatnonzero(scored), labels[scored], weights[scored])))
+        loss = self.head.loss(self._model, inputs, targets) if self.head else None
+        if loss is None:
+            self.head = None
+            loss = self._from_logits(inputs, scored, targets)
+        return loss, int(scored.sum())
+
+    def _from_logits(self, inputs: dict[str, Any], scored: np.ndarray, targets: Targets) -> torch.Tensor:
         options = {}
         if self._can_skip_logits:  # Those of the prompts, up to the first answer in any row.
-            targets = targets[:, scored.any(axis=0).argmax() :]
-            options["logits_to_keep"] = targets.shape[1]
-        # Padding is on the right, where causal attention cannot see it. With no mask the fastest kernels apply.
-        logits = self._model(input_ids=self._upload(inputs), use_cache=False, **options).logits
-        loss = F.cross_entropy(
-            logits.flatten(0, 1).float(), self._upload(targets).flatten(), ignore_index=NO_LOSS, reduction="sum"
-        )
-        return loss, int(scored.sum())
+            scored = scored[:, scored.any(axis=0).argmax() :]
+            options["logits_to_keep"] = scored.shape[1]
+        logits = self._model(**inputs, **options).logits.flatten(0, 1)
+        logits = logits.index_select(0, self._upload(np.flatnonzero(scored))).float()
+        if self._temperature != 1:
+            logits = logits / self._temperature
+        return F.cross_entropy(logits, targets.tokens, reduction="none") @ targets.weights
+
+    def _arrange(self, rows: list[np.ndarray], filler: int) -> np.ndarray:
+        if self.packs:
+            return np.concatenate(rows)[None]
+        table = np.full((len(rows), max(map(len, rows))), filler, rows[0].dtype)
+        for place, row in zip(table, rows, strict=True):
+            place[: len(row)] = row
+        return table
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor
-
-
-def _pad(samples: Sequence["Sample"]) -> tuple[np.ndarray, np.ndarray]:
-    """Inputs, and the token that each position should predict. A sample's last token is only ever a target."""
-    shape = max(1, len(samples)), max((len(sample.input_ids) - 1 for sample in samples), default=1)
-    inputs, targets = np.zeros(shape, np.int64), np.full(shape, NO_LOSS, np.int64)
-    for row, sample in enumerate(samples):
-        length = len(sample.input_ids) - 1
-        inputs[row, :length] = sample.input_ids[:-1]
-        targets[row, :length] = sample.labels[1:]
-    return inputs, targets

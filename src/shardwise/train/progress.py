@@ -14,14 +14,16 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 
 class Progress:
-    def __init__(self, done: int, total: int, device: torch.device) -> None:
+    def __init__(self, done: int, total: int, headline: str, device: torch.device) -> None:
         self._total = total
+        self._headline = headline
         self._device = device
         self._last_line = -math.inf
         self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True, disable=None)
 
-    def advance(self, step: int, loss: float, tokens_per_second: float) -> None:
-        status = f"loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, {_peak_bytes(self._device) / 2**30:.1f} GiB"
+    def advance(self, step: int, value: float, tokens_per_second: float) -> None:
+        gibibytes = _peak_bytes(self._device) / 2**30
+        status = f"{self._headline} {value:.4f}, {tokens_per_second:,.0f} tokens/s, {gibibytes:.1f} GiB"
         if not self._bar.disable:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update()

@@ -50,6 +50,7 @@ class Settings:
     offload_state: float = 0.0
     micro_batch_size: int | None = None
     micro_batch_tokens: int = 4096
+    packing: bool = True
     recompute: bool = False
     compile: bool = False
     bucket_mib: float | None = None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import socket
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -15,13 +16,13 @@ from shardwise.launch.environment import default_nproc, launched_world_size
 from shardwise.launch.processes import Program
 from shardwise.launch.supervisor import launch
 from shardwise.train.folder import Recipe, RunFolder
-from shardwise.train.job import Job
+from shardwise.train.job import BaseJob, Job
 from shardwise.train.loop import Loop
 from shardwise.train.settings import Settings
 
 
-def train(settings: Settings, nproc: int | None = None) -> int:
-    """Run `shardwise train` and return its exit code."""
+def train(settings: Settings, nproc: int | None = None, kind: type[BaseJob] = Job) -> int:
+    """Run a job of this `kind` and return its exit code."""
     launched = launched_world_size()
     if launched and nproc and nproc != launched:
         raise sw.ShardwiseError(f"The launcher started {launched} ranks, not {nproc}. Leave out --nproc.")
@@ -33,11 +34,11 @@ def train(settings: Settings, nproc: int | None = None) -> int:
     if ranks % settings.replicas:
         raise sw.ShardwiseError(f"--replicas {settings.replicas} does not divide the number of ranks, {ranks}.")
     if launched:
-        return _as_rank_of_another_launcher(settings)
+        return _as_rank_of_another_launcher(settings, kind)
 
     folder = RunFolder(settings.out)
     folder.check_ours()  # Before the slow part.
-    job = Job.prepare(settings)
+    job = kind.prepare(settings)
     if ranks == 1:
         return run_rank(job)
     with folder.locked():  # Only a check: rank 0 takes the lock for the run, and reviews the folder again under it.
@@ -46,19 +47,21 @@ def train(settings: Settings, nproc: int | None = None) -> int:
         say("\n".join(verdict.notes))
         return 0
     del job
-    program = Program("function", f"{__name__}:{_as_our_rank.__name__}", [json.dumps(asdict(settings))])
+    arguments = [f"{kind.__module__}:{kind.__name__}", json.dumps(asdict(settings))]
+    program = Program("function", f"{__name__}:{_as_our_rank.__name__}", arguments)
     return launch(program, nproc=ranks, grace=settings.timeout)
 
 
-def _as_our_rank(settings: str) -> int:
-    return run_rank(Job.prepare(Settings(**json.loads(settings)), offline=True, quiet=True))
+def _as_our_rank(kind_name: str, settings: str) -> int:
+    kind: type[BaseJob] = pkgutil.resolve_name(kind_name)
+    return run_rank(kind.prepare(kind.settings_type(**json.loads(settings)), offline=True, quiet=True))
 
 
-def _as_rank_of_another_launcher(settings: Settings) -> int:
+def _as_rank_of_another_launcher(settings: Settings, kind: type[BaseJob]) -> int:
     """No process of ours came first. So each rank prepares, all but one finding the caches full, before they meet."""
     problem = None
     try:
-        job = Job.prepare(settings, quiet=os.environ.get("LOCAL_RANK", "0") != "0")
+        job = kind.prepare(settings, quiet=os.environ.get("LOCAL_RANK", "0") != "0")
     except Exception as error:
         problem = describe(error)
     team = comm.world()
@@ -83,7 +86,7 @@ def _speaks_for_this_host(team: comm.Team, error: Exception) -> bool:
         return True
 
 
-def run_rank(job: Job) -> int:
+def run_rank(job: BaseJob) -> int:
     """Collective over the world: take this rank's part in the job, and return its exit code."""
     device, team = sw.init(), comm.world()
     folder = RunFolder(job.settings.out)
@@ -96,8 +99,8 @@ def run_rank(job: Job) -> int:
                 recipe = job.recipe()
                 verdict = folder.review(recipe)
                 finished = verdict.finished
-                for note in verdict.notes if finished else job.corpus.notes + verdict.notes:
+                for note in verdict.notes if finished else job.data_notes + verdict.notes:
                     say(note)
         if any(team.exchange(finished)):
             return 0
-        return Loop(job, recipe, team, device).run()
+        return Loop(job, recipe, device).run()

@@ -8,10 +8,11 @@ from shardwise.train.data.chat import PLAIN_CHAT_TEMPLATE
 from shardwise.train.data.corpus import Corpus, prepare
 from shardwise.train.data.rows import MAX_ROW_CHARS, Row, Tally
 from shardwise.train.data.sources import open_source
-from shardwise.train.data.store import Sample, Samples
+from shardwise.train.data.store import NO_LOSS, Sample, Samples
 
 __all__ = [
     "MAX_ROW_CHARS",
+    "NO_LOSS",
     "PLAIN_CHAT_TEMPLATE",
     "Corpus",
     "Row",

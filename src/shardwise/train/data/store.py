@@ -29,6 +29,7 @@ class Sample:
 
     input_ids: np.ndarray
     labels: np.ndarray
+    weight: float = 1.0  # of each of its tokens' losses
 
 
 class Samples:

@@ -1,0 +1,197 @@
+"""`shardwise train` beside transformers' Trainer, end to end, on conversations of mixed lengths.
+
+All contenders start from the same files and take the same tokens, labels, global batch and optimizer, in fp32 with
+clipping. The Trainer runs under DDP with fused AdamW, and is given its samples already tokenized. It is measured three
+ways: padded to each microbatch's longest, without padding (`DataCollatorWithFlattening`), and with the samples sorted by
+length as `group_by_length` does. Sorting changes the batches, so that curve is not compared.
+
+A useful token is one that is not padding. The time to the first step runs from after the imports, and for Shardwise
+includes reading and tokenizing the data.
+"""
+
+import json
+import os
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from transformers import Trainer, TrainingArguments
+
+from benchmarks.meters import PeakMemory, highest
+from benchmarks.processes import run_ranks
+from benchmarks.settings import TINY, Settings, build_model
+from benchmarks.step import check_losses
+from benchmarks.table import Table, mebibytes, ratio, seconds
+from shardwise.train.job import Job
+from shardwise.train.learner import Learner
+from shardwise.train.settings import Settings as Run
+from shardwise.train.start import run_rank
+
+_OURS = "`shardwise train`"
+_PADDED, _FLATTENED, _SORTED = "Trainer, padded", "Trainer, padding-free", "Trainer, sorted by length"
+_TARGET = 1.5
+_SAMPLES_PER_RANK = {"cpu": 4, "cuda": 32}
+_WORDS = ["the", "a", "of", "and", "to", "in", "is", "it", "that", "for", "on", "with", "as", "at", "by", "from", "this", "be", "or", "have", "not", "are", "was", "but", "you", "we", "they"]
+
+
+@dataclass
+class Measured:
+    ends: list[float]  # Of each step, in seconds from the start.
+    peak: float | None
+    losses: list[float]
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    batch_size, steps = _SAMPLES_PER_RANK[settings.device] * settings.ranks, 1 + settings.steps
+    with tempfile.TemporaryDirectory() as folder:
+        data = _write_conversations(Path(folder, "chat.jsonl"), batch_size * steps)
+        model = _model_folder(settings, Path(folder, "model"))
+        ours = Run(model=model, data=str(data), out=f"{folder}/out", batch_size=batch_size, precision="fp32", keep=0)
+        measured = {_OURS: run_ranks(f"Fine-tuning: {_OURS}", _shardwise, settings, ours)}
+        batches = _batches(ours)
+        for label in (_PADDED, _FLATTENED, _SORTED):
+            measured[label] = run_ranks(f"Fine-tuning: {label}", _trainer, settings, ours, batches, label)
+    yield _tabulate(settings, measured, batches)
+
+
+def _tabulate(settings: Settings, measured: dict[str, list[Measured]], batches: list[list[dict]]) -> Table:
+    timed = [sample for batch in batches[1:] for sample in batch]
+    lengths = [len(sample["input_ids"]) for sample in timed]
+    labelled = sum(label != -100 for sample in timed for label in sample["labels"])
+    table = Table(
+        f"Fine-tuning on chat data, {len(batches[0])} sequences a step",
+        ["", "Useful tokens per second", "Shardwise's speed against it", "Peak memory per rank", "Time to first step"],
+    )
+    speeds = {}
+    for label, ranks in measured.items():
+        table.samples[label] = ends = [max(step) for step in zip(*(rank.ends for rank in ranks), strict=True)]
+        speeds[label] = sum(lengths) / (ends[-1] - ends[0])
+        against = "" if label == _OURS else ratio(speeds[_OURS], speeds[label])
+        if against and settings.has_limits:
+            against += f" (target {_TARGET}x: {'met' if speeds[_OURS] >= _TARGET * speeds[label] else 'MISSED'})"
+        peak = highest([rank.peak for rank in ranks])
+        table.rows.append([label, f"{speeds[label]:,.0f}", against, mebibytes(peak), seconds(ends[0])])
+    table.notes.append(
+        f"Timed over {len(batches) - 1} steps after the first: {len(timed)} sequences of {min(lengths)} to "
+        f"{max(lengths)} tokens, {sum(lengths):,} in all, of which {labelled / sum(lengths):.0%} have a loss."
+    )
+    check_losses(table, [(label, ranks[0].losses) for label, ranks in measured.items() if label != _SORTED])
+    return table
+
+
+def _write_conversations(path: Path, count: int) -> Path:
+    """Random words. Questions and answers have log-normal lengths, and a fifth of the conversations a second turn."""
+    pick = random.Random(0)
+
+    def message(role: str, log_words: float) -> dict[str, str]:
+        words = min(1 + int(pick.lognormvariate(log_words, 0.9)), 250)
+        return {"role": role, "content": " ".join(pick.choices(_WORDS, k=words))}
+
+    with path.open("w") as file:
+        for _ in range(count):
+            turns = [(message("user", 2.4), message("assistant", 3.3)) for _ in range(1 + (pick.random() < 0.2))]
+            print(json.dumps({"messages": [part for turn in turns for part in turn]}), file=file)
+    return path
+
+
+def _model_folder(settings: Settings, folder: Path) -> str:
+    """Made-up weights come with a made-up tokenizer, so that nothing but a config has to be fetched."""
+    if settings.model != TINY and not settings.random_weights:
+        return settings.model
+    build_model(settings).save_pretrained(folder)
+    vocabulary = {word: index for index, word in enumerate(["<end>", "<unk>", *_WORDS])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
+    return str(folder)
+
+
+def _use_own_cache(ours: Run) -> None:
+    os.environ["HF_DATASETS_CACHE"] = str(Path(ours.out).with_name("cache"))
+
+
+def _batches(ours: Run) -> list[list[dict]]:
+    """The samples of each of our steps, as the Trainer's collators take them."""
+    return run_ranks("Fine-tuning: listing the batches", _list_batches, replace(Settings(), ranks=1), ours)[0]
+
+
+def _list_batches(settings: Settings, device: torch.device, ours: Run) -> list[list[dict]]:
+    _use_own_cache(ours)
+    job = Job.prepare(ours, quiet=True)
+    steps = [map(job.corpus.train.__getitem__, job.order.batch(step + 1)) for step in range(job.total_steps)]
+    return [[{"input_ids": s.input_ids.tolist(), "labels": s.labels.tolist()} for s in step] for step in steps]
+
+
+class _Meter(transformers.TrainerCallback):
+    """Memory is read at the end of each step, so what happens after the last one does not count."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._memory = device, PeakMemory(device)
+        self._start = time.perf_counter()
+        self.measured = Measured([], None, [])
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        self.measured.ends.append(time.perf_counter() - self._start)
+        self.measured.peak = self._memory.peak()
+
+
+def _shardwise(settings: Settings, device: torch.device, ours: Run) -> Measured:
+    _use_own_cache(ours)
+    meter, update = _Meter(device), Learner.update
+
+    def update_and_measure(learner: Learner) -> None:
+        update(learner)
+        meter.on_step_end()
+
+    Learner.update = update_and_measure
+    run_rank(Job.prepare(ours, quiet=True))
+    meter.measured.losses = [
+        json.loads(row)["loss"] for row in Path(ours.out, "metrics.jsonl").read_text().splitlines()
+    ]
+    return meter.measured
+
+
+def _trainer(settings: Settings, device: torch.device, ours: Run, batches: list[list[dict]], label: str) -> Measured:
+    meter = _Meter(device)
+    timed = [sample for batch in batches[1:] for sample in batch]
+    if label == _SORTED:
+        timed.sort(key=lambda sample: -len(sample["input_ids"]))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ours.model)
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
+    arguments = TrainingArguments(
+        output_dir=f"{ours.out}-trainer",
+        use_cpu=device.type == "cpu",
+        ddp_backend="gloo" if device.type == "cpu" else "nccl",
+        ddp_find_unused_parameters=False,
+        per_device_train_batch_size=ours.batch_size // settings.ranks,
+        train_sampling_strategy="sequential",
+        max_steps=len(batches),
+        optim="adamw_torch_fused",
+        learning_rate=ours.peak_lr,
+        lr_scheduler_type="constant",
+        max_grad_norm=ours.max_grad_norm,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    flattening, padding = transformers.DataCollatorWithFlattening(), transformers.DataCollatorForSeq2Seq(tokenizer)
+    trainer = Trainer(
+        transformers.AutoModelForCausalLM.from_pretrained(ours.model, dtype=torch.float32, use_cache=False),
+        arguments,
+        train_dataset=batches[0] + timed,
+        data_collator=flattening if label == _FLATTENED else padding,
+        callbacks=[meter],
+    )
+    trainer.train()
+    meter.measured.losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+    return meter.measured

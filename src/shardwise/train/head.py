@@ -1,0 +1,159 @@
+"""The loss taken inside a model's output head, a few rows of logits at a time, and only where there is a label."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_FEWEST_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Targets:
+    """One entry for each position that has a loss."""
+
+    places: Tensor  # Among the microbatch's positions, row after row.
+    tokens: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What is done to a head's output before the softmax: a factor, a soft cap, and then a temperature."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    temperature: float = 1.0
+
+    @staticmethod
+    def of(config: Any, temperature: float) -> "Squash":
+        """A guess from the usual names, which `ChunkedHead` checks against what the model does."""
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return Squash(scale, getattr(config, "final_logit_softcapping", None) or None, temperature)
+
+    def apply_(self, logits: Tensor) -> Tensor | float:
+        """Change `logits` in place, and return the derivative."""
+        slope = self.scale / self.temperature
+        if self.cap is None:
+            if slope != 1:
+                logits.mul_(slope)
+            return slope
+        derivative = logits.mul_(self.scale / self.cap).tanh_().square().neg_().add_(1).mul_(slope)
+        logits.mul_(self.cap / self.temperature)
+        return derivative
+
+
+class ChunkedHead:
+    """Takes over a linear head's forward. Make this before the model is sharded, so that it runs on whole weights.
+
+    The model gets one made-up row of logits in place of the real ones. What it makes of that row shows whether the
+    loss has left out anything that the model would have done after its head.
+    """
+
+    def __init__(self, head: nn.Linear, squash: Squash) -> None:
+        self._head = head
+        self._squash = squash
+        self._targets: Targets | None = None
+        self._calls: list[tuple[Tensor, torch.Size, Tensor]] = []
+        self._checked: set[bool] = set()  # With gradients on, and off.
+        head.forward = self._forward  # type: ignore[method-assign,assignment]
+
+    @staticmethod
+    def of(model: Any, temperature: float) -> "ChunkedHead | None":
+        """None unless the head is an ordinary linear layer: one with LoRA on it is not."""
+        head = model.get_output_embeddings()
+        if type(head) is not nn.Linear or "forward" in vars(head):
+            return None
+        return ChunkedHead(head, Squash.of(model.config.get_text_config(), temperature))
+
+    def loss(self, model: Any, inputs: dict[str, Any], targets: Targets) -> Tensor | None:
+        """The weighted sum of the targets' losses, or None if this model's logits cannot be had this way."""
+        self._targets = targets
+        try:
+            logits = model(**inputs).logits
+        finally:
+            calls, self._calls, self._targets = self._calls, [], None
+        if len(calls) != 1 or calls[0][1] != inputs["input_ids"].shape:
+            return None
+        loss, _, made_up = calls[0]
+        if torch.is_grad_enabled() not in self._checked:  # Not each time, as it makes the host wait for the device.
+            if not self._is_as_expected(logits, made_up.dtype):
+                return None
+            self._checked.add(torch.is_grad_enabled())
+        return loss
+
+    def _forward(self, hidden: Tensor) -> Tensor:
+        head, targets = self._head, self._targets
+        if targets is None:
+            return nn.Linear.forward(head, hidden)
+        scored = hidden.flatten(0, -2).index_select(0, targets.places)
+        loss = _Loss.apply(scored, head.weight, head.bias, targets, self._squash, torch.is_grad_enabled())
+        made_up = self._ramp(hidden.device, hidden.dtype)
+        self._calls.append((loss, hidden.shape[:-1], made_up))
+        return made_up
+
+    def _ramp(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return torch.linspace(-100, 100, self._head.out_features, device=device).to(dtype).view(1, 1, -1)
+
+    def _is_as_expected(self, logits: Tensor, dtype: torch.dtype) -> bool:
+        expected = self._ramp(logits.device, dtype).float()
+        replace(self._squash, temperature=1.0).apply_(expected)
+        if logits.requires_grad or logits.shape != expected.shape:
+            return False
+        return torch.allclose(logits.float(), expected, rtol=4 * torch.finfo(dtype).eps, atol=1e-5)
+
+
+class _Loss(torch.autograd.Function):
+    """The result is a scalar, so its gradients are known in forward up to a factor, and no logit is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, squash: Squash, learns: bool
+    ) -> Tensor:
+        given = hidden, weight, bias
+        grads = [
+            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and learns and needed else None
+            for tensor, needed in zip(given, ctx.needs_input_grad, strict=False)
+        ]
+        ctx.grads, ctx.dtype = grads, weight.dtype
+        # Each chunk reads and writes the weight's gradient, so chunks much smaller than that save little and cost time.
+        step = max(_FEWEST_ROWS, weight.shape[1] // 2)
+        buffer = hidden.new_empty(min(step, len(hidden)), len(weight))
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for start in range(0, len(hidden), step):
+            rows = slice(start, start + step)
+            inputs, tokens, weights = hidden[rows], targets.tokens[rows, None], targets.weights[rows, None]
+            outputs = buffer[: len(inputs)]
+            if bias is None:
+                torch.mm(inputs, weight.T, out=outputs)
+            else:
+                torch.addmm(bias, inputs, weight.T, out=outputs)
+            logits = outputs.float()
+            slope = squash.apply_(logits)
+            picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, tokens)
+            sums = logits.exp_().sum(1, keepdim=True)
+            total += (weights * (sums.log() - picked)).sum()
+            if learns:
+                logits.mul_(weights / sums).scatter_add_(1, tokens, -weights)
+                if isinstance(slope, Tensor) or slope != 1:
+                    logits.mul_(slope)
+                _add_gradients(grads, rows, outputs.copy_(logits), inputs, weight)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return *(None if grad is None else grad.mul_(factor).to(ctx.dtype) for grad in grads), None, None, None
+
+
+def _add_gradients(grads: list[Tensor | None], rows: slice, of_logits: Tensor, inputs: Tensor, weight: Tensor) -> None:
+    of_hidden, of_weight, of_bias = grads
+    if of_hidden is not None:
+        of_hidden[rows] = of_logits @ weight
+    if of_weight is not None and weight.dtype == torch.float32:
+        of_weight.addmm_(of_logits.T, inputs)
+    elif of_weight is not None:
+        of_weight += of_logits.T @ inputs
+    if of_bias is not None:
+        of_bias += of_logits.sum(0, dtype=torch.float32)

@@ -1,0 +1,102 @@
+"""Several samples end to end in one row, with no attention across them.
+
+Every layer but attention then runs on real tokens only. A block-diagonal mask would make attention quadratic in the
+length of the pack, so for attention alone the samples are laid out in a few padded groups of like length. Each group
+is plain causal attention with no mask, to which the fastest kernels apply on any device.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from shardwise.errors import ShardwiseError
+
+# In these, tokens meet only in attention, and their positions come only from `position_ids`. A short probe could not
+# tell: some models count positions by themselves, to an effect that starts after thousands of tokens.
+PACKABLE = frozenset(
+    {
+        *("cohere", "gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
+        *("olmo", "olmo2", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
+    }
+)
+
+_IMPLEMENTATION = "shardwise_packed"
+_SHORTEST_IN_GROUP = 0.75  # Of its longest.
+
+
+def can_pack(config: Any, longest: int) -> bool:
+    """Whether packing gives this model's own results, for samples of up to `longest` tokens."""
+    rope = str(getattr(config, "rope_parameters", None))
+    return (
+        config.model_type in PACKABLE
+        and config._attn_implementation == "sdpa"
+        and longest <= (getattr(config, "sliding_window", None) or longest)
+        and getattr(config, "is_causal", True)
+        and not getattr(config, "use_bidirectional_attention", False)
+        # These take their frequencies from the longest sample in the microbatch, so short ones must keep together.
+        and not ("'dynamic'" in rope or "'longrope'" in rope)
+    )
+
+
+@dataclass(frozen=True)
+class Pack:
+    """How a row's tokens are laid out for attention."""
+
+    groups: list[tuple[int, int]]  # Samples, and tokens in each with padding.
+    spread: Tensor  # For each place in the groups, a token of the row. Padding repeats a sample's last.
+    collect: Tensor  # For each token of the row, its place in the groups.
+
+
+def lay_out(lengths: Sequence[int]) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
+    """The fields of a `Pack`, on the host. With the longest samples first, the groups are few."""
+    groups: list[tuple[int, int]] = []
+    spread, collect, places = [], [], 0
+    for start, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
+        rows, width = groups.pop() if groups and _belongs(length, groups[-1][1]) else (0, length)
+        groups.append((rows + 1, width))
+        spread.append(start + np.arange(width).clip(max=length - 1))
+        collect.append(places + np.arange(length))
+        places += width
+    return groups, np.concatenate(spread), np.concatenate(collect)
+
+
+def _belongs(length: int, width: int) -> bool:
+    return _SHORTEST_IN_GROUP * width <= length <= width
+
+
+@contextmanager
+def packed_attention(config: Any) -> Iterator[None]:
+    """In this context the model takes `pack=`, and builds no mask. Backward belongs in it too, as it may recompute."""
+    before, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+@torch.compiler.disable  # Hardly two packs have the same groups, and each would be compiled anew.
+def _attend(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, tokens, width) and returns (1, tokens, heads, width), as transformers has it."""
+    pack: Pack | None = options.pop("pack", None)
+    if pack is None or attention_mask is not None:
+        raise ShardwiseError("With this version of transformers, this model cannot be packed. Add --no-packing.")
+    sizes = [rows * width for rows, width in pack.groups]
+    spread = [tensor.squeeze(0).transpose(0, 1).index_select(0, pack.spread) for tensor in (query, key, value)]
+    outputs = []
+    for shape, *parts in zip(pack.groups, *(tensor.split(sizes) for tensor in spread), strict=True):
+        group = [part.unflatten(0, shape).transpose(1, 2) for part in parts]
+        outputs.append(sdpa_attention_forward(module, *group, None, **options)[0].flatten(0, 1))
+    return torch.cat(outputs).index_select(0, pack.collect).unsqueeze(0), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)
