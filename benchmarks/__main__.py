@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoint, kernel, memory, offload, state, step
+from benchmarks import checkpoint, kernel, memory, offload, state, step, train
 from benchmarks.contenders import CONTENDERS
 from benchmarks.processes import BenchmarkError
 from benchmarks.settings import TINY, Settings
@@ -24,6 +24,7 @@ BENCHMARKS = {
     "memory": memory.run,
     "state": state.run,
     "offload": offload.run,
+    "train": train.run,
     "kernel": kernel.run,
 }
 

@@ -17,7 +17,7 @@ def test_every_benchmark_runs_on_a_tiny_model(tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
-    step, lockstep, checkpoint, memory, state, *offload, kernel = json.loads(report.read_text())["tables"]
+    step, lockstep, checkpoint, memory, state, *offload, train, kernel = json.loads(report.read_text())["tables"]
     assert list(step["samples"]) == contenders
     assert "Losses agree" in done.stdout
     assert len(lockstep["samples"]["lockstep"]) == 2
@@ -26,6 +26,7 @@ def test_every_benchmark_runs_on_a_tiny_model(tmp_path):
     assert all(result["agrees"] for result in kernel["samples"].values())
     assert state["samples"]["bf16, both"][0] == pytest.approx([14, 0], abs=0.1)
     assert [len(table["rows"]) for table in offload] == [4, 3]
+    assert len(train["rows"]) == 4 and "Losses agree" in train["notes"][-1]
 
 
 def test_losses_that_differ_are_a_failure():
