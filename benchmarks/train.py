@@ -2,8 +2,8 @@
 
 All contenders start from the same files and take the same tokens, labels, global batch and optimizer, in fp32 with
 clipping. The Trainer runs under DDP with fused AdamW, and is given its samples already tokenized. It is measured three
-ways: padded to each microbatch's longest, without padding (`DataCollatorWithFlattening`), and with the samples sorted by
-length as `group_by_length` does. Sorting changes the batches, so that curve is not compared.
+ways: padded to each microbatch's longest, without padding (`DataCollatorWithFlattening`), and with the timed samples
+sorted by length, much as `group_by_length` does. Sorting changes the batches, so that curve is not compared.
 
 A useful token is one that is not padding. The time to the first step runs from after the imports, and for Shardwise
 includes reading and tokenizing the data.
@@ -15,7 +15,7 @@ import random
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ _OURS = "`shardwise train`"
 _PADDED, _FLATTENED, _SORTED = "Trainer, padded", "Trainer, padding-free", "Trainer, sorted by length"
 _TARGET = 1.5
 _SAMPLES_PER_RANK = {"cpu": 4, "cuda": 32}
-_WORDS = ["the", "a", "of", "and", "to", "in", "is", "it", "that", "for", "on", "with", "as", "at", "by", "from", "this", "be", "or", "have", "not", "are", "was", "but", "you", "we", "they"]
+_WORDS = ["the", "a", "of", "and", "to", "in", "is", "it", "that", "for", "on", "with", "as", "at", "by", "from"]
 
 
 @dataclass
@@ -55,7 +55,7 @@ def run(settings: Settings) -> Iterator[Table]:
         model = _model_folder(settings, Path(folder, "model"))
         ours = Run(model=model, data=str(data), out=f"{folder}/out", batch_size=batch_size, precision="fp32", keep=0)
         measured = {_OURS: run_ranks(f"Fine-tuning: {_OURS}", _shardwise, settings, ours)}
-        batches = _batches(ours)
+        batches = run_ranks("Fine-tuning: the batches", _list_batches, settings, ours)[0]
         for label in (_PADDED, _FLATTENED, _SORTED):
             measured[label] = run_ranks(f"Fine-tuning: {label}", _trainer, settings, ours, batches, label)
     yield _tabulate(settings, measured, batches)
@@ -117,12 +117,8 @@ def _use_own_cache(ours: Run) -> None:
     os.environ["HF_DATASETS_CACHE"] = str(Path(ours.out).with_name("cache"))
 
 
-def _batches(ours: Run) -> list[list[dict]]:
-    """The samples of each of our steps, as the Trainer's collators take them."""
-    return run_ranks("Fine-tuning: listing the batches", _list_batches, replace(Settings(), ranks=1), ours)[0]
-
-
 def _list_batches(settings: Settings, device: torch.device, ours: Run) -> list[list[dict]]:
+    """The samples of each of our steps, as the Trainer's collators take them."""
     _use_own_cache(ours)
     job = Job.prepare(ours, quiet=True)
     steps = [map(job.corpus.train.__getitem__, job.order.batch(step + 1)) for step in range(job.total_steps)]

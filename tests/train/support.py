@@ -53,29 +53,29 @@ class Outcome:
     said: str
 
 
-def run_and_listen(settings, cache, before):
+def run_and_listen(settings, cache, before, kind=Job):
     os.environ["HF_DATASETS_CACHE"] = cache
     with redirect_stderr(io.StringIO()) as said, pytest.MonkeyPatch.context() as patch:
         if before:
             before(patch)
         try:
-            return Outcome(run_rank(Job.prepare(settings)), None, said.getvalue())
+            return Outcome(run_rank(kind.prepare(settings)), None, said.getvalue())
         except ShardwiseError as error:
             return Outcome(None, str(error), said.getvalue())
 
 
-def train_on(ranks, size, settings, before=None, deadline=240):
+def train_on(ranks, size, settings, before=None, deadline=240, kind=Job):
     """Run on the pool's ranks, which start far sooner than the command's. `before(monkeypatch)` runs on each."""
     first, *others = ranks.run(
-        size, run_and_listen, settings, os.environ["HF_DATASETS_CACHE"], before, deadline=deadline
+        size, run_and_listen, settings, os.environ["HF_DATASETS_CACHE"], before, kind, deadline=deadline
     )
     assert all((other.code, other.error) == (first.code, first.error) for other in others)
     return first
 
 
-def arguments(settings):
+def arguments(settings, command="train"):
     """The command line for settings that turn nothing off."""
-    argv = ["train", settings.model, settings.data]
+    argv = [command, settings.model, settings.data]
     for field in fields(settings)[2:]:
         if (value := getattr(settings, field.name)) != field.default:
             flag = f"--{field.name.replace('_', '-')}"

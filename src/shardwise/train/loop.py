@@ -65,9 +65,10 @@ class Loop:
 
     def _open_reports(self, step: int, reports: ExitStack) -> None:
         learner, total, ranks = self._learner, self._job.total_steps, self._team.size
+        where = f"{ranks} {self._device.type} rank{'s' * (ranks > 1)}"
         say(
-            f"Training {learner.trainable:,} of {learner.parameters:,} parameters for {total:,} steps, on {ranks} "
-            f"{self._device.type} rank{'s' * (ranks > 1)} in {learner.precision}, with {'packed' if learner.packs else 'padded'} sequences."
+            f"Training {learner.trainable:,} of {learner.parameters:,} parameters for {total:,} steps, on {where} "
+            f"in {learner.precision}, with {'packed' if learner.packs else 'padded'} sequences."
         )
         if step:
             say(f"Resuming from step {step}.")

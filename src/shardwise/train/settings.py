@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from shardwise.errors import ShardwiseError
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -58,6 +60,10 @@ class Settings:
     overlap: bool = True
     lockstep: bool = False
     timeout: float = 600.0
+
+    def check_ranks(self, ranks: int) -> None:
+        if ranks % self.replicas:
+            raise ShardwiseError(f"--replicas {self.replicas} does not divide the number of ranks, {ranks}.")
 
     @property
     def peak_lr(self) -> float:

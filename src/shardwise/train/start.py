@@ -31,8 +31,7 @@ def train(settings: Settings, nproc: int | None = None, kind: type[BaseJob] = Jo
         raise sw.ShardwiseError(
             f"--nproc {ranks} needs a GPU for each rank, and there are {torch.cuda.device_count()}."
         )
-    if ranks % settings.replicas:
-        raise sw.ShardwiseError(f"--replicas {settings.replicas} does not divide the number of ranks, {ranks}.")
+    settings.check_ranks(ranks)
     if launched:
         return _as_rank_of_another_launcher(settings, kind)
 

@@ -1,11 +1,12 @@
 """Training data: from files or a hub data set to memory-mapped token sequences.
 
 `sources` finds the files, the readers turn them into `Row`s, `examples` gives a row its meaning, `tokenizing` makes
-samples of it and `store` caches those. A recipe that needs rows rather than samples stops at `open_source`.
+samples of it and `store` caches those. `prompts` takes the same rows as questions to answer.
 """
 
 from shardwise.train.data.chat import PLAIN_CHAT_TEMPLATE
 from shardwise.train.data.corpus import Corpus, prepare
+from shardwise.train.data.prompts import Prompt, Prompts, read_prompts
 from shardwise.train.data.rows import MAX_ROW_CHARS, Row, Tally
 from shardwise.train.data.sources import open_source
 from shardwise.train.data.store import NO_LOSS, Sample, Samples
@@ -15,10 +16,13 @@ __all__ = [
     "NO_LOSS",
     "PLAIN_CHAT_TEMPLATE",
     "Corpus",
+    "Prompt",
+    "Prompts",
     "Row",
     "Sample",
     "Samples",
     "Tally",
     "open_source",
     "prepare",
+    "read_prompts",
 ]

@@ -68,6 +68,11 @@ class ChatFormat:
             return [*segments, (self._tokenizer.eos_token or "", True)]
         return [*segments, (rest, False)]
 
+    def prompt(self, conversation: Conversation) -> str:
+        """The rendered conversation, up to where the assistant's next answer begins."""
+        messages, tools = conversation.messages, conversation.tools
+        return self._render(conversation.place, messages, tools=tools, add_generation_prompt=True)
+
     def _verbatim_spans(self, conversation: Conversation, text: str) -> list[Span] | None:
         """All answers from one more rendering, if the template copies them as they are or trimmed, as most do."""
         frames = self._render_without(conversation, set(conversation.answers)).split(_PLACEHOLDER)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import dropwhile
 from typing import Any
 
 from shardwise.train.data.json_reader import DECODER
@@ -82,6 +83,32 @@ def example_of(row: Row, tally: Tally) -> Example | None:
     return _completion(row, tally)
 
 
+def prompts_of(row: Row, tally: Tally) -> Iterator[Completion | Conversation]:
+    """What a row asks, without any answer. Each line of a plain text file is a prompt of its own."""
+    place, columns = row.place, [shape[0] for shape in SHAPES if shape[0] in row.fields]
+    if not columns and not all(map(_is_empty, row.fields.values())):
+        raise place.error(f"a row needs `prompt` or `messages`, but this has {listed(row.fields)}. Rename or add one.")
+    # Beside `prompt`, `messages` usually holds the same and a model answer.
+    filled = sorted((column for column in columns if not _is_empty(row.fields[column])), key="prompt".__ne__)
+    value = row.fields[filled[0]] if filled else ""
+    if isinstance(value, Document):
+        lines = enumerate("".join(value.parts).split("\n"), 1)
+        yield from (Completion(Place(place.file, at), line, "") for at, line in lines if line.strip())
+    elif not filled:
+        tally.count("Dropped {} with no prompt", place)
+    elif filled[0] in ("prompt", "text") and not _is_chat(value):
+        yield Completion(place, _text(place, filled[0], value), "")
+    else:
+        messages = _with_system(row, messages_of(place, filled[0], value))
+        asked = list(dropwhile(lambda message: message["role"] == "assistant", reversed(messages)))[::-1]
+        if len(asked) < len(messages):
+            tally.count("Left out the assistant's last answer in {}", place)
+        if asked:
+            yield Conversation(place, asked, [], _tools(row))
+        else:
+            tally.count("Dropped {} with no prompt", place)
+
+
 def _completion(row: Row, tally: Tally) -> Example | None:
     place, prompt, completion = row.place, row.fields["prompt"], row.fields["completion"]
     if not (_is_chat(prompt) or _is_chat(completion)):
@@ -95,13 +122,23 @@ def _completion(row: Row, tally: Tally) -> Example | None:
     return _conversation(row, context + reply, len(context), tally)
 
 
-def _conversation(row: Row, messages: list[Message], first_answer: int, tally: Tally) -> Conversation | None:
+def _with_system(row: Row, messages: list[Message]) -> list[Message]:
     if sum(len(message["content"]) for message in messages) > MAX_ROW_CHARS:
         raise row.place.too_large()
     system = row.fields.get("system")
-    if not _is_empty(system) and messages and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": _text(row.place, "system", system)}, *messages]
-        first_answer += 1
+    if _is_empty(system) or not messages or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": _text(row.place, "system", system)}, *messages]
+
+
+def _tools(row: Row) -> Any:
+    tools = row.fields.get("tools")
+    return None if _is_empty(tools) else _deserialized(row.place, "tools", tools)
+
+
+def _conversation(row: Row, given: list[Message], first_answer: int, tally: Tally) -> Conversation | None:
+    messages = _with_system(row, given)
+    first_answer += len(messages) - len(given)
     answers = [
         index
         for index, message in enumerate(messages[first_answer:], first_answer)
@@ -114,9 +151,7 @@ def _conversation(row: Row, messages: list[Message], first_answer: int, tally: T
         return None
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         tally.count("Kept {} with an empty message from the user", row.place)
-    tools = row.fields.get("tools")
-    tools = None if _is_empty(tools) else _deserialized(row.place, "tools", tools)
-    return Conversation(row.place, messages, answers, tools)
+    return Conversation(row.place, messages, answers, _tools(row))
 
 
 def messages_of(place: Place, column: str, value: Any) -> list[Message]:

@@ -89,6 +89,18 @@ class Encoder:
             if isinstance(event, _End):
                 yield from self._last_sequence(event.place, ids, learned, windows)
 
+    def prompt(self, example: Completion | Conversation) -> list[int]:
+        """The tokens after which a model is to answer."""
+        if isinstance(example, Conversation):
+            chat = self._chat_format(example)
+            text, add_bos = chat.prompt(example), chat.is_plain
+        else:
+            text, add_bos = example.prompt, True
+        for oddity in _oddities(example.place, text):
+            self._tally.count(f"Kept {{}} with {oddity}", example.place)
+        (ids,) = self._encode([text])
+        return self._bos + ids if add_bos and ids[: len(self._bos)] != self._bos else ids
+
     def _last_sequence(self, place: Place, ids: list[int], learned: list[bool], windows: int) -> Iterator[Sequence]:
         sequence = self._sequence(ids, learned, 0)
         limit = f"--seq-len {self._seq_len}"
@@ -123,9 +135,7 @@ class Encoder:
         oddities: set[str] = set()
         for parts, learned in segments:
             for text in _pieces(parts):
-                if broken := _LONE_SURROGATE.search(text):
-                    raise example.place.error(f"{quoted(broken.group())} is only part of a character. Remove it.")
-                oddities.update(_oddities(text))
+                oddities.update(_oddities(example.place, text))
                 yield _Piece(text, learned, context)
                 context = (context + text)[-_CONTEXT_CHARS:]
         for oddity in sorted(oddities):
@@ -163,8 +173,10 @@ class Encoder:
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
-def _oddities(text: str) -> Iterator[str]:
+def _oddities(place: Place, text: str) -> Iterator[str]:
     """What an editor does not show and a tokenizer sees. It may be meant, so it is reported and not changed."""
+    if broken := _LONE_SURROGATE.search(text):
+        raise place.error(f"{quoted(broken.group())} is only part of a character. Remove it.")
     if not unicodedata.is_normalized("NFC", text) and _COMBINING_ACCENT.search(text):
         yield "accents as separate characters (NFD), unlike typed text"
     if _CONTROL_CHARACTER.search(text):

@@ -1,0 +1,1 @@
+"""`shardwise grpo`: reinforcement learning from a reward function, on the loop of `shardwise train`."""

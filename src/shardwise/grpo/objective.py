@@ -1,0 +1,89 @@
+"""A step of GRPO: sample a group of completions for each prompt, and move towards those that beat their group.
+
+Each batch is sampled from the current weights and used for one update. PPO's ratio is then 1 and its clipping idle, so
+the gradient is that of the tokens' negative log-probabilities, each weighted by its completion's advantage.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardwise import comm
+from shardwise.grpo.reward import Reward
+from shardwise.grpo.settings import GrpoSettings
+from shardwise.rollout import Rollout
+from shardwise.train.batches import SampleOrder
+from shardwise.train.data import NO_LOSS, Prompt, Sample
+from shardwise.train.learner import Learner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reinforcement:
+    settings: GrpoSettings
+    learner: Learner
+    rollout: Rollout
+    prompts: list[Prompt]
+    order: SampleOrder
+    reward: Reward
+    tokenizer: Any
+    stop_tokens: list[int]
+    headline: str = "reward"
+    held_out: None = None
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return {"rollout": self.rollout}
+
+    def gradients(self, step: int, rank: int, world_size: int) -> dict[str, float]:
+        batch, group = self.order.batch(step), self.settings.generations
+        scored = self._generate([self.prompts[index] for index in np.array_split(batch, world_size)[rank]])
+        # Every rank learns of all completions, so that they can be shared out again by their lengths.
+        answers, rewards, cut = zip(*(each for part in comm.world().exchange(scored) for each in part), strict=True)
+        questions = [self.prompts[index].ids for index in batch.repeat(group)]
+        table = np.reshape(rewards, (len(batch), group))
+        weights = advantages(table).ravel()
+        new_tokens = np.array([len(answer) for answer in answers])
+        lengths = new_tokens + [len(question) for question in questions]
+
+        # A completion with no advantage is not run. If none has any, one is, so that the gradient is zero and not None.
+        kept = np.flatnonzero(weights) if weights.any() else np.zeros(1, np.int64)
+        weights *= new_tokens[kept].sum() / new_tokens.sum()  # The mean is still over all completions' tokens.
+        samples = list(map(_sample, questions, answers, weights))
+        return {
+            **self.learner.gradients(self.learner.share(samples, lengths, kept, rank, world_size)),
+            "reward": float(table.mean()),
+            "reward_std": float(table.std(axis=1, ddof=1).mean()),
+            "completion_tokens": float(new_tokens.mean()),
+            "truncated": float(np.mean(cut)),
+            "tokens": int(lengths.sum()),
+        }
+
+    def _generate(self, prompts: list[Prompt]) -> list[tuple[list[int], float, bool]]:
+        """Each completion's tokens, its reward, and whether it was cut short."""
+        with self.rollout:
+            completions = self.rollout.generate(
+                [prompt.ids.tolist() for prompt in prompts],
+                max_new_tokens=self.settings.max_new_tokens,
+                temperature=self.settings.temperature,
+                n=self.settings.generations,
+                stop_token_ids=self.stop_tokens,
+            )
+        scored = []
+        with comm.world().together():
+            for each in completions:
+                is_cut = each.finish_reason == "length"
+                text = self.tokenizer.decode(each.tokens if is_cut else each.tokens[:-1], skip_special_tokens=True)
+                scored.append((each.tokens, self.reward(prompts[each.prompt_index], text), is_cut))
+        return scored
+
+
+def advantages(rewards: np.ndarray) -> np.ndarray:
+    """Each reward's distance from its row's mean, in the row's standard deviations. Equal rewards give exactly 0."""
+    shifted = rewards - rewards[:, :1]
+    return (shifted - shifted.mean(axis=1, keepdims=True)) / (shifted.std(axis=1, ddof=1, keepdims=True) + 1e-4)
+
+
+def _sample(question: np.ndarray, answer: list[int], weight: float) -> Sample:
+    ids = np.concatenate([question, answer], dtype=np.int64)
+    return Sample(ids, np.where(np.arange(len(ids)) < len(question), NO_LOSS, ids), weight)

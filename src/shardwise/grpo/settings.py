@@ -1,0 +1,30 @@
+"""The options that `shardwise grpo` adds to those of `train`. It imports no torch."""
+
+from dataclasses import dataclass
+
+from shardwise.errors import ShardwiseError
+from shardwise.train.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoSettings(Settings):
+    """`data` names the prompts, and `batch_size` counts them. docs/grpo.md explains the rest."""
+
+    reward: str
+    generations: int = 8
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+
+    engine: str = "embedded"
+    tp: int = 1
+    engine_memory: float = 0.5
+    verify: bool = True
+
+    def check_ranks(self, ranks: int) -> None:
+        super().check_ranks(ranks)
+        if ranks % self.tp:
+            raise ShardwiseError(f"--tp {self.tp} does not divide the number of ranks, {ranks}.")
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr if self.lr is not None else 1e-5 if self.lora_rank else 1e-6

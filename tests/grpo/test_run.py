@@ -1,0 +1,148 @@
+"""GRPO's updates are those of the textbook loss in one plain process, on the completions that were sampled."""
+
+import json
+import signal
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+from shardwise.grpo.job import GrpoJob
+from shardwise.rollout import Rollout
+from shardwise.train.learner import Learner
+from tests.cli.commands import SHARDWISE, run
+from tests.train.support import arguments, rows, train_on
+
+grpo_on = partial(train_on, kind=GrpoJob)
+
+
+def _record_completions(folder, patch):
+    generate = Rollout.generate
+
+    def recording(self, prompts, **options):
+        completions = generate(self, prompts, **options)
+        with Path(folder, f"rank{dist.get_rank()}.jsonl").open("a") as file:
+            print(
+                json.dumps([{"prompt": prompts[each.prompt_index], **asdict(each)} for each in completions]), file=file
+            )
+        return completions
+
+    patch.setattr(Rollout, "generate", recording)
+
+
+def replay(settings, folder):
+    """Returns the trained model, and (mean reward, gradient norm) for each step."""
+    job = GrpoJob.prepare(settings)
+    model, curve = job.pretrained.load(settings, torch.float32).eval(), []
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=settings.lr, weight_decay=0)
+    by_rank = [map(json.loads, path.read_text().splitlines()) for path in sorted(folder.glob("rank*.jsonl"))]
+    for step, parts in enumerate(zip(*by_rank, strict=True), 1):
+        completions = [each for part in parts for each in part]
+        prompts = [job.prompts.items[index] for index in job.order.batch(step) for _ in range(settings.generations)]
+        assert [each["prompt"] for each in completions] == [prompt.ids.tolist() for prompt in prompts]
+        texts = job.pretrained.tokenizer.batch_decode(
+            [each["tokens"] for each in completions], skip_special_tokens=True
+        )
+        rewards = torch.tensor(list(map(job.reward, prompts, texts)), dtype=torch.float64).view(
+            -1, settings.generations
+        )
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        terms = []
+        for each, advantage in zip(completions, advantages.flatten().tolist(), strict=True):
+            logits = model(input_ids=torch.tensor([each["prompt"] + each["tokens"]])).logits[0]
+            logits, chosen = logits[len(each["prompt"]) - 1 : -1], (range(len(each["tokens"])), each["tokens"])
+            assert logits.log_softmax(-1)[chosen].tolist() == pytest.approx(each["logprobs"], abs=1e-3)  # Not stale.
+            logprobs = (logits / settings.temperature).log_softmax(-1)[chosen]
+            ratio = (logprobs - logprobs.detach()).exp()
+            terms.append(-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
+        torch.cat(terms).mean().backward()
+        curve.append((rewards.mean().item(), torch.nn.utils.clip_grad_norm_(trainable, settings.max_grad_norm).item()))
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, curve
+
+
+CASES = {
+    "ranks with no prompts": (3, {"batch_size": 2, "temperature": 0.7, "micro_batch_tokens": 30}),
+    "tensor parallel, LoRA": (2, {"tp": 2, "lora_rank": 2, "lr": 1e-2, "recompute": True}),
+    "steps with no advantage": (2, {"batch_size": 1, "steps": 7, "packing": False, "lockstep": True}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_one_process(ranks, settings, tmp_path, case):
+    size, options = CASES[case]
+    settings = replace(settings, **options)
+    outcome = grpo_on(ranks, size, settings, partial(_record_completions, tmp_path))
+    assert outcome.code == 0, outcome
+    expected, curve = replay(settings, tmp_path)
+
+    rewards, norms = zip(*curve, strict=True)
+    assert [row["reward"] for row in rows(settings)] == pytest.approx(rewards)
+    assert [row["grad_norm"] for row in rows(settings)] == pytest.approx(norms, rel=1e-3, abs=1e-9)
+    assert max(norms) > 0.01 and (min(norms) < 1e-9 or case != "steps with no advantage")
+    exported, probe = transformers.AutoModelForCausalLM.from_pretrained(Path(settings.out, "model")), torch.arange(30)
+    torch.testing.assert_close(exported(probe[None]).logits, expected(probe[None]).logits, rtol=0, atol=1e-3)
+
+
+def _signal_in_second_step(patch):
+    update, calls = Learner.update, []
+
+    def update_then_signal(self):
+        update(self)
+        calls.append(None)
+        if len(calls) == 2 and dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    patch.setattr(Learner, "update", update_then_signal)
+
+
+def test_a_resumed_run_samples_what_an_unbroken_one_does(ranks, settings, tmp_path):
+    straight = replace(settings, out=str(tmp_path / "straight"))
+    assert grpo_on(ranks, 2, settings, _signal_in_second_step).code == 143
+    assert "Resuming from step 2" in grpo_on(ranks, 2, settings).said
+    assert grpo_on(ranks, 2, straight).code == 0
+    assert [row | {"seconds": 0} for row in rows(settings)] == [row | {"seconds": 0} for row in rows(straight)]
+
+    said = grpo_on(ranks, 1, replace(settings, steps=5, generations=3)).said
+    assert "--generations was 4, now 3" in said and "Resuming from step 4" in said
+
+
+def test_a_reward_that_fails_on_one_rank_ends_all(ranks, settings, tmp_path):
+    (tmp_path / "bad.py").write_text(
+        "import torch\ndef f(completion):\n    return 1 / (1 - torch.distributed.get_rank())"
+    )
+    error = grpo_on(ranks, 2, replace(settings, reward=f"{tmp_path}/bad.py:f")).error
+    assert "ZeroDivisionError" in error and "bad.py, line 3" in error and "on rank 1" in error
+    assert not rows(settings)
+
+
+needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+
+
+@pytest.mark.parametrize(
+    ("engine", "nproc"),
+    [("embedded", 2), *(pytest.param("vllm", nproc, marks=[pytest.mark.slow, needs_vllm]) for nproc in (1, 2))],
+)
+def test_the_command_makes_the_reward_rise(settings, tmp_path, engine, nproc):
+    settings = replace(settings, steps=14, batch_size=7, generations=8, lr=2e-2, engine=engine, tp=nproc)
+    if engine == "vllm":  # Its kernels need wider heads.
+        config = transformers.AutoConfig.from_pretrained(settings.model, hidden_size=64, head_dim=32)
+        config.initializer_range, config.intermediate_size = 0.05, 64
+        settings = replace(settings, model=str(tmp_path / "wide"), lr=5e-3)
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(settings.model)
+        transformers.AutoTokenizer.from_pretrained(config.name_or_path).save_pretrained(settings.model)
+    command = run(*SHARDWISE, *arguments(settings, "grpo"), "--nproc", nproc)
+    assert command.code == 0, command.stderr
+    rewards = [row["reward"] for row in rows(settings)]
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.15
+    assert "step 14/14: reward" in command.stderr
+    assert Path(settings.out, "reward.png").read_bytes().startswith(b"\x89PNG")
