@@ -26,6 +26,7 @@ class Decoder:
     def __init__(self, model: Any, group: Group, sampling: Sampling) -> None:
         self._model, self._group, self._sampling = model, group, sampling
         self._takes = inspect.signature(model.forward).parameters
+        self._pads = "position_ids" in self._takes and "attention_mask" in self._takes
         self._cache_name = next((name for name in ("cache", "past_key_values") if name in self._takes), None)
         config = model.config.get_text_config()
         learned = not getattr(config, "rope_parameters", None) and getattr(config, "max_position_embeddings", None)
@@ -40,15 +41,14 @@ class Decoder:
         return [done[row] for row in sorted(done)]
 
     def _batches(self, prompts: Sequence[list[int]], size: int) -> Iterator[list[int]]:
-        """Indices of completions. Those of similar lengths go together; of equal ones, if the model cannot be padded."""
+        """Indices of completions, by their prompts' lengths. A model that cannot be padded gets equal ones."""
         n = self._sampling.n
         rows = sorted(range(len(prompts) * n), key=lambda row: len(prompts[row // n]))
-        pads = "position_ids" in self._takes and "attention_mask" in self._takes
 
         def kind(row: int) -> int:
             length = len(prompts[row // n])
             # Padding counts towards the end of learned positions, so a prompt that may reach it gets none.
-            return 0 if pads and length + self._sampling.max_new_tokens <= self._longest else length
+            return 0 if self._pads and length + self._sampling.max_new_tokens <= self._longest else length
 
         for _, alike in groupby(rows, kind):
             members = list(alike)
@@ -101,7 +101,7 @@ class Decoder:
         """The last position's logits. A model with a cache of another kind than `Cache` reads the whole text again."""
         new = slice(None) if cache is None else slice(-1, None)
         offered = {
-            "attention_mask": mask,
+            "attention_mask": mask if self._pads else None,
             "position_ids": (mask.cumsum(1) - 1).clamp_(min=0)[:, new],
             "logits_to_keep": 1,
             "use_cache": self._cache_name is not None,

@@ -54,7 +54,7 @@ class Tenancy:
 
     def route(self) -> Route:
         if self._route.adapters != self._trainer.adapters():
-            self._route = Route(self._trainer, checkpoint_names=self._route.checkpoint_names)
+            self._route = Route(self._trainer, self._route.dtype, checkpoint_names=self._route.checkpoint_names)
         return self._route
 
 
@@ -75,7 +75,7 @@ def choose_engine(trainer: Trainer, given: Any, tp: int | None) -> Tenancy:
         from shardwise.rollout.embedded import EmbeddedEngine
 
         group_ranks(trainer.team, tp or 1)
-        route = Route(trainer, checkpoint_names=False)
+        route = Route(trainer, trainer.dtype, checkpoint_names=False)
         engine = EmbeddedEngine(trainer, route, tp or 1)
         return Tenancy(trainer, engine, route, given=engine)
 
@@ -94,4 +94,4 @@ def choose_engine(trainer: Trainer, given: Any, tp: int | None) -> Tenancy:
     if tp not in (None, engine.tp):
         raise ShardwiseError(f"tp={tp}, but the engine was made for {engine.tp}. Leave tp out.")
     group_ranks(trainer.team, engine.tp)
-    return Tenancy(trainer, engine, Route(trainer, checkpoint_names=True), given=given)
+    return Tenancy(trainer, engine, Route(trainer, engine.dtype, checkpoint_names=True), given=given)

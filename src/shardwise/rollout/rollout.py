@@ -62,6 +62,7 @@ class Rollout:
                 self._trainer, engine, None if tp is None else whole_number("tp", tp)
             )
             self.engine = self._tenancy.engine
+            self._require_vacant()
             self.engine.sleep(keep_weights=keep_weights)
             self._tenancy.empty()
         self.tp = self.engine.tp
@@ -84,7 +85,7 @@ class Rollout:
             exits.__exit__(*exception)
 
     def sync(self) -> None:
-        """Send the weights now, if they have changed. Every rank calls it. Outside the context, the engine sleeps on."""
+        """Send the weights now, if they have changed. Collective. Outside the context, the engine sleeps on."""
         if self._exits is None:
             self._open(counts=False).close()
             return
@@ -170,8 +171,7 @@ class Rollout:
         self._stream = Stream.from_state(state)
 
     def _open(self, *, counts: bool) -> ExitStack:
-        if self._tenancy.is_awake:
-            raise ShardwiseError("This engine is already in a Rollout's context. Call sync() to update it there.")
+        self._require_vacant()
         trainer = self._trainer
         meet(trainer.module, "entering a Rollout")
         self.costs = {}
@@ -239,6 +239,10 @@ class Rollout:
     def _version(self) -> Hashable:
         team = self._trainer.team
         return self._trainer.version(), team.ranks, team.rank
+
+    def _require_vacant(self) -> None:
+        if self._tenancy.is_awake:
+            raise ShardwiseError("This engine is already in a Rollout's context. Call sync() to update it there.")
 
     def _require_current(self) -> None:
         if self._exits is None:

@@ -120,18 +120,22 @@ class Trainer:
         """Every `state_dict` key with its whole tensor. Collective, after a meeting.
 
         Weights are cast to `dtype` before they travel, but for those that share a buffer with a name in `exact`.
-        Nothing is gathered ahead: the reader still holds a tensor of the last unit when it asks for the next, so that
-        would make three.
+        A reader still holds one tensor when it asks for the next. So a small one comes last from each buffer, as a
+        copy, and the next gather can have that buffer again.
         """
         pieces: dict[Tensor, Piece] = {piece.param: piece for piece in held.pieces}
         for flat in _small_first(list(flats_of(slots_in(pieces)))):
             names = {slot: pieces[slot.param].names for slot in flat.slots if slot.param in pieces}
-            keeps = any(own[0] in exact for own in names.values())
-            for slot, view in whole_masters(list(names), None if keeps else dtype):
-                yield from ((name, view) for name in names[slot])
+            keeps = any(name in exact for own in names.values() for name in own)
+            last = min(names, key=lambda slot: slot.shape.numel())
+            slots = [*(slot for slot in names if slot is not last), last]
+            for slot, tensor in whole_masters(slots, None if keeps else dtype):
+                if slot is last and 8 * tensor.numel() <= flat.layout.numel:
+                    tensor = tensor.clone()
+                yield from ((name, tensor) for name in names[slot])
         for piece in held.pieces:
             if not slot_of(piece.param):
-                casts = piece.dtype.is_floating_point and piece.names[0] not in exact
+                casts = piece.dtype.is_floating_point and not any(name in exact for name in piece.names)
                 tensor = piece.param.detach().to(self.device, dtype if casts else None)
                 yield from ((name, tensor) for name in piece.names)
         mesh = self.mesh

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.export_rules import Outline, Rule, Stream, follow
+from shardwise.checkpoint.export_rules import Rule, Stream, follow
 from shardwise.checkpoint.exporting import outline_of
 from shardwise.engine import inventory
-from shardwise.errors import CheckpointError, ShardwiseError
+from shardwise.errors import ShardwiseError
 from shardwise.rollout.protocol import Engine
 from shardwise.rollout.trainer import Trainer
 from shardwise.weights.wrappers import is_transformers_model
@@ -18,9 +18,10 @@ from shardwise.weights.wrappers import is_transformers_model
 class Route:
     """Making one is local. It holds while the same adapters are active."""
 
-    def __init__(self, trainer: Trainer, *, checkpoint_names: bool) -> None:
+    def __init__(self, trainer: Trainer, dtype: torch.dtype, *, checkpoint_names: bool) -> None:
         held = inventory(trainer.module)
         self.checkpoint_names, self.adapters = checkpoint_names, trainer.adapters()
+        self.dtype = dtype
         self.outline = outline_of(held)
         """What the engine gets, in the dtypes from before sharding."""
         self.uncast = trainer.kept_in_fp32(held) | held.buffers.keys()
@@ -30,8 +31,10 @@ class Route:
         self._merge: list[Rule] | None = None
         self._rename: list[Rule] | None = None
         if self.adapters or trainer.base is not trainer.module:
+            from shardwise.rollout import lora
+
             sources = self.outline.tensors
-            self.outline, self._merge = _merged(self.outline)
+            self.outline, self._merge = lora.merged(self.outline, dtype, self.uncast)
             whole = [rule for rule in self._merge if self.uncast.issuperset(rule.sources)]
             self.uncast = {name for name, _ in follow(whole, sources.items())}
             self.unrounded.update(source for rule in self._merge if len(rule.sources) > 1 for source in rule.sources)
@@ -41,41 +44,28 @@ class Route:
             # Files leave a tied head out, but an engine may keep a repacked copy of it.
             self.outline, self._rename = export_transformers.as_saved(self.outline, keep_tied=True)
 
-    def convert(self, tensors: Stream, dtype: torch.dtype) -> Stream:
+    def convert(self, tensors: Stream) -> Stream:
         if self._merge is not None:
-            tensors = self._cast(follow(self._merge, tensors), dtype)
+            tensors = self._cast(follow(self._merge, tensors))
         return tensors if self._rename is None else follow(self._rename, tensors)
 
-    def _cast(self, tensors: Stream, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    def _cast(self, tensors: Stream) -> Iterator[tuple[str, Tensor]]:
         previous = cast = None
         for name, tensor in tensors:
             if cast is None or tensor is not previous:  # Tied names stay tied.
                 keeps = name in self.uncast or not tensor.is_floating_point()
-                previous, cast = tensor, tensor if keeps else tensor.to(dtype)
+                previous, cast = tensor, tensor if keeps else tensor.to(self.dtype)
             yield name, cast
-
-
-def _merged(outline: Outline) -> tuple[Outline, list[Rule]]:
-    from shardwise.checkpoint import export_lora
-
-    for layer in outline.module.modules():  # These are copies. PEFT's merge would ignore that adapters are off.
-        if vars(layer).get("_disable_adapters"):
-            vars(layer)["_active_adapter"] = []
-    try:
-        return export_lora.merged(outline)
-    except CheckpointError as error:
-        cause = str(error).partition(". ")[0]
-        raise ShardwiseError(f"An engine gets what a merged export holds. {cause}. Train with plain LoRA.") from error
 
 
 def send(trainer: Trainer, route: Route, engine: Engine, *, verify: bool) -> None:
     """Collective, after a meeting. If any rank's engine fails or misses a weight, all ranks raise."""
-    gathers = _Gathers(trainer.tensors(inventory(trainer.module), engine.dtype, route.unrounded))
+    gathers = _Gathers(trainer.tensors(inventory(trainer.module), route.dtype, route.unrounded))
     unread = set(route.outline.tensors)
     failure, unwritten = None, []
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(trainer.device.type, enabled=False):
         try:
-            unwritten = list(engine.load(_ticking_off(route.convert(gathers, engine.dtype), unread)))
+            unwritten = list(engine.load(_ticking_off(route.convert(gathers), unread)))
         except Exception as error:
             if gathers.failed:  # The other ranks are in that gather, and would not hear of it before this one ends.
                 raise

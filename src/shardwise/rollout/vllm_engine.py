@@ -23,7 +23,7 @@ class VllmEngine:
         parallel, self._model_config = config.parallel_config, config.model_config
         if parallel.distributed_executor_backend != "external_launcher":
             raise ShardwiseError(
-                'vLLM must run in the trainer\'s processes. Make it with distributed_executor_backend="external_launcher".'
+                'vLLM must run in these processes. Make it with distributed_executor_backend="external_launcher".'
             )
         if parallel.world_size != parallel.tensor_parallel_size:
             raise ShardwiseError(
