@@ -63,8 +63,7 @@ def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool
     """`to`, `cuda`, `half` and their kin. Libraries call them freely, so those that change no parameter are let by."""
     kinds = {(slot.dtype if (slot := slot_of(p)) else p.dtype, p.device) for p in module.parameters(recurse)}
     for dtype, device in kinds:
-        probe = torch.empty(1, dtype=dtype, device=device)
-        if convert(probe) is not probe:
+        if not _leaves_alone(convert, dtype, device):
             raise ShardwiseError(
                 "A sharded model cannot be moved or cast. Do it before shard, or pass shard(device=...) and "
                 "shard(precision=Precision(compute=...)), or call shardwise.unshard(model) first."
@@ -72,6 +71,14 @@ def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool
     for owner in module.modules() if recurse else [module]:
         owner._buffers.update({name: convert(buffer) for name, buffer in owner.named_buffers(recurse=False)})
     return module
+
+
+@torch.enable_grad()
+def _leaves_alone(convert: Callable[[Tensor], Tensor], dtype: torch.dtype, device: torch.device) -> bool:
+    """A move from "cpu" to "cpu:0" makes a copy all the same. Autograd tells that from what `to_empty` makes."""
+    probe = torch.empty(1, dtype=dtype, device=device, requires_grad=dtype.is_floating_point)
+    result = convert(probe)
+    return result is probe or (result.grad_fn is not None and (result.dtype, result.device) == (dtype, device))
 
 
 @cache

@@ -1,0 +1,81 @@
+"""What a Trainer may be set up to do, but cannot do with a sharded model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+import transformers
+
+from shardwise.comm import grid_of
+from shardwise.errors import ShardwiseError
+from shardwise.hf.trainer import ShardedTrainer
+
+_ELEMENTWISE = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+
+_ARGUMENTS = {
+    "fsdp": "Shardwise takes the place of FSDP",
+    "deepspeed": "Shardwise takes the place of DeepSpeed",
+    "auto_find_batch_size": "a rank that ran out of memory would start again without the others",
+    "bf16_full_eval": "a sharded model cannot be cast, though `bf16` applies to evaluation too",
+    "fp16_full_eval": "a sharded model cannot be cast, though `fp16` applies to evaluation too",
+    "save_on_each_node": "all ranks write one checkpoint, to a file system that they share",
+    "enable_jit_checkpoint": "ranks that get the signal in different steps would not save together",
+}
+
+
+def check_class(trainer: Any) -> None:
+    if not isinstance(trainer, transformers.Trainer):
+        raise ShardwiseError(f"enable takes a transformers.Trainer, not a {type(trainer).__name__}.")
+    if isinstance(trainer, ShardedTrainer):
+        raise ShardwiseError("Shardwise is already enabled for this trainer. Call enable once.")
+    # If one of these were renamed, the Trainer would save or load by its own means, and no error would say so.
+    overridden = (name for name in vars(ShardedTrainer) if not name.startswith("__"))
+    if lacking := [name for name in overridden if not hasattr(transformers.Trainer, name)]:
+        raise ShardwiseError(
+            f"The Trainer of transformers {transformers.__version__} has no {lacking[0]}, which Shardwise replaces. "
+            "Run: pip install 'transformers==5.27.*'"
+        )
+
+
+def check_setup(trainer: Any, mesh: Any) -> None:
+    if problem := next(_problems(trainer, mesh), None):
+        raise ShardwiseError(problem)
+
+
+def _problems(trainer: Any, mesh: Any) -> Iterator[str]:
+    args, accelerator, ranks = trainer.args, trainer.accelerator, dist.get_world_size()
+    for name, reason in _ARGUMENTS.items():
+        if getattr(args, name, None):
+            yield f"Remove `{name}` from the training arguments: {reason}."
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or accelerator.distributed_type == "MEGATRON_LM":
+        yield (
+            "Accelerate is set up for FSDP, DeepSpeed or Megatron-LM, whose place Shardwise takes. Start the script "
+            "with `shardwise run` or torchrun, or take that out of Accelerate's config."
+        )
+    if getattr(accelerator, "parallelism_config", None) is not None:
+        yield "Remove `parallelism_config` and any tensor-parallel plan: Shardwise is data parallelism only."
+    if trainer.is_model_parallel or getattr(trainer.model, "is_distributed_loading_by_transformers", False):
+        yield "The model is already spread over devices. Load it without `device_map` or `distributed_config`."
+    if accelerator.mixed_precision == "fp8":
+        yield "Shardwise does not train in fp8. Use `bf16`."
+    if trainer.model_init is not None:
+        yield "With `model_init`, train() would replace the sharded model by a plain one. Pass the Trainer `model`."
+    if trainer.model_wrapped is not trainer.model:
+        yield "This trainer has already wrapped its model. Call enable straight after making the trainer."
+    if args.n_gpu > 1:
+        yield (
+            f"One process has {args.n_gpu} GPUs, so the Trainer would use DataParallel. Start the script with "
+            f"`shardwise run --nproc {args.n_gpu}` or torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
+        )
+    if args.world_size != ranks:
+        yield (
+            f"The job has {ranks} ranks and the Trainer knows of {args.world_size}, so they would read the same "
+            "samples. Without GPUs, pass `use_cpu=True` in the training arguments."
+        )
+    if len(grid_of(mesh).ranks) != ranks:
+        yield "The Trainer deals its samples to all ranks, so `mesh` must hold them all."
+    if trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None and args.optim not in _ELEMENTWISE:
+        yield (
+            f"optim={getattr(args.optim, 'value', args.optim)!r} is not known to work on a rank's slice of a tensor. "
+            f"Choose one of {', '.join(_ELEMENTWISE)}, or give the Trainer an element-wise `optimizer_cls_and_kwargs`."
+        )

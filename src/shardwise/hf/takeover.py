@@ -1,0 +1,96 @@
+"""Turn a live Trainer into a sharded one."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from shardwise.comm import init, world
+from shardwise.engine import clip_grad_norm_, join, shard, unwrap
+from shardwise.engine.lookup import slots_in
+from shardwise.errors import ShardwiseError
+from shardwise.hf.refusals import check_class, check_setup
+from shardwise.hf.trainer import ShardedTrainer, moving_reference
+
+_OPTIONS = tuple(signature(shard).parameters)[1:]
+
+
+def take_over(trainer: Any, options: dict[str, Any]) -> None:
+    """Nothing is changed before all ranks have passed the checks."""
+    check_class(trainer)
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise ShardwiseError(f"enable has no option {unknown[0]!r}. It takes shard's: {', '.join(_OPTIONS)}.")
+    init()
+    with world().together():
+        check_setup(trainer, options.get("mesh"))
+    _shard_models(trainer, options)
+
+    # Last among the subclasses, so that their own methods still run, and reach ours through super().
+    own = type(trainer)
+    bases = (ShardedTrainer,) if own is transformers.Trainer else (own, ShardedTrainer)
+    trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
+    trainer.place_model_on_device = False
+    trainer.prediction_step = partial(_predict_then_join, trainer.prediction_step, trainer.model)
+    accelerator = trainer.accelerator
+    accelerator.prepare_model = partial(_prepare_model, accelerator.prepare_model)
+    accelerator.clip_grad_norm_ = partial(_clip, accelerator, accelerator.clip_grad_norm_, trainer.model)
+
+
+def _shard_models(trainer: Any, options: dict[str, Any]) -> None:
+    model, reference = unwrap(trainer.model), getattr(trainer, "ref_model", None)
+    reference = unwrap(reference) if isinstance(reference, nn.Module) and not _is_sharded(reference) else None
+    if _is_sharded(model) and reference is None and options:
+        raise ShardwiseError(f"The model is already sharded, so {min(options)}= would do nothing. Pass it to shard.")
+    options = {"device": trainer.args.device} | options
+    if not _is_sharded(model):
+        shard(model, **options)
+    if reference is not None:
+        # Frozen weights get no masters. But a reference that is mixed with the model must be cut just as that is.
+        trained = {name for name, param in model.named_parameters() if param.requires_grad}
+        for name, param in reference.named_parameters():
+            param.requires_grad_(moving_reference(trainer) is not None and name in trained)
+        if not any(param.is_meta for param in reference.parameters()):
+            options |= {"weights": None, "init": None}
+        shard(reference, **options)
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return bool(slots_in(model.parameters()))
+
+
+def _prepare_model(
+    inner: Callable[..., nn.Module],
+    model: nn.Module,
+    device_placement: bool | None = None,
+    evaluation_mode: bool = False,
+) -> nn.Module:
+    """For evaluation, Accelerate adds autocast and compiles, but does not wrap in DDP."""
+    if _is_sharded(model):
+        return inner(model, device_placement=False, evaluation_mode=True)
+    return inner(model, device_placement=device_placement, evaluation_mode=evaluation_mode)
+
+
+def _clip(
+    accelerator: Any,
+    inner: Callable[..., Tensor],
+    model: nn.Module,
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2,
+) -> Tensor:
+    """The whole model is clipped with one collective, and for any dtype of its gradients."""
+    given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if set(given) != set(model.parameters()):
+        return inner(given, max_norm, norm_type)
+    accelerator.unscale_gradients()
+    return clip_grad_norm_(model, max_norm, norm_type)
+
+
+def _predict_then_join(inner: Callable[..., Any], sharded: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The Trainer gathers the results next, and a rank that is in that cannot serve one that is still generating."""
+    results = inner(*args, **kwargs)
+    join(sharded)
+    return results
