@@ -16,7 +16,7 @@ import shardwise as sw
 from shardwise.cli import main
 from tests.checkpoint import export_cases
 from tests.checkpoint.export_cases import assert_same, reopen, weights_in
-from tests.checkpoint.test_version1 import FIXTURE
+from tests.checkpoint.test_damage import FIXTURE
 from tests.checkpoint.training import assert_identical, build, files_in, flip, loaded_plain, local_state, only, trained
 from tests.cli import commands
 

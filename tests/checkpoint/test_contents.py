@@ -10,7 +10,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
+from shardwise.checkpoint import native
+from shardwise.checkpoint.contents import Catalogue, Contents, Key, Part, Plain, Spec
 from shardwise.checkpoint.native import manifest, reader
+from shardwise.comm import world
 from tests.checkpoint.training import assert_identical, build, files_in, local_state, only, rank, train, trained
 
 
@@ -272,8 +275,42 @@ def _save_deep(path):
 def test_the_manifest_does_not_grow_with_ranks_times_tensors(ranks, tmp_path):
     ranks.run(5, _save_deep, tmp_path)
     document = json.loads((tmp_path / manifest.NAME).read_bytes())
-    cuts = 3 * 10 * 4  # Weights and two moments; ten flat buffers at most; four cuts in each.
-    assert sum(len(file["ranges"]) for file in document["files"]) <= len(document["tensors"]) + cuts
+    assert [file["ranges"] for file in document["files"]] == [[]] * 5
+    assert all(len(tensor["cut"]) == 2 for tensor in document["tensors"])
+
+
+def _save_ranges(path, ranges):
+    key, values = Key("model", "weight"), torch.arange(12.0)
+    parts = [Part(key, a, b, lambda a=a, b=b: values[a:b]) for a, b in ranges[rank()]]
+    catalogue = Catalogue({key: Spec(torch.Size([3, 4]), torch.float32)})
+    try:
+        native.write(path, Contents(catalogue, parts, Plain(per_rank=[None])), world())
+    except sw.CheckpointError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("ranges", "outcome"),
+    [
+        ([[(0, 2)], [(2, 8)], [(8, 12)]], "cut"),
+        ([[], [(0, 9)], [(9, 12)]], "cut"),
+        ([[(0, 6)], [], [(6, 12)]], "listed"),
+        ([[(8, 12)], [(4, 8)], [(0, 4)]], "listed"),
+        ([[(0, 5)], [(5, 7)], [(7, 12)]], "listed"),
+        ([[(0, 3), (9, 12)], [(3, 6)], [(6, 9)]], "listed"),
+        ([[(0, 3)], [(3, 6)], [(6, 9)]], "nothing holds elements 9 to 12"),
+        ([[(0, 12)], [(0, 12)], []], "overlap"),
+    ],
+)
+def test_ranges_in_any_order_are_saved_and_gaps_or_overlaps_are_not(ranks, tmp_path, ranges, outcome):
+    error = ranks.run(3, _save_ranges, tmp_path, ranges)[0]
+    if outcome not in ("cut", "listed"):
+        assert outcome in error and not (tmp_path / manifest.NAME).exists()
+        return
+    assert ("cut" in json.loads((tmp_path / manifest.NAME).read_bytes())["tensors"][0]) == (outcome == "cut")
+    model = torch.nn.Linear(4, 3, bias=False)
+    sw.load(tmp_path, model)
+    assert model.weight.flatten().tolist() == list(range(12))
 
 
 def _count_bytes_read(path):

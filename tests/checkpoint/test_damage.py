@@ -68,7 +68,7 @@ def test_damage_is_named_on_every_rank(ranks, tmp_path, pattern):
 def test_a_file_from_another_save_is_refused(folder, tmp_path):
     sw.save(tmp_path / "other", *trained(3))
     shutil.copy(only(tmp_path / "other", "*.safetensors"), only(folder, "*.safetensors"))
-    with pytest.raises(sw.CheckpointError, match=r"checksum of model/\S+ does not match"):
+    with pytest.raises(sw.CheckpointError, match=r"checksum of its first \d+ bytes does not match"):
         loaded_plain(folder)
 
 
@@ -104,8 +104,12 @@ def _claim_a_huge_plain_file(document):
 
 def _overlap(document):
     file = document["files"][0]
-    file["ranges"].append(file["ranges"][0])
+    file["ranges"].append([0, 0, 2])
     file["size"] += 8
+
+
+def _swap_two_tensors(document):
+    document["tensors"][:2] = document["tensors"][1::-1]
 
 
 HOSTILE = [
@@ -115,7 +119,10 @@ HOSTILE = [
     ("impossibly large", lambda document: document["tensors"][0].update(shape=[0, 1 << 60, 1 << 60])),
     ("should have", _claim_a_huge_plain_file),
     ("overlap", _overlap),
-    ("pip install --upgrade", lambda document: document.update(version=2)),
+    ("nothing holds elements", lambda document: document["tensors"][0].update(cut=[0, 1])),
+    ("do not add up", lambda document: document["tensors"][0].update(shape=[1 << 50], cut=[0, 1 << 50])),
+    ("rank0.safetensors is damaged", _swap_two_tensors),
+    ("pip install --upgrade", lambda document: document.update(version=manifest.VERSION + 1)),
 ]
 
 
@@ -135,8 +142,9 @@ def _places(node):
             yield from _places(node[key])
 
 
-def test_fuzzed_manifests_parse_to_something_consistent_or_are_refused():
-    original, rng, accepted = _document(FIXTURE), random.Random(0), 0
+@pytest.mark.parametrize("version", ["version1", "version2"])
+def test_fuzzed_manifests_parse_to_something_consistent_or_are_refused(version):
+    original, rng, accepted = _document(FIXTURE.with_name(version)), random.Random(0), 0
     junk = [
         None,
         True,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch import nn
@@ -92,10 +93,9 @@ class Collector:
         }
         scalars = {section: data.scalars for section, data in self._plain.optimizers.items()}
         listing = repr((self._catalogue.specs, {section: list(names) for section, names in scalars.items()}))
-        same = len(set(team.exchange(xxhash.xxh3_64_hexdigest(listing.encode())))) == 1
-        if not same:
+        if len(set(team.exchange(xxhash.xxh3_64_hexdigest(listing.encode())))) > 1:
             self._unite_catalogues()
-        report = plain.dumps({"per_rank": self._per_rank, "differing": differing, "scalars": {} if same else scalars})
+        report = plain.dumps({"per_rank": self._per_rank, "differing": differing})
         for rank, data in enumerate(team.gather_bytes(report) or ()):
             self._take_report(rank, plain.loads(data, f"What rank {rank} sent"))
         return Collected(self._catalogue, self._sources, self._plain)
@@ -106,19 +106,29 @@ class Collector:
         if buffers or objects:
             objects = {name: plain.loads(data, name) for name, data in objects.items()}
             self._plain.deviations[rank] = {"buffers": buffers, "objects": objects}
-        for section, scalars in report["scalars"].items():
-            for name, slots in scalars.items():
-                self._plain.optimizers[section].scalars.setdefault(name, slots)
 
     def _unite_catalogues(self) -> None:
         """A rank may lack the optimizer state of a parameter of which it holds nothing. Any other gap is an error."""
-        rows = [(tuple(key), *vars(spec).values()) for key, spec in self._catalogue.specs.items()]
         specs: dict[Key, Spec] = {}
-        for rank, data in enumerate(self._team.exchange_bytes(plain.dumps(rows))):
-            for fields, *description in plain.loads(data, f"What rank {rank} sent"):
+        scalars: dict[tuple[str, str], Any] = {}
+        own_specs = dict(self._catalogue.specs)
+        optimizers = self._plain.optimizers
+        own_scalars = {(section, name): s for section, data in optimizers.items() for name, s in data.scalars.items()}
+        # In turn, the first rank that has something new tells the others. So each entry travels once, not once a rank.
+        while (rank := self._first_rank_with(own_specs or own_scalars)) is not None:
+            rows = [(tuple(key), *vars(spec).values()) for key, spec in own_specs.items()]
+            news = plain.dumps((rows, own_scalars)) if rank == self._team.rank else None
+            rows, new_scalars = plain.loads(self._team.broadcast_bytes(news, rank), f"What rank {rank} sent")
+            for fields, *description in rows:
                 key, spec = Key(*fields), Spec(*description)
                 if specs.setdefault(key, spec) != spec:
                     raise CheckpointError(f"Ranks disagree on {key}: {specs[key]}, but {spec} on rank {rank}.")
+            scalars |= new_scalars
+            own_specs = {key: spec for key, spec in own_specs.items() if specs.get(key) != spec}
+            own_scalars = {name: slots for name, slots in own_scalars.items() if name not in scalars}
+        for (section, name), slots in scalars.items():
+            if section in optimizers:
+                optimizers[section].scalars.setdefault(name, slots)
         held = {source.key: source.numel for source in self._sources}
         for (key, spec), total in zip(specs.items(), self._team.sum([held.get(key, 0) for key in specs]), strict=True):
             if total != spec.numel:
@@ -127,6 +137,11 @@ class Collector:
                     "optimizers and options to save on every rank, after the same number of steps."
                 )
         self._catalogue.specs = specs
+
+    def _first_rank_with(self, news: object) -> int | None:
+        team = self._team
+        first = int(team.combine(np.array([team.rank if news else team.size]), np.minimum, "to list the tensors")[0])
+        return first if first < team.size else None
 
     def _add_model(self, section: str, model: Inventory, trainable_only: bool) -> None:
         # A parameter with optimizer state was trained before it was frozen, so the base model does not have its values.

@@ -20,6 +20,11 @@ class Placement:
         start = rank * self.piece - self.offset
         return min(max(start, 0), self.numel), min(max(start + self.piece, 0), self.numel)
 
+    def ranks_holding(self, start: int, stop: int) -> range:
+        """The ranks whose pieces have any of the elements `[start, stop)`."""
+        first = (self.offset + start) // self.piece
+        return range(first, (self.offset + stop - 1) // self.piece + 1 if start < stop else first)
+
     def slice_on(self, rank: int) -> slice:
         """Where that range lies within `rank`'s piece."""
         start, stop = self.range_on(rank)

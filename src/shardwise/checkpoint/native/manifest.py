@@ -1,26 +1,34 @@
 """The manifest, and a parser that trusts none of it.
 
-What `parse` returns is consistent: files lie in the folder, ranges tile each tensor exactly once, and each file's size
-is the sum of its ranges. So once the sizes on disk are checked, no tensor can be larger than the files that hold it.
+What `parse` returns is consistent: files lie in the folder, ranges tile each tensor exactly once, and the files' sizes
+add up to the tensors'. So once the sizes on disk are checked, no tensor can be larger than the files that hold it.
+
+Every rank parses all of it, so it has an entry for each tensor and each file, and none for each pair of them. Where a
+range lies in its file, and its checksums, are in that file's header, which only the ranks that need the file read.
 """
 
 import json
 import math
 import re
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
 from shardwise.checkpoint.contents import Catalogue, Key, Spec
 from shardwise.checkpoint.folder import TOKEN
+from shardwise.checkpoint.native.fields import LARGEST, integer, require, strings, typed
 from shardwise.errors import CheckpointError
-from shardwise.layout.planner import Span, UncoveredError, plan
+from shardwise.layout.flat import Placement
+from shardwise.layout.planner import Copy, Planner, Span, UncoveredError, plan
 from shardwise.weights.files import DTYPES
 
 NAME = "shardwise.json"
-VERSION = 1
+VERSION = 2
 OPENING = b'{"checksum":"'
 MAX_BYTES = 1 << 30
 DATA_FILE = rf"shardwise-{TOKEN}-(rank[0-9]{{1,9}}\.safetensors|plain\.pt)"
@@ -29,15 +37,11 @@ CHECKSUM_CHARS = 16
 
 _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 _NAMES_BY_DTYPE = {dtype: name for name, dtype in _DTYPES_BY_NAME.items()}
-_LARGEST = 1 << 62
-
-T = TypeVar("T")
 
 
 class Place(NamedTuple):
-    """Where a range is stored: the holder of a `Span` in `Manifest.spans`."""
+    """Where a range lies in its file."""
 
-    file: str
     offset: int
     checksums: str
 
@@ -55,14 +59,36 @@ class Manifest:
     chunk_bytes: int
     files: dict[str, File]
     plain_file: str
-    spans: list[Span]
+    tensors: list[tuple[Key, Spec]]
+    by_rank: dict[int, str] = field(default_factory=dict)
+    cuts: dict[Key, Placement] = field(default_factory=dict)
+    """The tensors that consecutive ranks wrote in equal pieces."""
+    listed: Planner = field(default_factory=lambda: Planner(()))
+    """The ranges of all other tensors."""
+    tables: dict[str, dict[Span, Place]] = field(default_factory=dict)
+    """By file. Version 1 has them in the manifest; later ones get them from `read_table`."""
+
+    def copies(self, key: Key, start: int, stop: int) -> list[Copy]:
+        """Where these elements come from. The holder of each source is a file's name."""
+        target, cut = Span(key, start, stop), self.cuts.get(key)
+        if cut is None:
+            return self.listed.copies(target)
+        return plan((Span(key, *cut.range_on(r), self.by_rank[r]) for r in cut.ranks_holding(start, stop)), [target])
+
+    def read_table(self, name: str, header: bytes, source: str) -> None:
+        if name not in self.tables:
+            with _reporting_damage(source):
+                metadata = typed(typed(json.loads(header[8:]), dict, "its header")["__metadata__"], dict, "metadata")
+                self.tables[name] = _parse_table(self, name, json.loads(typed(metadata["ranges"], str, "ranges")))
 
 
 def checksum(data: bytes | bytearray | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
-def render(catalogue: Catalogue, chunk_bytes: int, files: list[dict[str, Any]], plain: dict[str, Any]) -> bytes:
+def render(
+    catalogue: Catalogue, cuts: dict[Key, Placement], files: list[dict[str, Any]], plain: dict[str, Any]
+) -> bytes:
     tensors = []
     for key, spec in catalogue.specs.items():
         entry: dict[str, Any] = {"key": key, "shape": spec.shape, "dtype": _NAMES_BY_DTYPE[spec.dtype]}
@@ -70,8 +96,10 @@ def render(catalogue: Catalogue, chunk_bytes: int, files: list[dict[str, Any]], 
             entry["aliases"] = spec.aliases
         if spec.model_dtype is not None:
             entry["model_dtype"] = _NAMES_BY_DTYPE[spec.model_dtype]
+        if key in cuts:
+            entry["cut"] = cuts[key].offset, cuts[key].piece
         tensors.append(entry)
-    body = {"chunk_bytes": chunk_bytes, "config": catalogue.config, "tensors": tensors, "files": files, "plain": plain}
+    body = {"chunk_bytes": CHUNK_BYTES, "config": catalogue.config, "tensors": tensors, "files": files, "plain": plain}
     return seal({"format": "shardwise", "version": VERSION, **body})
 
 
@@ -82,18 +110,24 @@ def seal(document: dict[str, Any]) -> bytes:
 
 
 def parse(data: bytes, source: str) -> Manifest:
-    try:
-        document = _typed(json.loads(data), dict, "the manifest")
-        _require(document["format"] == "shardwise", "it is not a Shardwise manifest")
+    with _reporting_damage(source):
+        document = typed(json.loads(data), dict, "the manifest")
+        require(document["format"] == "shardwise", "it is not a Shardwise manifest")
         seal_bytes = len(_seal_for(b""))
         is_intact = data[:seal_bytes] == _seal_for(data[seal_bytes:])
-        _require(is_intact, "its checksum does not match (editing or reformatting it has that effect, too)")
-        if _integer(document["version"], "the version", 1) > VERSION:
+        require(is_intact, "its checksum does not match (editing or reformatting it has that effect, too)")
+        if integer(document["version"], "the version", 1) > VERSION:
             raise CheckpointError(
                 f"{source} has format version {document['version']}, and this release reads up to {VERSION}. "
                 "Run: pip install --upgrade shardwise"
             )
         return _parse_body(document)
+
+
+@contextmanager
+def _reporting_damage(source: str) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, KeyError, RecursionError, UncoveredError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise CheckpointError(f"{source} is damaged: {reason[:300]}. Use another checkpoint.") from error
@@ -104,79 +138,98 @@ def _seal_for(rest: bytes) -> bytes:
 
 
 def _parse_body(document: dict[str, Any]) -> Manifest:
-    chunk_bytes = _integer(document["chunk_bytes"], "chunk_bytes", 1, 64 << 20)
-    config = None if document["config"] is None else _typed(document["config"], dict, "the config")
-    tensors = [_parse_tensor(_typed(entry, dict, "a tensor")) for entry in _typed(document["tensors"], list, "tensors")]
+    chunk_bytes = integer(document["chunk_bytes"], "chunk_bytes", 1, 64 << 20)
+    config = None if document["config"] is None else typed(document["config"], dict, "the config")
+    entries = [typed(entry, dict, "a tensor") for entry in typed(document["tensors"], list, "tensors")]
+    tensors = [_parse_tensor(entry) for entry in entries]
     names = [key._replace(name=name) for key, spec in tensors for name in (key.name, *spec.aliases)]
-    _require(len(set(names)) == len(names), "two tensors have the same name")
+    require(len(set(names)) == len(names), "two tensors have the same name")
 
-    plain = _typed(document["plain"], dict, "plain")
-    plain_file, plain_bytes = _file_name(plain["name"]), _integer(plain["size"], "a size", 1)
+    plain = typed(document["plain"], dict, "plain")
+    plain_file, plain_bytes = _file_name(plain["name"]), integer(plain["size"], "a size", 1)
     files = {plain_file: File(plain_bytes, plain_bytes, _checksums(plain["checksum"], 1))}
-    spans: list[Span] = []
-    for entry in _typed(document["files"], list, "files"):
-        name = _file_name(_typed(entry, dict, "a file")["name"])
-        _require(name not in files, f"it lists {name} twice")
-        offset = header_bytes = _integer(entry["header_bytes"], "a header's size", 8, 100_000_000)
-        for stored in _typed(entry["ranges"], list, "ranges"):
-            index, start, stop, checksums = _typed(stored, list, "a range")
-            key, spec = tensors[_integer(index, "a tensor's index", 0, len(tensors) - 1)]
-            start = _integer(start, f"the start of a range of {key}")
-            size = (_integer(stop, f"the end of a range of {key}", start + 1, spec.numel) - start) * spec.dtype.itemsize
-            spans.append(Span(key, start, stop, Place(name, offset, _checksums(checksums, -(-size // chunk_bytes)))))
-            offset += size
-        _require(_integer(entry["size"], "a size") == offset, f"the ranges of {name} do not add up to its size")
-        files[name] = File(offset, header_bytes, _checksums(entry["header_checksum"], 1))
+    parsed = Manifest(Catalogue(dict(tensors), config), chunk_bytes, files, plain_file, tensors)
+    listed: list[Span] = []
+    for entry in typed(document["files"], list, "files"):
+        listed += _add_file(parsed, typed(entry, dict, "a file"), document["version"])
+    ranks = sorted(parsed.by_rank)
+    for entry, (key, spec) in zip(entries, tensors, strict=True):
+        if "cut" in entry:
+            parsed.cuts[key] = _parse_cut(entry["cut"], key, spec, ranks)
 
-    plan(spans, (Span(key, 0, spec.numel) for key, spec in tensors))
-    stored_elements = sum(span.stop - span.start for span in spans)
-    _require(stored_elements == sum(spec.numel for _, spec in tensors), "some ranges overlap")
-    return Manifest(Catalogue(dict(tensors), config), chunk_bytes, files, plain_file, spans)
+    parsed.listed = Planner(listed)
+    others = [Span(key, 0, spec.numel) for key, spec in tensors if key not in parsed.cuts]
+    for whole in others:
+        parsed.listed.copies(whole)
+    require(sum(span.stop - span.start for span in listed) == sum(span.stop for span in others), "some ranges overlap")
+    stored_bytes = sum(file.size - file.head_bytes for file in files.values())
+    needed = sum(spec.numel * spec.dtype.itemsize for _, spec in tensors)
+    require(stored_bytes == needed, "the sizes of its files do not add up to those of its tensors")
+    return parsed
+
+
+def _add_file(parsed: Manifest, entry: dict[str, Any], version: int) -> list[Span]:
+    """Returns the ranges that the manifest lists for it."""
+    name = _file_name(entry["name"])
+    rank = int(name.rpartition("-rank")[2].removesuffix(".safetensors"))
+    require(rank not in parsed.by_rank, f"it lists the file of rank {rank} twice")
+    header_bytes = integer(entry["header_bytes"], "a header's size", 8, 100_000_000)
+    size = integer(entry["size"], "a size", header_bytes)
+    parsed.by_rank[rank] = name
+    parsed.files[name] = File(size, header_bytes, _checksums(entry["header_checksum"], 1))
+    if version == 1:
+        parsed.tables[name] = _parse_table(parsed, name, entry["ranges"])
+    return [_parse_range(parsed, name, stored) for stored in typed(entry["ranges"], list, "ranges")]
+
+
+def _parse_range(parsed: Manifest, name: str, stored: Any) -> Span:
+    index, start, stop, *_ = typed(stored, list, "a range")
+    key, spec = parsed.tensors[integer(index, "a tensor's index", 0, len(parsed.tensors) - 1)]
+    start = integer(start, f"the start of a range of {key}")
+    return Span(key, start, integer(stop, f"the end of a range of {key}", start + 1, spec.numel), name)
+
+
+def _parse_table(parsed: Manifest, name: str, ranges: Any) -> dict[Span, Place]:
+    table, offset = {}, parsed.files[name].head_bytes
+    for stored in typed(ranges, list, "ranges"):
+        span = _parse_range(parsed, name, stored)
+        size = (span.stop - span.start) * parsed.tensors[stored[0]][1].dtype.itemsize
+        table[span] = Place(offset, _checksums(stored[-1], -(-size // parsed.chunk_bytes)))
+        offset += size
+    require(parsed.files[name].size == offset, f"the ranges of {name} do not add up to its size")
+    return table
+
+
+def _parse_cut(value: Any, key: Key, spec: Spec, ranks: list[int]) -> Placement:
+    offset, piece = typed(value, list, f"the cut of {key}")
+    cut = Placement(integer(offset, f"the cut of {key}"), spec.numel, integer(piece, f"the cut of {key}", 1))
+    holders = cut.ranks_holding(0, spec.numel)
+    present = bisect_left(ranks, holders.stop) - bisect_left(ranks, holders.start)
+    require(present == holders.stop - holders.start, f"nothing holds elements of {key}")
+    return cut
 
 
 def _parse_tensor(entry: dict[str, Any]) -> tuple[Key, Spec]:
-    section, name, slot = _strings(entry["key"], "a key")
+    section, name, slot = strings(entry["key"], "a key")
     key = Key(section, name, slot)
-    shape = [_integer(size, f"the shape of {key}") for size in _typed(entry["shape"], list, f"the shape of {key}")]
+    shape = [integer(size, f"the shape of {key}") for size in typed(entry["shape"], list, f"the shape of {key}")]
     # An empty tensor takes no room on disk, so the sizes of the files do not bound its other dimensions.
-    _require(len(shape) <= 64 and math.prod(size or 1 for size in shape) <= _LARGEST, f"{key} is impossibly large")
+    require(len(shape) <= 64 and math.prod(size or 1 for size in shape) <= LARGEST, f"{key} is impossibly large")
     model_dtype = _dtype(entry["model_dtype"]) if "model_dtype" in entry else None
-    aliases = _strings(entry.get("aliases", []), "aliases")
+    aliases = strings(entry.get("aliases", []), "aliases")
     return key, Spec(torch.Size(shape), _dtype(entry["dtype"]), aliases, model_dtype)
 
 
-def _require(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise ValueError(otherwise)
-
-
-def _typed(value: Any, kind: type[T], what: str) -> T:
-    if type(value) is not kind:
-        raise ValueError(f"{what} is not of type {kind.__name__}")
-    return value
-
-
-def _integer(value: Any, what: str, least: int = 0, most: int = _LARGEST) -> int:
-    _require(least <= _typed(value, int, what) <= most, f"{what} is out of range")
-    return value
-
-
-def _strings(value: Any, what: str) -> tuple[str, ...]:
-    strings = tuple(_typed(item, str, what) for item in _typed(value, list, what))
-    "".join(strings).encode()  # JSON lets lone surrogates through, and nothing could print them.
-    return strings
-
-
 def _dtype(name: Any) -> torch.dtype:
-    _require(_typed(name, str, "a dtype") in _DTYPES_BY_NAME, f"there is no dtype {name!r}")
+    require(typed(name, str, "a dtype") in _DTYPES_BY_NAME, f"there is no dtype {name!r}")
     return _DTYPES_BY_NAME[name]
 
 
 def _file_name(name: Any) -> str:
-    _require(re.fullmatch(DATA_FILE, _typed(name, str, "a file's name")), f"{name!r} is not a data file of its folder")
+    require(re.fullmatch(DATA_FILE, typed(name, str, "a file's name")), f"{name!r} is not a data file of its folder")
     return name
 
 
 def _checksums(text: Any, count: int) -> str:
-    _require(len(_typed(text, str, "a checksum")) == count * CHECKSUM_CHARS, "it has the wrong number of checksums")
+    require(len(typed(text, str, "a checksum")) == count * CHECKSUM_CHARS, "it has the wrong number of checksums")
     return text

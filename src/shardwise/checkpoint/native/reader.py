@@ -14,10 +14,10 @@ from shardwise.checkpoint import plain
 from shardwise.checkpoint.contents import Catalogue, Key, Plain, bytes_of
 from shardwise.checkpoint.folder import failing_together, patience, size_seen, wait_until
 from shardwise.checkpoint.native import manifest
-from shardwise.checkpoint.native.manifest import CHECKSUM_CHARS, Manifest, checksum
+from shardwise.checkpoint.native.manifest import CHECKSUM_CHARS, Manifest, Place, checksum
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
-from shardwise.layout.planner import Planner, Span
+from shardwise.layout.planner import Span
 
 # A file that no rank is known to see is more likely gone than late, so it gets only this share of the usual patience.
 _SHARE_OF_PATIENCE = 0.05
@@ -52,7 +52,6 @@ class NativeReader:
         self._document = document
         self._folder = folder
         self._manifest: Manifest = manifest.parse(document, str(folder / manifest.NAME))
-        self._planner = Planner(self._manifest.spans)
         # An open file stays readable when a later save deletes it.
         self._descriptors: dict[str, int] = {}
         self._checked_headers: set[str] = set()
@@ -64,11 +63,8 @@ class NativeReader:
 
     def verify(self, key: Key, start: int, stop: int) -> None:
         itemsize, step = self.catalogue.specs[key].dtype.itemsize, self._manifest.chunk_bytes
-        for copy in self._planner.copies(Span(key, start, stop)):
-            name, offset, checksums = copy.source.holder
-            if name not in self._checked_headers:
-                self._head(name)
-                self._checked_headers.add(name)
+        for copy in self._manifest.copies(key, start, stop):
+            name, (offset, checksums) = copy.source.holder, self._place(copy.source)
             size = (copy.source.stop - copy.source.start) * itemsize
             for chunk in range(copy.in_source.start * itemsize // step, -(-copy.in_source.stop * itemsize // step)):
                 found = self._checksum_at(name, offset + chunk * step, min(step, size - chunk * step))
@@ -77,8 +73,8 @@ class NativeReader:
 
     def read(self, key: Key, start: int, out: torch.Tensor) -> None:
         data, itemsize = bytes_of(out), out.dtype.itemsize
-        for copy in self._planner.copies(Span(key, start, start + out.numel())):
-            name, offset, _ = copy.source.holder
+        for copy in self._manifest.copies(key, start, start + out.numel()):
+            name, offset = copy.source.holder, self._place(copy.source).offset
             into = data[copy.in_target.start * itemsize : copy.in_target.stop * itemsize]
             self._read_into(name, offset + copy.in_source.start * itemsize, into)
 
@@ -98,6 +94,15 @@ class NativeReader:
                 raise
             return False
         return True
+
+    def _place(self, stored: Span) -> Place:
+        name = stored.holder
+        if name not in self._checked_headers:
+            self._manifest.read_table(name, self._head(name), str(self._folder / name))
+            self._checked_headers.add(name)
+        if stored not in self._manifest.tables[name]:
+            raise self._damaged(name, f"it lacks elements {stored.start} to {stored.stop} of {stored.name}")
+        return self._manifest.tables[name][stored]
 
     def _descriptor(self, name: str, deadline: float | None = None) -> int:
         if name not in self._descriptors:

@@ -4,15 +4,17 @@ import ctypes
 import json
 import os
 import re
+from collections.abc import Container
 from functools import cache
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint import plain
-from shardwise.checkpoint.contents import Contents, Part, Spec, bytes_of
+from shardwise.checkpoint.contents import Contents, Key, Part, Spec, bytes_of
 from shardwise.checkpoint.folder import failing_together, replacing
 from shardwise.checkpoint.native import manifest
+from shardwise.checkpoint.native.cuts import agree_on_cuts
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
 
@@ -24,6 +26,7 @@ def write(folder: Path, contents: Contents, team: Team) -> None:
     for key, spec in contents.catalogue.specs.items():
         if spec.dtype not in manifest.DTYPES:
             raise CheckpointError(f"{key} has the dtype {spec.dtype}, which a checkpoint cannot hold. Cast it first.")
+    cuts = agree_on_cuts(contents, team)
     with replacing(folder, team, marker=manifest.NAME, owns=manifest.DATA_FILE) as staging:
         entry = None
         with failing_together(team, f"Could not save to {folder}"):
@@ -31,14 +34,14 @@ def write(folder: Path, contents: Contents, team: Team) -> None:
                 _refuse_foreign_manifest(folder / manifest.NAME)
             if contents.parts:
                 path = staging.file(f"shardwise-{staging.token}-rank{team.rank}.safetensors")
-                entry = _write_ranges(path, contents)
+                entry = _write_ranges(path, contents, cuts)
         reports = team.gather_bytes(json.dumps(entry).encode())
         if reports is not None:
             data, name = plain.encode(contents.plain), f"shardwise-{staging.token}-plain.pt"
             staging.file(name).write_bytes(data)
             files = [file for file in map(json.loads, reports) if file]
             plain_file = {"name": name, "size": len(data), "checksum": manifest.checksum(data)}
-            document = manifest.render(contents.catalogue, manifest.CHUNK_BYTES, files, plain_file)
+            document = manifest.render(contents.catalogue, cuts, files, plain_file)
             # A save that would not load must not replace one that does.
             manifest.parse(document, f"The new manifest for {folder}")
             staging.file(manifest.NAME).write_bytes(document)
@@ -53,23 +56,37 @@ def _refuse_foreign_manifest(path: Path) -> None:
             raise CheckpointError(f"{path} is not a checkpoint's, and a save would replace it. Choose another folder.")
 
 
-def _write_ranges(path: Path, contents: Contents) -> dict[str, Any]:
+def _write_ranges(path: Path, contents: Contents, cuts: Container[Key]) -> dict[str, Any]:
     """Write this rank's file, and return its entry in the manifest."""
     specs = contents.catalogue.specs
     indices = {key: index for index, key in enumerate(specs)}
     # safetensors allows no padding, so widest first is what keeps every range aligned.
     parts = sorted(contents.parts, key=lambda part: -specs[part.key].dtype.itemsize)
-    header = _header([(part, specs[part.key]) for part in parts])
+    described = [(part, specs[part.key]) for part in parts]
+    ranges = [[indices[part.key], part.start, part.stop] for part in parts]
+    # The header holds the checksums, so it is written last. Its length is known, as theirs are.
+    chunks = [-(-(part.stop - part.start) * spec.dtype.itemsize // manifest.CHUNK_BYTES) for part, spec in described]
+    blank = _header(described, ranges, ["0" * manifest.CHECKSUM_CHARS * count for count in chunks])
     with FileIO(path, "x") as file:
         output = _Output(file)
-        header_checksum = output.append(memoryview(header))
-        ranges = [[indices[part.key], part.start, part.stop, output.append_part(part)] for part in parts]
-    entry = {"name": path.name, "size": output.size, "header_bytes": len(header), "header_checksum": header_checksum}
-    return entry | {"ranges": ranges}
+        output.append(memoryview(blank))
+        header = _header(described, ranges, [output.append_part(part) for part in parts])
+        assert len(header) == len(blank)
+        file.seek(0)
+        _write_all(file, memoryview(header))
+    return {
+        "name": path.name,
+        "size": output.size,
+        "header_bytes": len(header),
+        "header_checksum": manifest.checksum(header),
+        "ranges": [stored for stored, part in zip(ranges, parts, strict=True) if part.key not in cuts],
+    }
 
 
-def _header(parts: list[tuple[Part, Spec]]) -> bytes:
-    entries, offset = {}, 0
+def _header(parts: list[tuple[Part, Spec]], ranges: list[list[int]], checksums: list[str]) -> bytes:
+    table = [[*stored, joined] for stored, joined in zip(ranges, checksums, strict=True)]
+    entries: dict[str, Any] = {"__metadata__": {"ranges": json.dumps(table, separators=(",", ":"))}}
+    offset = 0
     for part, spec in parts:
         dtype, size = manifest.DTYPES[spec.dtype], (part.stop - part.start) * spec.dtype.itemsize
         entries[f"{part.key}[{part.start}:{part.stop}]"] = {
@@ -81,6 +98,11 @@ def _header(parts: list[tuple[Part, Spec]]) -> bytes:
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     return len(text).to_bytes(8, "little") + text
+
+
+def _write_all(file: FileIO, data: memoryview) -> None:
+    while data:
+        data = data[file.write(data) :]
 
 
 class _Output:
@@ -98,8 +120,7 @@ class _Output:
     def append(self, data: memoryview) -> str:
         checksum = manifest.checksum(data)
         self.size += len(data)
-        while data:
-            data = data[self._file.write(data) :]
+        _write_all(self._file, data)
         if self.size - self._written_back >= _WRITEBACK_BYTES and (start_writeback := _sync_file_range()):
             # Whole pages only: appending to a page that is on its way to the disk may have to wait for it.
             length = (self.size - self._written_back) & -(2 << 20)

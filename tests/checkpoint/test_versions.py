@@ -1,14 +1,13 @@
-"""`version1/` was written by `write_fixture` on 2 ranks. Every release must open it, so it is never written again."""
+"""`write_fixture` wrote each `versionN/` on 2 ranks. Every release must open them, so they are never written again."""
 
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import shardwise as sw
 from tests.checkpoint.training import rank
-
-FIXTURE = Path(__file__).parent / "version1"
 
 
 def _build():
@@ -41,10 +40,11 @@ def write_fixture(path):
     sw.save(path, model, optimizer, state={"scheduler": scheduler}, extra={"step": 7}, per_rank=f"rank {rank()}")
 
 
-def test_version_1_opens():
+@pytest.mark.parametrize("version", ["version1", "version2"])
+def test_every_version_opens(version):
     model = _build()
     optimizer, scheduler = _optimize(model)
-    result = sw.load(FIXTURE, model, optimizer, state={"scheduler": scheduler})
+    result = sw.load(Path(__file__).parent / version, model, optimizer, state={"scheduler": scheduler})
     assert (result.extra, result.per_rank) == ({"step": 7}, ["rank 0", "rank 1"])
     assert (optimizer.param_groups[0]["lr"], scheduler.last_epoch) == (0.25, 7)
     assert all(torch.equal(tensor, _values(tensor)) for tensor in model.state_dict().values())
