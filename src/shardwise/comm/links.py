@@ -25,7 +25,7 @@ class Link:
     def all_gather(self, whole: torch.Tensor, what: str) -> Job:
         """Fill `whole` in place from each rank's own piece of it."""
         whole = whole.view(torch.uint8)
-        own, options = whole.chunk(self.size)[self.rank], self._options(AllgatherOptions)
+        own, options = whole.view(self.size, -1)[self.rank], self._options(AllgatherOptions)
         return self._run(what, lambda: [self._backend._allgather_base(whole, own, options)])
 
     def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor, what: str) -> Job:
@@ -83,7 +83,7 @@ class StagedLink(Link):
     def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor, what: str) -> Job:
         # Gloo's own is this on a clone of `whole`, behind a wait that ignores its timeout.
         yield from self.all_reduce(whole, what)
-        out.copy_(whole.chunk(self.size)[self.rank])
+        out.copy_(whole.view(self.size, -1)[self.rank])
 
 
 class PairedLink(Link):
