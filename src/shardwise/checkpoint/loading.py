@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +57,28 @@ def load(
         strict: If false, names that are missing or unexpected are reported in the result and are no error.
         trainable_only: Leave the frozen parameters of `model` as they are.
     """
+    return load_with(open_folder, path, model, optimizer, state=state, strict=strict, trainable_only=trainable_only)
+
+
+def open_folder(folder: Path, subjects: Subjects) -> formats.Reader:
+    """Collective."""
+    team = subjects.team
+    with failing_together(team, f"Could not load {folder}"):
+        found = formats.detect(folder).encode() if team.rank == 0 else None
+    return formats.by_name(team.broadcast_bytes(found).decode()).open_reader(folder, team, subjects.catalogue())
+
+
+def load_with(
+    open_reader: Callable[[Path, Subjects], formats.Reader],
+    path: str | os.PathLike[str],
+    model: Models,
+    optimizer: Optimizers,
+    *,
+    state: Mapping[str, Stateful] | None,
+    strict: bool,
+    trainable_only: bool = False,
+) -> Loaded:
+    """`load`, from whatever `open_reader` makes of `path`."""
     folder, subjects = Path(path).expanduser().absolute(), Subjects(model, optimizer, state)
     team, doing = subjects.team, f"Could not load {folder}"
     meet(subjects.modules, "load")
@@ -64,14 +86,11 @@ def load(
     with failing_together(team, doing):
         finish_earlier_saves()
         subjects.require_values()
-    with failing_together(team, doing):
-        found = formats.detect(folder).encode() if team.rank == 0 else None
-    name = team.broadcast_bytes(found).decode()
 
     # State made in inference mode could not be updated by the optimizer afterwards.
     with ExitStack() as cleanup, torch.inference_mode(False), torch.no_grad():
         with failing_together(team, doing):
-            reader = formats.by_name(name).open_reader(folder, team, subjects.catalogue())
+            reader = open_reader(folder, subjects)
             cleanup.callback(reader.close)
             plain = reader.plain()
             if subjects.optimizers and _give_masters(subjects, reader.catalogue):

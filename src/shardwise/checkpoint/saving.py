@@ -43,7 +43,24 @@ def save(
             failure that the future is not asked for is raised by the next `save` or `load`, or ends the process with
             status 1.
     """
-    folder, subjects = Path(path).expanduser().absolute(), Subjects(model, optimizer, state)
+    subjects = Subjects(model, optimizer, state)
+    return save_subjects(
+        path, subjects, extra=extra, per_rank=per_rank, trainable_only=trainable_only, format=format, wait=wait
+    )
+
+
+def save_subjects(
+    path: str | os.PathLike[str],
+    subjects: Subjects,
+    *,
+    extra: Any,
+    per_rank: Any = None,
+    trainable_only: bool = False,
+    format: str,
+    wait: bool,
+) -> Future[None] | None:
+    """`save`, for a caller that may have taken some tensors out of `subjects`."""
+    folder = Path(path).expanduser().absolute()
     team, doing = subjects.team, f"Could not save to {folder}"
     meet(subjects.modules, "save")
     require_agreement(team, "save", path, format=format, wait=bool(wait), trainable_only=bool(trainable_only))

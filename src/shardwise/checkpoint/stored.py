@@ -1,4 +1,4 @@
-"""Work on a checkpoint with no model: in one process, and with at most one tensor in memory at a time."""
+"""Work on a checkpoint with no model: in one process, a tensor at a time unless the result is a single file."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint import formats, huggingface
+from shardwise.checkpoint import formats, huggingface, single_file
 from shardwise.checkpoint.contents import MODEL, Catalogue, Contents, Key, Part, Plain, Spec
 from shardwise.checkpoint.folder import failing_together
+from shardwise.checkpoint.state_dicts import state_dicts
 from shardwise.checkpoint.weight_files import WeightsReader
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
 from shardwise.weights.files import weight_files
 
 HUGGING_FACE = "hf"
+LIGHTNING = "lightning"
 
 Progress = Callable[[int, int], None]
 """Told the bytes done and the bytes in all."""
@@ -62,6 +64,16 @@ def verify(stored: Stored, progress: Progress) -> None:
                 meter.count(key)
 
 
+def read_whole(stored: Stored, key: Key) -> torch.Tensor:
+    """One tensor, verified and flattened."""
+    spec = stored.reader.catalogue.specs[key]
+    values = torch.empty(spec.numel, dtype=spec.dtype, device="cpu")
+    if spec.numel:
+        stored.reader.verify(key, 0, spec.numel)
+        stored.reader.read(key, 0, values)
+    return values
+
+
 def convert(
     stored: Stored,
     folder: Path,
@@ -72,22 +84,24 @@ def convert(
     dtype: torch.dtype | None = None,
     max_file_bytes: int = huggingface.MAX_FILE_BYTES,
 ) -> None:
-    """Write what `stored` holds to `folder`. `dtype` and `max_file_bytes` are for Hugging Face folders."""
+    """Write what `stored` holds to `folder`, which for Lightning is a file.
+
+    `dtype` and `max_file_bytes` are for Hugging Face folders.
+    """
     if folder.resolve() == stored.path.resolve():
         raise CheckpointError(f"{folder} is the checkpoint that is being converted. Choose another folder.")
     catalogue, plain = stored.reader.catalogue, plain_of(stored)
     if weights_only or format == HUGGING_FACE:
         specs = {key: spec for key, spec in catalogue.specs.items() if key.section == MODEL}
-        catalogue, plain = Catalogue(specs, catalogue.config), Plain(trainable_only=plain.trainable_only)
+        kept = Plain(trainable_only=plain.trainable_only)
+        if format == LIGHTNING:  # `load_from_checkpoint` needs the hyperparameters, and every key of the `state_dict`.
+            kept.extra = single_file.weights_part(plain.extra)
+            kept.objects = {name: state for name, state in plain.objects.items() if name.startswith(f"{MODEL}:")}
+        catalogue, plain = Catalogue(specs, catalogue.config), kept
     meter = _Meter(catalogue.specs, progress)
 
     def fetch(key: Key) -> torch.Tensor:
-        spec = catalogue.specs[key]
-        if not spec.numel:
-            return torch.empty(0, dtype=spec.dtype)
-        stored.reader.verify(key, 0, spec.numel)
-        values = torch.empty(spec.numel, dtype=spec.dtype)
-        stored.reader.read(key, 0, values)
+        values = read_whole(stored, key)
         meter.count(key)
         return values
 
@@ -96,6 +110,9 @@ def convert(
         if format == HUGGING_FACE:
             _require_whole_model(stored.path, catalogue, plain)
             _write_hugging_face(folder, catalogue, fetch, dtype, max_file_bytes)
+        elif format == LIGHTNING:
+            single_file.require_file_path(folder)
+            single_file.write_file(folder, single_file.as_lightning(state_dicts(catalogue, plain, fetch), plain.extra))
         else:
             formats.refuse_other_format(folder, format)
             parts = [

@@ -14,7 +14,7 @@ from shardwise.checkpoint.dcp.tree import EXTRA_STATE, split_owner, top_key
 from shardwise.checkpoint.dcp.writer import Naming, write_folder
 from shardwise.checkpoint.megatron.common import small_files
 from shardwise.checkpoint.megatron.foreign import open_foreign
-from shardwise.checkpoint.megatron.names import ModelKeys, Spelling, extra_state_item
+from shardwise.checkpoint.megatron.names import ModelKeys, Spelling, extra_state_item, wrapper_prefix
 from shardwise.checkpoint.megatron.optimizer import MASTER_SLOTS
 
 if TYPE_CHECKING:
@@ -67,13 +67,15 @@ def _name_items(contents: Contents, with_plain: bool) -> Naming:
         if not slot and owner in optimizers:
             # What we store as the weight is the master, so these further items take no further bytes.
             prefixes += [f"{top_key(optimizers[owner])}.state.{master}.{model}" for master in MASTER_SLOTS]
-        model_keys = ModelKeys(specs_of(families.get((owner, "", owner), family)))
-        for name, stacked in model_keys.stack(specs_of(family)).items():
-            key_item, position = stacked.place
+        weights = specs_of(families.get((owner, "", owner), family))
+        # Megatron knows the GPTModel, and not the module around it.
+        wrapper = wrapper_prefix(weights)
+        for name, stacked in ModelKeys(weights).stack(specs_of(family)).items():
+            key_item, position = stacked.place.item.removeprefix(wrapper), stacked.place.position
             naming.places[family[name]] += [Place(prefix + key_item, position) for prefix in prefixes]
             if with_plain and not slot and (item := extra_state_item(stacked)):
                 extra_state = f"{section}:{name.removesuffix('weight')}{EXTRA_STATE}"
-                naming.values[model + item] = [contents.plain.objects.get(extra_state)]
+                naming.values[model + item.removeprefix(wrapper)] = [contents.plain.objects.get(extra_state)]
     return naming
 
 

@@ -119,7 +119,7 @@ class Spelling:
 
     def __init__(self, saved: Collection[str], wanted: Collection[str]) -> None:
         self._wanted = set(wanted)
-        self._saved_prefix, self._wanted_prefix = _wrapper_prefix(saved), _wrapper_prefix(wanted)
+        self._saved_prefix, self._wanted_prefix = wrapper_prefix(saved), wrapper_prefix(wanted)
 
     def __call__(self, name: str) -> str:
         if name in self._wanted:
@@ -131,7 +131,7 @@ class Spelling:
         return next((spelling for spelling in spellings if spelling in self._wanted), apart)
 
 
-def _wrapper_prefix(names: Iterable[str]) -> str:
+def wrapper_prefix(names: Iterable[str]) -> str:
     """What comes before the model's own names, such as NeMo's `module.`."""
     matches = (re.match(r"((?:.*\.)?)decoder\.layers\.\d+\.(self_attention|mlp\.linear_)", name) for name in names)
     prefixes = {match[1] for match in matches if match}

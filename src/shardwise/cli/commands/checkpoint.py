@@ -41,13 +41,13 @@ def add_parser(subparsers: Any) -> None:
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
     add_action("verify", "read all of a checkpoint and check it; the exit status is 1 if it is damaged", _verify)
     convert = add_action("convert", "write a checkpoint in another format", _convert)
-    convert.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
+    convert.add_argument("out", type=Path, metavar="OUT", help="the folder to write, or with --to lightning the file")
     convert.add_argument(
         "--to",
         "--format",
-        required=True,
-        choices=["native", "dcp", "megatron", "hf"],
-        help="hf is a Hugging Face folder, which holds the first model's weights only",
+        choices=["native", "dcp", "megatron", "hf", "lightning"],
+        help="hf is a Hugging Face folder, which holds the first model's weights only; lightning is one file that "
+        "load_from_checkpoint opens, and the default if OUT ends in .ckpt",
     )
     convert.add_argument("--weights-only", action="store_true", help="keep the first model and leave out the rest")
     convert.add_argument(
@@ -120,6 +120,9 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace) -> int:
+    if args.to is None and args.out.suffix != ".ckpt":
+        raise ShardwiseError("Say which format to write, with --to native, dcp, megatron, hf or lightning.")
+    args.to = args.to or "lightning"
     if args.to != "hf" and (args.dtype or args.max_file_gb):
         raise ShardwiseError("--dtype and --max-file-gb go only with --to hf. A checkpoint keeps its dtypes.")
 
