@@ -60,10 +60,19 @@ def base_of(model: Any) -> tuple[str, nn.Module]:
         child = "base_model"
     elif is_a(model, "peft.tuners.tuners_utils", "BaseTuner"):
         child = "model"
+    elif is_a(model, "lightning.pytorch", "LightningModule") and len(holders := _holders_in(model)) == 1:
+        child = holders[0]
     else:
         return "", model
     prefix, base = base_of(model._modules[child])
     return f"{child}.{prefix}", base
+
+
+def _holders_in(model: nn.Module) -> list[str]:
+    """The children that have parameters, or none if the module has some of its own."""
+    if any(True for _ in model.parameters(recurse=False)):
+        return []
+    return [name for name, child in model.named_children() if any(True for _ in child.parameters())]
 
 
 def original_name(name: str) -> str:

@@ -1,0 +1,65 @@
+"""What stands for the tensors in the dict that passes between a strategy and its checkpoint plugin."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.checkpoint import Loaded, formats
+from shardwise.checkpoint.contents import MODEL, Catalogue, Plain
+from shardwise.checkpoint.loading import load_with, open_folder
+from shardwise.checkpoint.state_dicts import StateDictReader
+from shardwise.checkpoint.subjects import Subjects
+
+LIVE, SAVED = "shardwise_live", "shardwise_saved"
+"""The keys of the two."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint folder whose tensors have not been read."""
+
+    path: Path
+    catalogue: Catalogue
+    plain: Plain
+
+
+@dataclass(frozen=True)
+class Live:
+    """The arguments of `shardwise.save` or `load`."""
+
+    model: nn.Module | None
+    """None to load only from the sections in `state`."""
+    optimizers: list[Optimizer]
+    state: dict[str, Any] = field(default_factory=dict)
+    kept: dict[str, Collection[str]] = field(default_factory=dict)
+    """By section, the only names to save of a model."""
+
+    def subjects(self) -> Subjects:
+        subjects = Subjects(self._main(), self.optimizers, self.state)
+        for section, names in self.kept.items():
+            listed = subjects.models[section]
+            pieces = [piece for piece in listed.pieces if any(name in names for name in piece.names)]
+            buffers = {name: buffer for name, buffer in listed.buffers.items() if name in names}
+            subjects.models[section] = replace(listed, pieces=pieces, buffers=buffers)
+        return subjects
+
+    def load(self, path: Any, states: Mapping[str, Any] | None, *, strict: bool) -> Loaded:
+        """Collective. From `states`, which are `state_dict`s by section; or, if it is None, from the folder `path`."""
+
+        def open_reader(folder: Path, subjects: Subjects) -> formats.Reader:
+            if states is not None:
+                return StateDictReader(states, subjects)
+            reader = open_folder(folder, subjects)
+            if self.model is None:
+                specs = reader.catalogue.specs
+                reader.catalogue = Catalogue({key: spec for key, spec in specs.items() if key.section != MODEL})
+            return reader
+
+        return load_with(open_reader, path, self._main(), self.optimizers, state=self.state, strict=strict)
+
+    def _main(self) -> nn.Module:
+        return nn.Module() if self.model is None else self.model

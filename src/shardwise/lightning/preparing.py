@@ -1,0 +1,83 @@
+"""`shard` in place of the steps by which Lightning casts a module and moves it to its device."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from torch import nn
+from torchmetrics import Metric
+
+from shardwise.checkpoint import formats, load
+from shardwise.engine import Precision, shard
+from shardwise.engine.resting import slot_of
+from shardwise.errors import CheckpointError, ShardwiseError
+from shardwise.lightning import megatron_state
+
+HALF_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
+
+
+def is_sharded(module: nn.Module) -> bool:
+    params = list(module.parameters())
+    return bool(params) and all(map(slot_of, params))
+
+
+def prepare(
+    module: nn.Module, options: dict[str, Any], device: torch.device, setting: str, *, will_be_loaded: bool = False
+) -> None:
+    """Shard `module`, unless an earlier run or the user has. `setting` is Lightning's name for the precision.
+
+    With `will_be_loaded`, a checkpoint is about to replace all that is saved, so no initialiser is needed for that.
+    """
+    megatron_state.check_configs(module)
+    half = HALF_DTYPES.get(setting)
+    if not is_sharded(module):
+        for inner in module.modules():
+            if isinstance(inner, Metric):  # Its state is in plain attributes, which only its own `to` moves.
+                inner.to(device)
+        options = options | {"device": device}
+        if half is not None:
+            options["precision"] = _computing_in(half, options.get("precision", "auto"), setting)
+            # Trainable weights are not rounded: they are the masters.
+            for param in module.parameters():
+                if param.is_floating_point() and not param.requires_grad:
+                    param.data = param.data.to(half)
+        folder = options.pop("weights") if _is_checkpoint(options.get("weights")) else None
+        if (will_be_loaded or folder) and options.get("weights") is None and options.get("init") is None:
+            options["init"] = _clear
+        shard(module, **options)
+        if folder:
+            require_loaded(load(folder, module).missing, folder)
+    _update_properties(module, device=device, dtype=half)
+
+
+def require_loaded(missing: list[str], path: Any) -> None:
+    """For a module that had no other source of values."""
+    if missing:
+        raise CheckpointError(
+            f"{path} holds only the trainable weights, so nothing gives values to {missing[0]}. Pass the base "
+            "model's files as weights=, and this checkpoint as ckpt_path."
+        )
+
+
+def _computing_in(dtype: torch.dtype, given: Any, setting: str) -> Any:
+    precision = Precision() if given == "auto" else given
+    if not isinstance(precision, Precision):
+        return given  # `shard` explains.
+    if precision.compute not in (None, dtype):
+        raise ShardwiseError(
+            f"Lightning's precision={setting!r} and Precision(compute={precision.compute}) disagree. Leave one out."
+        )
+    return replace(precision, compute=dtype, buffer=precision.buffer or dtype)
+
+
+def _is_checkpoint(weights: Any) -> bool:
+    return isinstance(weights, str | os.PathLike) and formats.format_in(Path(weights).expanduser()) is not None
+
+
+def _clear(module: nn.Module) -> None:
+    for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if name not in module._non_persistent_buffers_set:
+            nn.init.zeros_(tensor)
