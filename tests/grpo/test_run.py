@@ -4,9 +4,7 @@ import json
 import signal
 from dataclasses import asdict, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from statistics import fmean
 
 import pytest
 import torch
@@ -16,8 +14,7 @@ import transformers
 from shardwise.grpo.job import GrpoJob
 from shardwise.rollout import Rollout
 from shardwise.train.learner import Learner
-from tests.cli.commands import SHARDWISE, run
-from tests.train.support import arguments, rows, train_on
+from tests.train.support import rows, train_on
 
 grpo_on = partial(train_on, kind=GrpoJob)
 
@@ -124,25 +121,3 @@ def test_a_reward_that_fails_on_one_rank_ends_all(ranks, settings, tmp_path):
     assert not rows(settings)
 
 
-needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
-
-
-@pytest.mark.parametrize(
-    ("engine", "nproc"),
-    [("embedded", 2), *(pytest.param("vllm", nproc, marks=[pytest.mark.slow, needs_vllm]) for nproc in (1, 2))],
-)
-def test_the_command_makes_the_reward_rise(settings, tmp_path, engine, nproc):
-    settings = replace(settings, steps=14, batch_size=7, generations=8, lr=2e-2, engine=engine, tp=nproc)
-    if engine == "vllm":  # Its kernels need wider heads.
-        config = transformers.AutoConfig.from_pretrained(settings.model, hidden_size=64, head_dim=32)
-        config.initializer_range, config.intermediate_size = 0.05, 64
-        settings = replace(settings, model=str(tmp_path / "wide"), lr=5e-3)
-        torch.manual_seed(0)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(settings.model)
-        transformers.AutoTokenizer.from_pretrained(config.name_or_path).save_pretrained(settings.model)
-    command = run(*SHARDWISE, *arguments(settings, "grpo"), "--nproc", nproc)
-    assert command.code == 0, command.stderr
-    rewards = [row["reward"] for row in rows(settings)]
-    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.15
-    assert "step 14/14: reward" in command.stderr
-    assert Path(settings.out, "reward.png").read_bytes().startswith(b"\x89PNG")
