@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoint, kernel, memory, offload, state, step, train
+from benchmarks import checkpoint, kernel, memory, offload, scale, state, step, train
 from benchmarks.contenders import CONTENDERS
 from benchmarks.processes import BenchmarkError
 from benchmarks.settings import TINY, Settings
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "offload": offload.run,
     "train": train.run,
     "kernel": kernel.run,
+    "scale": scale.run,
 }
 
 

@@ -17,7 +17,9 @@ def test_every_benchmark_runs_on_a_tiny_model(tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
-    step, lockstep, checkpoint, memory, state, *offload, train, kernel = json.loads(report.read_text())["tables"]
+    *tables, traffic, _, _, _ = json.loads(report.read_text())["tables"]
+    step, lockstep, checkpoint, memory, state, *offload, train, kernel = tables
+    assert traffic["rows"][0][:4] == ["tiny", "8", "12", "13"]
     assert list(step["samples"]) == contenders
     assert "Losses agree" in done.stdout
     assert len(lockstep["samples"]["lockstep"]) == 2

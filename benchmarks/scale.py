@@ -1,0 +1,159 @@
+"""What one rank does in a job of 8 to 4,096, for models of Llama's 70B and 405B shapes. See docs/scale.md."""
+
+import gc
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import shardwise as sw
+from benchmarks.processes import run_ranks
+from benchmarks.settings import TINY, Settings
+from benchmarks.simulation import META, Device, Layer, Shape, llama, simulated
+from benchmarks.table import Table, ratio, seconds
+from shardwise.checkpoint.contents import MODEL, OPTIMIZER, Catalogue, Key, Spec
+from shardwise.checkpoint.native import manifest
+from shardwise.layout.flat import Placement, lay_out
+from shardwise.layout.planner import Copy, Span, plan
+from shardwise.optim import MOMENTS
+
+SHAPES = {"70B": Shape(8192, 28672, 80), "405B": Shape(16384, 53248, 126)}
+SIZES = (8, 512, 4096)
+_TIMED_STEPS = 3
+
+
+def _shardwise(model: nn.Module) -> Callable[[], Any]:
+    sw.shard(model, units=[Layer], precision=sw.Precision(compute=torch.bfloat16))
+    return lambda: sw.clip_grad_norm_(model, 1.0)
+
+
+def _fsdp2(model: nn.Module) -> Callable[[], Any]:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.children(), model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    return lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+CONTENDERS = {"shardwise": _shardwise, "fsdp2": _fsdp2}
+
+
+def measure_step(contender: str, shape: Shape, ranks: int, steps: int = _TIMED_STEPS) -> dict[str, float]:
+    """The counts of one step, after a first that learns the schedule, and the median of its seconds."""
+    model = llama(shape)
+    with simulated(ranks) as counts:
+        began = time.perf_counter()
+        clip = CONTENDERS[contender](model)
+        setup, samples = time.perf_counter() - began, []
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(1 + steps):
+            counts.clear()
+            began = time.perf_counter()
+            with Device(counts, ranks):
+                model(torch.empty(1, shape.width, dtype=torch.bfloat16, device=META)).sum().backward()
+                clip()
+                optimizer.step()
+                optimizer.zero_grad()
+            samples.append(time.perf_counter() - began)
+        return Counter(counts) | Counter(setup=setup, seconds=statistics.median(samples[1:]))
+
+
+def placements(shape: Shape, ranks: int) -> dict[Key, Placement]:
+    """Where the engine puts each master and both of its moments."""
+    found = {}
+    for prefix, unit in llama(shape).named_children():
+        params = dict(unit.named_parameters(prefix))
+        for name, placement in zip(
+            params, lay_out([p.numel() for p in params.values()], ranks).placements, strict=True
+        ):
+            found |= dict.fromkeys([Key(MODEL, name), *(Key(OPTIMIZER, name, slot) for slot in MOMENTS)], placement)
+    return found
+
+
+def manifest_for(cuts: dict[Key, Placement], ranks: int) -> bytes:
+    """As `save` renders it, with the sizes that the files would have."""
+    sizes, bounds = np.zeros(ranks, np.int64), np.arange(ranks + 1)
+    for cut in cuts.values():
+        sizes += 4 * np.diff(np.clip(bounds * cut.piece - cut.offset, 0, cut.numel))
+    digits, header = "0" * 16, 65536
+    common = {"header_bytes": header, "header_checksum": digits, "ranges": []}
+    files = [
+        {"name": f"shardwise-{digits}-rank{rank}.safetensors", "size": header + size, **common}
+        for rank, size in enumerate(sizes.tolist())
+    ]
+    catalogue = Catalogue({key: Spec(torch.Size([cut.numel]), torch.float32) for key, cut in cuts.items()})
+    return manifest.render(
+        catalogue, cuts, files, {"name": f"shardwise-{digits}-plain.pt", "size": 1, "checksum": digits}
+    )
+
+
+def plan_load(document: bytes, new: dict[Key, Placement], rank: int) -> list[Copy]:
+    parsed = manifest.parse(document, "The simulated manifest")
+    return [copy for key, cut in new.items() for copy in parsed.copies(key, *cut.range_on(rank))]
+
+
+def plan_recovery(old: dict[Key, Placement], new: dict[Key, Placement], rank: int) -> list[Copy]:
+    """What `rank` receives and sends after rank 0 is lost. Rank 1, which is rank 0 from then on, has its standby."""
+    copies = []
+    for key, before in old.items():
+        after = new[key]
+        own_before = [before.range_on(held) for held in ((0, 1) if rank == 0 else (rank + 1,))]
+        receivers = {rank, *(other for start, stop in own_before for other in after.ranks_holding(start, stop))}
+        targets = [Span(key, *after.range_on(other), other) for other in sorted(receivers)]
+        holders = {held for target in targets for held in before.ranks_holding(target.start, target.stop)}
+        sources = [Span(key, *before.range_on(held), max(held - 1, 0)) for held in sorted(holders)]
+        copies += [copy for copy in plan(sources, targets) if rank in (copy.source.holder, copy.target.holder)]
+    return copies
+
+
+def _timed(function: Callable[..., list[Copy]], *args: Any) -> tuple[float, int]:
+    gc.collect()
+    began = time.perf_counter()
+    copies = function(*args)
+    return time.perf_counter() - began, len(copies)
+
+
+def _measure(settings: Settings, device: torch.device, shape: Shape, ranks: int) -> dict[str, Any]:
+    dist.destroy_process_group()
+    gc.freeze()
+    results: dict[str, Any] = {name: dict(measure_step(name, shape, ranks)) for name in CONTENDERS}
+    old, new = placements(shape, ranks), placements(shape, ranks - 1)
+    document = manifest_for(old, ranks)
+    results |= {"tensors": len(old), "manifest": len(document)}
+    results |= {"load": _timed(plan_load, document, new, ranks // 2)}
+    results |= {"recovery": _timed(plan_recovery, old, new, ranks // 2)}
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return results
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    shapes, sizes = ({TINY: Shape(512, 512, 2, 512, 512)}, (8,)) if settings.model == TINY else (SHAPES, SIZES)
+    job = ["Model", "Ranks"]
+    traffic = Table("Scale: traffic of a step", [*job, "Collectives", "FSDP2's", "Sent by a rank", "FSDP2's"])
+    host = Table("Scale: host time", [*job, "Step", "FSDP2's", "Ratio", "Operations", "FSDP2's", "Sharding", "FSDP2's"])
+    agreement = Table("Scale: agreement in a step", [*job, "Exchanges", "Messages sent by a rank", "Bytes"])
+    state = Table("Scale: checkpoint and recovery", [*job, "Tensors", "Manifest", "Plan a load", "Plan a recovery"])
+    for name, shape in shapes.items():
+        for ranks in sizes:
+            label, row = f"{name} on {ranks}", [name, f"{ranks:,}"]
+            (found,) = run_ranks(f"scale, {label}", _measure, replace(settings, ranks=1, device="cpu"), shape, ranks)
+            ours, both = found["shardwise"], [found[contender] for contender in CONTENDERS]
+            host.samples[label] = found
+            sent = [f"{each['bytes'] / 1e9:,.1f} GB" for each in both]
+            traffic.rows.append([*row, *(f"{each['collectives']:,}" for each in both), *sent])
+            steps, operations = [each["seconds"] for each in both], [f"{each['operations']:,}" for each in both]
+            setups = [seconds(each["setup"]) for each in both]
+            host.rows.append([*row, *map(seconds, steps), ratio(*steps), *operations, *setups])
+            exchanges = ours["messages"] // (ranks - 1).bit_length()
+            agreement.rows.append([*row, str(exchanges), str(ours["messages"]), f"{ours['message_bytes']:,}"])
+            plans = [f"{seconds(found[kind][0])} ({found[kind][1]:,} copies)" for kind in ("load", "recovery")]
+            state.rows.append([*row, f"{found['tensors']:,}", f"{found['manifest'] / 1e6:.2f} MB", *plans])
+    yield from (traffic, host, agreement, state)

@@ -1,0 +1,93 @@
+"""Nothing on a rank grows with ranks times tensors. These tests count; `python -m benchmarks scale` times."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch.distributed as dist
+
+from benchmarks import scale
+from benchmarks.simulation import Shape
+from shardwise.layout.planner import Span, plan
+
+SHALLOW = replace(scale.SHAPES["405B"], depth=2)
+DEEP = replace(SHALLOW, depth=6)
+
+
+def counting_calls(function, *args):
+    """Its result, and how many Python and C functions it called."""
+    calls = 0
+
+    def count(frame, event, arg):
+        nonlocal calls
+        calls += event in ("call", "c_call")
+
+    sys.setprofile(count)
+    try:
+        return function(*args), calls
+    finally:
+        sys.setprofile(None)
+
+
+def _steps():
+    dist.destroy_process_group()
+    scale.measure_step("shardwise", SHALLOW, 8, 1)  # What is done once in a process.
+    found = {
+        (shape, size): counting_calls(scale.measure_step, "shardwise", shape, size, 1)
+        for shape in (SHALLOW, DEEP)
+        for size in (8, 512)
+    }
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return found
+
+
+@pytest.fixture(scope="module")
+def steps(ranks):
+    return ranks.run(1, _steps)[0]
+
+
+def test_a_layer_costs_a_rank_no_more_in_a_large_job(steps):
+    def added_by_layers(size):
+        (deep, deep_calls), (shallow, shallow_calls) = steps[DEEP, size], steps[SHALLOW, size]
+        return {"calls": deep_calls - shallow_calls} | {name: deep[name] - shallow[name] for name in deep}
+
+    small, large = added_by_layers(8), added_by_layers(512)
+    layers = DEEP.depth - SHALLOW.depth
+    assert small["collectives"] == large["collectives"] == 3 * layers
+    assert 0 < large["operations"] <= small["operations"]
+    assert 0 < large["calls"] < small["calls"] + layers * (512 - 8)  # Less than one for each new rank and layer.
+
+
+def test_agreement_grows_with_the_logarithm_of_the_ranks_and_not_with_the_model(steps):
+    per_round = {steps[shape, 2**rounds][0]["messages"] / rounds for shape in (SHALLOW, DEEP) for rounds in (3, 9)}
+    assert len(per_round) == 1 and 0 < per_round.pop() <= 8
+
+
+def _manifest_and_plans(shape, size):
+    old, new = scale.placements(shape, size), scale.placements(shape, size - 1)
+    document = scale.manifest_for(old, size)
+    _, loading = counting_calls(scale.plan_load, document, new, size // 2)
+    _, recovering = counting_calls(scale.plan_recovery, old, new, size // 2)
+    return len(document), loading, recovering
+
+
+def test_a_layer_adds_no_more_to_the_manifest_and_the_plans_in_a_large_job():
+    added = {}
+    for size in (8, 4096):
+        pairs = zip(_manifest_and_plans(DEEP, size), _manifest_and_plans(SHALLOW, size), strict=True)
+        added[size] = [deep - shallow for deep, shallow in pairs]
+    for small, large in zip(added[8], added[4096], strict=True):
+        assert 0 < large < 1.5 * small  # The sizes of the files gain a digit, at most.
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+def test_a_ranks_own_plan_for_a_recovery_is_its_part_of_the_whole_jobs(size):
+    shape = Shape(width=6, hidden=10, depth=1, key_width=2, vocabulary=7)
+    old, new = scale.placements(shape, size), scale.placements(shape, size - 1)
+    sources = [Span(key, *cut.range_on(rank), max(rank - 1, 0)) for key, cut in old.items() for rank in range(size)]
+    whole = plan(
+        sources, [Span(key, *cut.range_on(rank), rank) for key, cut in new.items() for rank in range(size - 1)]
+    )
+    for rank in range(size - 1):
+        own = [copy for copy in whole if rank in (copy.source.holder, copy.target.holder)]
+        assert own and scale.plan_recovery(old, new, rank) == own
