@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoint, kernel, memory, offload, scale, state, step, train
+from benchmarks import checkpoint, kernel, memory, offload, rollout, scale, state, step, train
 from benchmarks.contenders import CONTENDERS
 from benchmarks.processes import BenchmarkError
 from benchmarks.settings import TINY, Settings
@@ -21,6 +21,7 @@ from benchmarks.settings import TINY, Settings
 BENCHMARKS = {
     "step": step.run,
     "checkpoint": checkpoint.run,
+    "rollout": rollout.run,
     "memory": memory.run,
     "state": state.run,
     "offload": offload.run,

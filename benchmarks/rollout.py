@@ -1,0 +1,79 @@
+"""Handing new weights to an inference engine, beside gathering FSDP2's full state dict and loading that.
+
+Both fill Shardwise's embedded engine, which is awake already, so its weights are not in the memory figure. The weights
+change before each sync, and all contenders must leave the engine with the same ones. The peer checks nothing, so the
+limits are for `verify=False`; the row with verification adds a forward of the trainer and one of the engine.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from statistics import median
+
+import torch
+import xxhash
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+import shardwise as sw
+from benchmarks.contenders import Fsdp2
+from benchmarks.meters import PeakMemory, Stopwatch, highest, slowest
+from benchmarks.processes import run_ranks
+from benchmarks.settings import Settings, build_model
+from benchmarks.table import Table, mebibytes, ratio, seconds
+from shardwise.rollout import Engine
+
+_OURS, _VERIFIED, _PEER = "Shardwise, `verify=False`", "Shardwise, verified", "FSDP2, full state dict"
+_TIME_LIMIT, _MEMORY_LIMIT = 0.6, 0.5
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    table = Table("Weight sync", ["", "Time", "Against FSDP2", "Extra peak memory", "Against FSDP2"])
+    figures, digests = {}, {}
+    for label in (_OURS, _VERIFIED, _PEER):
+        times, peaks, digests[label] = zip(*run_ranks(f"weight sync: {label}", _measure, settings, label), strict=True)
+        table.samples[label] = slowest(list(times))
+        figures[label] = median(table.samples[label]), highest(list(peaks))
+    peer_time, peer_peak = figures[_PEER]
+    for label, (time, peak) in figures.items():
+        limits = (_TIME_LIMIT, _MEMORY_LIMIT) if settings.has_limits and label == _OURS else (None, None)
+        against = ratio(time, peer_time, limits[0]), ratio(peak, peer_peak, limits[1])
+        table.rows.append([label, seconds(time), against[0], mebibytes(peak), against[1]])
+        if digests[label] != digests[_PEER]:
+            table.failures.append(f"{label} left the engine with other weights than FSDP2 did.")
+    yield table
+
+
+def _measure(settings: Settings, device: torch.device, label: str) -> tuple[list[float], float | None, str]:
+    model = build_model(settings)
+    with ExitStack() as stack:
+        if label == _PEER:
+            engine, sync = _fsdp2(model, device)
+        else:
+            rollout = stack.enter_context(sw.Rollout(sw.shard(model, device=device), verify=label == _VERIFIED))
+            engine, sync = rollout.engine, rollout.sync
+        memory, watch = PeakMemory(device), Stopwatch(device)
+        for _ in range(settings.warmup + settings.steps):
+            with torch.no_grad():
+                for param in model.parameters():
+                    param.mul_(1.001)
+            with watch.time("sync"):
+                sync()
+        peak, digest = memory.peak(), xxhash.xxh64()
+        for weight in engine.model.parameters():
+            digest.update(weight.cpu().numpy())
+    return watch.seconds["sync"][settings.warmup :], peak, digest.hexdigest()
+
+
+def _fsdp2(model: nn.Module, device: torch.device) -> tuple[Engine, Callable[[], None]]:
+    engine = sw.Rollout(model).engine
+    Fsdp2(model, device)
+    engine.wake_weights()
+
+    @torch.no_grad()
+    def sync() -> None:
+        whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        engine.load(iter(whole.items()))
+        engine.wake_cache()
+
+    sync()  # As for the others, so that the engine's pages are resident before memory is counted.
+    return engine, sync
