@@ -67,7 +67,7 @@ def test_bad_rewards(tmp_path, source, message):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("p.txt", "w1 w2\r\n\r\nw3\r\n"),
+        ("p.txt", "w1 w2 \r\n\r\nw3\r\n"),
         ("p.csv", "Prompt\nw1 w2\nw3\n"),
         ("p.csv", "prompt,answer\nw1 w2,1\n,2\nw3,3\n"),
         ("p.jsonl", '{"prompt": "w1 w2", "completion": "w9"}\n{"prompt": "w1 w1 w1"}\n{"text": "w3"}\n'),

@@ -33,7 +33,7 @@ def _record_completions(folder, patch):
     patch.setattr(Rollout, "generate", recording)
 
 
-def replay(settings, folder):
+def replay(settings, folder, logprob_error=1e-3):
     """Returns the trained model, and (mean reward, gradient norm) for each step."""
     job = GrpoJob.prepare(settings)
     model, curve = job.pretrained.load(settings, torch.float32).eval(), []
@@ -55,7 +55,7 @@ def replay(settings, folder):
         for each, advantage in zip(completions, advantages.flatten().tolist(), strict=True):
             logits = model(input_ids=torch.tensor([each["prompt"] + each["tokens"]])).logits[0]
             logits, chosen = logits[len(each["prompt"]) - 1 : -1], (range(len(each["tokens"])), each["tokens"])
-            assert logits.log_softmax(-1)[chosen].tolist() == pytest.approx(each["logprobs"], abs=1e-3)  # Not stale.
+            assert logits.log_softmax(-1)[chosen].tolist() == pytest.approx(each["logprobs"], abs=logprob_error)
             logprobs = (logits / settings.temperature).log_softmax(-1)[chosen]
             ratio = (logprobs - logprobs.detach()).exp()
             terms.append(-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
@@ -89,6 +89,15 @@ def test_matches_one_process(ranks, settings, tmp_path, case):
     torch.testing.assert_close(exported(probe[None]).logits, expected(probe[None]).logits, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bits_stay_close(ranks, settings, tmp_path, precision):
+    settings = replace(settings, precision=precision, steps=2)
+    outcome = grpo_on(ranks, 2, settings, partial(_record_completions, tmp_path))
+    assert outcome.code == 0, outcome
+    norms = [norm for _, norm in replay(settings, tmp_path, logprob_error=0.1)[1]]
+    assert [row["grad_norm"] for row in rows(settings)] == pytest.approx(norms, rel=5e-2)
+
+
 def _signal_in_second_step(patch):
     update, calls = Learner.update, []
 
@@ -119,5 +128,3 @@ def test_a_reward_that_fails_on_one_rank_ends_all(ranks, settings, tmp_path):
     error = grpo_on(ranks, 2, replace(settings, reward=f"{tmp_path}/bad.py:f")).error
     assert "ZeroDivisionError" in error and "bad.py, line 3" in error and "on rank 1" in error
     assert not rows(settings)
-
-

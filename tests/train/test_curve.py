@@ -44,6 +44,7 @@ def test_matches_one_process(ranks, settings, layout):
     [
         ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}),
         ("mixtral", {"intermediate_size": 24, "num_key_value_heads": 2, "num_local_experts": 4}),
+        ("gemma2", {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8, "final_logit_softcapping": 2.0}),
     ],
 )
 def test_other_families_match_one_process(ranks, settings, tmp_path, family, options):

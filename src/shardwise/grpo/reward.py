@@ -21,6 +21,7 @@ from shardwise.train.data import Prompt
 from shardwise.train.data.rows import column_name, listed, quoted
 
 _FORM = "def reward(prompt, completion) -> float"
+_LARGEST: Any = 1e150  # Its square, in a standard deviation, is still finite.
 _Kind = inspect.Parameter
 
 
@@ -65,7 +66,7 @@ class Reward:
             ) from error
         if isinstance(value, np.ndarray | np.generic | torch.Tensor) and math.prod(value.shape) == 1:
             value = value.item()
-        if not isinstance(value, numbers.Real) or not abs(value) <= sys.float_info.max:
+        if not (isinstance(value, numbers.Real) and abs(value) < _LARGEST):
             raise ShardwiseError(
                 f"The reward function {self._name} returned {quoted(repr(value))} for {case}. "
                 "It must return one finite number for any completion, an empty one too."

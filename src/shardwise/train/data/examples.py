@@ -93,7 +93,7 @@ def prompts_of(row: Row, tally: Tally) -> Iterator[Completion | Conversation]:
     value = row.fields[filled[0]] if filled else ""
     if isinstance(value, Document):
         lines = enumerate("".join(value.parts).split("\n"), 1)
-        yield from (Completion(Place(place.file, at), line, "") for at, line in lines if line.strip())
+        yield from (Completion(Place(place.file, at), line.strip(), "") for at, line in lines if line.strip())
     elif not filled:
         tally.count("Dropped {} with no prompt", place)
     elif filled[0] in ("prompt", "text") and not _is_chat(value):
