@@ -160,6 +160,26 @@ def test_the_transfer_is_skipped_only_when_nothing_changed(ranks, tmp_path):
     ranks.run(2, _changes, tmp_path / "saved")
 
 
+def _buffers_and_compiled_blocks():
+    model = build()
+    model.register_buffer("counts", torch.zeros(2))
+    model, plain, _ = pair(model)
+    for block in model.model.layers:
+        block.compile(backend="eager")
+    rollout = sw.Rollout(model, verify=False)
+    for count in (1, 2):
+        model.counts += 1 + dist.get_rank()
+        with rollout:
+            assert rollout.engine.model.counts.tolist() == [count, count]
+            if dist.get_rank():  # A block of the trainer's would wait for the other rank.
+                assert_greedy(rollout, plain, PROMPTS)
+            dist.barrier()
+
+
+def test_the_engine_gets_rank_0s_buffers_and_runs_no_block_of_the_trainers(ranks):
+    ranks.run(2, _buffers_and_compiled_blocks, deadline=30)
+
+
 def _sharing():
     engine = PlainEngine(build())
     models = [sw.shard(build(initializer_range=scale)) for scale in (0.1, 0.2)]

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -125,7 +127,9 @@ def _one_copy_in_two(folder):
     # Longer than a block of the prefix cache, so that what earlier weights computed could be found there.
     prompts = [*own_prompts(), [index % 60 for index in range(150)]]
     for lora in (False, True):
-        model, plain, step = pair(with_lora(build(**WIDE)) if lora else build(**WIDE))
+        # Without LoRA, the projections that vLLM fuses are in different units. With it, only some are merged.
+        model = with_lora(build(**WIDE)) if lora else build(**WIDE)
+        model, plain, step = pair(model, units=None if lora else [torch.nn.Linear])
         rollout = sw.Rollout(model, llm, keep_weights=not lora)
         assert rollout.tp == 2
         for _ in range(2):
@@ -169,8 +173,22 @@ def test_tp2_follows_training_with_and_without_lora(fresh_ranks, tmp_path):
     fresh_ranks.run(2, _one_copy_in_two, configure(tmp_path), deadline=280)
 
 
+def repack_experts_after_loads(rollout, llm):
+    """vLLM's CPU back end packs experts for its kernel when it starts, and forgets to after a reload."""
+    (model,), load = llm.apply_model(lambda model: model), rollout.engine.load
+
+    def load_and_repack(weights):
+        unwritten = load(weights)
+        for layer in (layer for layer in model.modules() if "w13_weight" in layer._parameters):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+        return unwritten
+
+    rollout.engine.load = load_and_repack
+
+
 def _architectures(folder):
-    for kind in ("llama", "qwen3", "gpt2", "mixtral", "lora on the head"):
+    # Experts come first: vLLM makes their group only for the first model of a process.
+    for kind in ("mixtral", "llama", "qwen3", "gpt2", "lora on the head"):
         if kind == "lora on the head":
             model, options = with_lora(build(**WIDE), ["lm_head"]), {"hf_overrides": {"tie_word_embeddings": False}}
             llm = start_vllm(configure(folder / kind), **options)
@@ -179,6 +197,10 @@ def _architectures(folder):
             model, llm = build(kind, **WIDE | sizes).eval(), start_vllm(configure(folder / kind, kind, **sizes))
         model, plain, step = pair(model)
         rollout = sw.Rollout(model, llm)
+        if kind == "mixtral":
+            with pytest.raises(sw.ShardwiseError, match="log-probabilities differ"):
+                rollout.sync()
+            repack_experts_after_loads(rollout, llm)
         for _ in range(2):
             step()
             with rollout:
@@ -196,3 +218,16 @@ def _architectures(folder):
 @pytest.mark.slow
 def test_other_architectures_and_settings(fresh_ranks, tmp_path):
     fresh_ranks.run(1, _architectures, tmp_path, deadline=280)
+
+
+@pytest.mark.slow
+def test_a_script_ends_cleanly(tmp_path):
+    script = f"""
+from tests.rollout.test_vllm import *
+model = sw.shard(build(**WIDE))
+sw.Rollout(model, start_vllm({str(configure(tmp_path))!r})).sync()
+print("synced")
+"""
+    options = {"cwd": Path(__file__).parents[2], "capture_output": True, "text": True, "timeout": 200}
+    done = subprocess.run([sys.executable, "-c", script], **options)
+    assert (done.returncode, "synced" in done.stdout, "Traceback" in done.stderr) == (0, True, False), done.stderr

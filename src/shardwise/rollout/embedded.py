@@ -23,30 +23,14 @@ class EmbeddedEngine:
         self.tp, self.dtype = tp, trainer.dtype
         self.batch_size = 256
         """The most completions that are decoded at once. Lower it if their cache does not fit."""
-        self._trainer, outline = trainer, route.outline
+        self._trainer = trainer
         self._group: Group | None = None
-        self.model: Any = stand_in(outline.module, outline.tensors)
-        self._split_along = split_layers(self.model, outline, tp, self._awake_group)
-
+        self.model: Any = stand_in(route.outline.module, route.outline.tensors)
+        self._split_along = split_layers(self.model, route.outline, tp, self._awake_group)
         self._weights: dict[str, Tensor] = {}
         self._shapes: dict[Tensor, list[int]] = {}
-        made: dict[Tensor, Tensor] = {}
-        for name, whole in outline.tensors.items():
-            path, _, key = name.rpartition(".")
-            module = self.model.get_submodule(path)
-            is_parameter = key in module._parameters
-            if whole not in made:
-                own = torch.float32 if name in route.uncast else self.dtype
-                with torch.inference_mode(False):
-                    empty = torch.empty(
-                        0, dtype=own if is_parameter and whole.is_floating_point() else whole.dtype, device="cpu"
-                    )
-                    made[whole] = nn.Parameter(empty, requires_grad=False) if is_parameter else empty
-                along = self._split_along.get(name)
-                self._shapes[made[whole]] = [
-                    size // tp if dim == along else size for dim, size in enumerate(whole.shape)
-                ]
-            (module._parameters if is_parameter else module._buffers)[key] = self._weights[name] = made[whole]
+        """Of this rank's part of each weight, when it has memory."""
+        self._make_weights(route)
 
         is_mixed = len({param.dtype for param in self.model.parameters()}) > 1
         for module in self.model.modules():
@@ -54,6 +38,24 @@ class EmbeddedEngine:
             vars(module).pop("_compiled_call_impl", None)  # It would call the trainer's module.
             if is_mixed and isinstance(module, nn.Linear | nn.LayerNorm) and module.weight is not None:
                 module.register_forward_pre_hook(_cast_input)
+
+    @torch.inference_mode(False)
+    def _make_weights(self, route: Route) -> None:
+        """They have no memory yet. Tied names share one."""
+        made: dict[Tensor, Tensor] = {}
+        for name, whole in route.outline.tensors.items():
+            path, _, key = name.rpartition(".")
+            module: Any = self.model.get_submodule(path)
+            is_parameter = key in module._parameters
+            if whole not in made:
+                dtype = torch.float32 if name in route.uncast else self.dtype
+                empty = _nothing(dtype if is_parameter and whole.is_floating_point() else whole.dtype)
+                made[whole] = nn.Parameter(empty, requires_grad=False) if is_parameter else empty
+                shape = self._shapes[made[whole]] = list(whole.shape)
+                if name in self._split_along:
+                    shape[self._split_along[name]] //= self.tp
+            table = module._parameters if is_parameter else module._buffers
+            table[key] = self._weights[name] = made[whole]
 
     def wake_weights(self) -> None:
         device = self._trainer.device
@@ -88,11 +90,15 @@ class EmbeddedEngine:
         self._group = None
         with torch.inference_mode(False):
             for weight in self._shapes:
-                set_data(weight, weight.cpu() if keep_weights else torch.empty(0, dtype=weight.dtype, device="cpu"))
+                set_data(weight, weight.cpu() if keep_weights else _nothing(weight.dtype))
 
     def _awake_group(self) -> Group:
         assert self._group is not None
         return self._group
+
+
+def _nothing(dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu")
 
 
 def _cast_input(module: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -1,6 +1,8 @@
 """vLLM as an engine. It runs in this process, so it reads our tensors where they lie."""
 
+import atexit
 import warnings
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -44,6 +46,8 @@ class VllmEngine:
         self._can_sleep = config.device_config.device_type == "cpu" or self._model_config.enable_sleep_mode
         if not self._can_sleep:
             warnings.warn("vLLM keeps its memory during training. Make it with enable_sleep_mode=True.", stacklevel=4)
+        # vLLM's own hook would run after the one that destroys the process group, and fail on its groups within it.
+        atexit.register(_shut_down, weakref.ref(llm.llm_engine.engine_core))
 
     def wake_weights(self) -> None:
         if "weights" in self._sleeping():
@@ -156,6 +160,11 @@ class _Audit:
             previous = tensor
             yield name, tensor
         self.unwritten.update(name for name in ties.keys() - seen if seen.intersection(ties[name]))
+
+
+def _shut_down(client: weakref.ref[Any]) -> None:
+    if (alive := client()) is not None:
+        alive.shutdown()
 
 
 def _plain(name: str) -> str:
