@@ -135,7 +135,7 @@ def _measure(settings: Settings, device: torch.device, shape: Shape, ranks: int)
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    shapes, sizes = ({TINY: Shape(512, 512, 2, 512, 512)}, (8,)) if settings.model == TINY else (SHAPES, SIZES)
+    shapes, sizes = ({TINY: replace(SHAPES["70B"], depth=2)}, (8,)) if settings.model == TINY else (SHAPES, SIZES)
     job = ["Model", "Ranks"]
     traffic = Table("Scale: traffic of a step", [*job, "Collectives", "FSDP2's", "Sent by a rank", "FSDP2's"])
     host = Table("Scale: host time", [*job, "Step", "FSDP2's", "Ratio", "Operations", "FSDP2's", "Sharding", "FSDP2's"])
