@@ -132,7 +132,7 @@ class DataSampler(Callback):
 
 
 def _recount(counts: dict[str, int], recount: Callable[[int], int]) -> None:
-    """The counts that lag behind `ready` tell Lightning in which hook the checkpoint was saved, so they keep lagging."""
+    """Counts that lag behind `ready` tell Lightning in which hook the checkpoint was saved, so they keep lagging."""
     old, new = counts["ready"], recount(counts["ready"])
     counts.update({name: max(0, new - (old - count)) for name, count in counts.items()})
 

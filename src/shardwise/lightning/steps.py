@@ -56,18 +56,16 @@ class StepLog(Callback):
     def on_validation_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._log_average(trainer, "val_loss", batch_size=_size_of(batch))
+        self._log_average(trainer, "test_loss" if trainer.testing else "val_loss", batch_size=_size_of(batch))
+        # Lightning combines the ranks' metrics after each loader, of which other ranks may have batches left.
+        loop = trainer._evaluation_loop
+        if loop.batch_progress.is_last_batch or batch_idx + 1 == loop.max_batches[dataloader_idx]:
+            join(module)
 
-    def on_test_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        self._log_average(trainer, "test_loss", batch_size=_size_of(batch))
+    on_test_batch_end = on_validation_batch_end
 
-    def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        """Ranks may have had unequal numbers of batches, and metrics are about to be combined."""
+    def on_predict_epoch_end(self, trainer: Any, module: Any) -> None:
         join(module)
-
-    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
 
     def _log_average(self, trainer: Any, name: str, **options: Any) -> None:
         average, self._average = self._average, None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from lightning.fabric.strategies import Strategy as AnyFabricStrategy
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
@@ -116,6 +117,13 @@ class ShardwiseStrategy(SharedStrategy, Resuming, DDPStrategy):
         with precision:
             output = getattr(self.lightning_module, f"{stage}_step")(*args, **kwargs)
             return self._log.reduce(self.lightning_module, stage, args[0], output)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Lightning would round a mean of integers down, and it divides each metric by such a mean of sample counts."""
+        is_count = isinstance(tensor, torch.Tensor) and not (tensor.is_floating_point() or tensor.is_complex())
+        if is_count and isinstance(reduce_op, str) and reduce_op in ("mean", "avg"):
+            tensor = tensor.float()
+        return super().reduce(tensor, group, reduce_op)
 
     def teardown(self) -> None:
         """As Lightning's, less the moves to the CPU: the whole model may fit nowhere."""
