@@ -17,7 +17,7 @@ CASES += [(name, "gloo") for name in ("steps-full", "steps-none", "steps-mesh", 
 NOT_FOR_STREAMS = {
     "checkpoint.background.Snapshot.__init__: copied.wait()": "for a thread that copies from host memory",
     "checkpoint.folder._commit: keep staged": "files",
-    "comm.team.Team._run: self.wait(works, what)": "host memory",
+    "comm.team.Team.run: self.wait(works, what)": "host memory",
     "comm.team.Team.wait: work.wait(timedelta(seconds=self.timeout))": "no rank can even join a team without it",
 }
 REDUNDANT = {

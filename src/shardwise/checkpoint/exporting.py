@@ -16,6 +16,7 @@ from torch import nn
 from shardwise.checkpoint import huggingface
 from shardwise.checkpoint.export_rules import Outline, Rule, Stream, follow, rename, stand_in
 from shardwise.checkpoint.folder import failing_together
+from shardwise.comm import joining
 from shardwise.engine import Inventory, full_tensors, inventory, meet
 from shardwise.errors import CheckpointError
 
@@ -42,6 +43,8 @@ def export(
     """
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"export takes a path and one model, not {type(model).__name__}. Use a folder for each.")
+    if joining():  # As in `save`.
+        return
     meet(model, "export")
     held = inventory(model)
     team, doing = held.team, f"Could not export to {path}"

@@ -17,6 +17,7 @@ from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.matching import Fill, Match, Matcher, ParameterState
 from shardwise.checkpoint.saving import require_agreement
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects, is_sharded, stored_dtype
+from shardwise.comm import joining
 from shardwise.engine import as_slice, give_master, local, meet, settle
 from shardwise.engine.residual import split
 from shardwise.errors import CheckpointError
@@ -93,6 +94,8 @@ def load_with(
             reader = open_reader(folder, subjects)
             cleanup.callback(reader.close)
             plain = reader.plain()
+            if joining():  # Its state comes from the job, which is further on.
+                return Loaded(plain.extra, plain.per_rank, [], [])
             if subjects.optimizers and _give_masters(subjects, reader.catalogue):
                 subjects = Subjects(model, optimizer, state)
             match = Matcher(subjects, reader.catalogue, plain, strict, trainable_only).match()

@@ -11,7 +11,7 @@ from shardwise.checkpoint.background import SaveFuture, Snapshot, finish_earlier
 from shardwise.checkpoint.collect import Collected, Collector
 from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects
-from shardwise.comm import Team
+from shardwise.comm import Team, joining
 from shardwise.engine import meet
 from shardwise.errors import CheckpointError
 
@@ -61,6 +61,10 @@ def save_subjects(
 ) -> Future[None] | None:
     """`save`, for a caller that may have taken some tensors out of `subjects`."""
     folder = Path(path).expanduser().absolute()
+    if joining():  # It has none of the job's state yet, and must not replace what the job wrote.
+        done: Future[None] = Future()
+        done.set_result(None)
+        return None if wait else done
     team, doing = subjects.team, f"Could not save to {folder}"
     meet(subjects.modules, "save")
     require_agreement(team, "save", path, format=format, wait=bool(wait), trainable_only=bool(trainable_only))

@@ -3,6 +3,7 @@
 from shardwise.comm.absence import publish_failure
 from shardwise.comm.agreement import Channel, Phase
 from shardwise.comm.buffers import BufferPool, return_memory, trim_heap
+from shardwise.comm.joining import VacantMesh, joining
 from shardwise.comm.mesh import Grid, Mesh, grid_of
 from shardwise.comm.startup import as_seconds, init
 from shardwise.comm.streams import Job, Lane, Pending, download, finish, host_empty
@@ -18,12 +19,14 @@ __all__ = [
     "Pending",
     "Phase",
     "Team",
+    "VacantMesh",
     "as_seconds",
     "download",
     "finish",
     "grid_of",
     "host_empty",
     "init",
+    "joining",
     "publish_failure",
     "return_memory",
     "team_of",

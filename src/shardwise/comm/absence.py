@@ -8,6 +8,7 @@ from types import TracebackType
 
 import torch.distributed as dist
 
+from shardwise.comm import severing
 from shardwise.errors import ShardwiseError
 
 # How long ranks that gave up get to say so. One rank's timeout closes its sockets, so the others follow at once.
@@ -31,9 +32,9 @@ def name_ranks(ranks: Sequence[int]) -> str:
 class Register:
     """Notes that the ranks of one team leave for each other. Ranks are named as in the whole job."""
 
-    def __init__(self, job: dist.Store, name: str, ranks: Sequence[int]) -> None:
+    def __init__(self, job: dist.Store, name: str, ranks: Sequence[int], rank: int) -> None:
         self._job, self._own = job, dist.PrefixStore(name, job)
-        self._ranks, self._rank = ranks, dist.get_rank()
+        self._ranks, self._rank = ranks, rank
 
     def roll_call(self, what: str, seconds: float) -> None:
         """Wait for every rank. A communicator that lacks one would time out without saying which."""
@@ -43,6 +44,7 @@ class Register:
         deadline = time.monotonic() + seconds
         pause = 0.001
         while not self._own.check(["complete"]):
+            severing.require_connected(what)
             if time.monotonic() > deadline or (pause > 0.1 and self._job.check(["failed"])):
                 absent = [rank for rank in self._ranks if not self._own.check([f"here/{rank}"])]
                 if absent:
@@ -52,6 +54,9 @@ class Register:
 
     def explain(self, what: str, waited: float, cause: Exception) -> ShardwiseError:
         """The error for a wait that failed."""
+        if severing.connect_seconds() is not None:
+            severing.sever()
+            return severing.SeveredError(f"Rank {self._rank} lost the others after {waited:.0f} s {what}. {_ADVICE}")
         with suppress(RuntimeError):  # The store may have gone with the rank that held it.
             self._own.set(f"gave up/{self._rank}", "")
             deadline = time.monotonic() + _GRACE_SECONDS

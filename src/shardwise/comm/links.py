@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions
 
 from shardwise.comm.buffers import BufferPool
+from shardwise.comm.severing import track
 from shardwise.comm.streams import Job, drain, stream_api
 from shardwise.comm.team import Team, open_gloo
 
@@ -132,7 +133,8 @@ def open_link(team: Team, ranks: Sequence[int], purpose: str, device: torch.devi
         if nccl:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timedelta(seconds=team.timeout)
-            team.shared[key] = NcclLink(dist.ProcessGroupNCCL(store, rank, size, options), team, rank, size, device)
+            backend = track(dist.ProcessGroupNCCL(store, rank, size, options))
+            team.shared[key] = NcclLink(backend, team, rank, size, device)
         elif stream_api(device) is None:
             team.shared[key] = PairedLink(open_gloo(store, rank, size), team, rank, size)
         else:

@@ -71,17 +71,26 @@ def _own_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def default_backend(nccl: bool) -> str:
+    return "cpu:gloo,cuda:nccl" if nccl else "gloo"
+
+
 def _join(device: torch.device) -> None:
     # NCCL refuses two ranks on one GPU. Slurm may show each rank just its own GPU, which is not that case.
     shared_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count()
     nccl = (
         device.type == "cuda" and dist.is_nccl_available() and ("SLURM_GPUS_PER_TASK" in os.environ or not shared_gpu)
     )
-    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    backend = default_backend(nccl)
     # Ranks start at different speeds, so a short timeout for training must not also bound the start.
     timeout = timedelta(seconds=max(default_timeout(), 60))
     try:
-        if _launched():
+        if _launched() and (restarts := os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) != "0":
+            # torchrun's store may still hold the addresses of the ranks before its restart.
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            store = dist.PrefixStore(f"restart/{restarts}", store)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        elif _launched():
             dist.init_process_group(backend, timeout=timeout)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)

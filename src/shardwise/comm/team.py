@@ -12,13 +12,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from shardwise.comm import severing
 from shardwise.comm.absence import Register, job_store, publish_crashes
 from shardwise.comm.startup import default_timeout, init
 from shardwise.errors import ShardwiseError
 
 
 class Team:
-    """Every method but `wait` is collective. `rank` counts within the team; `ranks` are the members' job ranks."""
+    """Every method but `wait` and `run` is collective. `rank` counts within the team; `ranks` are the members' job ranks."""
 
     def __init__(self, ranks: Sequence[int], store: dist.Store | None, name: str, timeout: float) -> None:
         self.ranks = tuple(ranks)
@@ -31,7 +32,7 @@ class Team:
         """What is built once per team and lives as long: forks, links, the engine's coordinator."""
         if self.size > 1:
             assert store is not None
-            self._register = Register(store, name, self.ranks)
+            self._register = Register(store, name, self.ranks, self.ranks[self.rank])
             self._register.roll_call("for all ranks to make their first Shardwise call", timeout)
             self._gloo = open_gloo(dist.PrefixStore(f"{name}/host", store), self.rank, self.size)
 
@@ -59,7 +60,8 @@ class Team:
     def lost(self, error: RuntimeError, what: str, waited: float = 0.0) -> Exception:
         return self._register.explain(what, waited, error) if self.size > 1 else error
 
-    def _run(self, what: str, start: Callable[[], list[Any]]) -> None:
+    def run(self, what: str, start: Callable[[], list[Any]]) -> None:
+        """Start communication on the host, and wait for it."""
         try:
             works = start()
         except RuntimeError as error:  # A peer's socket has already closed.
@@ -78,7 +80,7 @@ class Team:
 
     def _swap(self, ours: torch.Tensor, theirs: torch.Tensor, distance: int, what: str) -> None:
         source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
-        self._run(what, lambda: [self._gloo.recv([theirs], source, 0), self._gloo.send([ours], target, 0)])
+        self.run(what, lambda: [self._gloo.recv([theirs], source, 0), self._gloo.send([ours], target, 0)])
 
     def barrier(self, what: str = "at a barrier") -> None:
         self.combine(np.zeros(1, np.int64), np.minimum, what)
@@ -86,7 +88,7 @@ class Team:
     def sum(self, values: Sequence[float]) -> list[float]:
         total = torch.tensor(values, dtype=torch.float64, device="cpu")
         if self.size > 1:
-            self._run("to add up numbers", lambda: [self._gloo.allreduce([total])])
+            self.run("to add up numbers", lambda: [self._gloo.allreduce([total])])
         return total.tolist()
 
     def broadcast_bytes(self, data: bytes | None, root: int = 0) -> bytes:
@@ -96,7 +98,7 @@ class Team:
             return mine
         buffer, options = _padded(mine, length), dist.BroadcastOptions()
         options.rootRank = root
-        self._run(f"for a message from rank {self.ranks[root]}", lambda: [self._gloo.broadcast([buffer], options)])
+        self.run(f"for a message from rank {self.ranks[root]}", lambda: [self._gloo.broadcast([buffer], options)])
         return buffer.numpy().tobytes()
 
     def exchange_bytes(self, data: bytes) -> list[bytes]:
@@ -104,7 +106,7 @@ class Team:
             return [data]
         own = self._framed(data)
         rows = [torch.empty_like(own) for _ in range(self.size)]
-        self._run("to exchange messages", lambda: [self._gloo.allgather([rows], [own])])
+        self.run("to exchange messages", lambda: [self._gloo.allgather([rows], [own])])
         return [_unframed(row) for row in rows]
 
     def gather_bytes(self, data: bytes) -> list[bytes] | None:
@@ -113,7 +115,7 @@ class Team:
             return [data]
         own = self._framed(data)
         rows = [torch.empty_like(own) for _ in range(self.size if self.rank == 0 else 0)]
-        self._run(
+        self.run(
             "to collect messages", lambda: [self._gloo.gather([rows] if rows else [], [own], dist.GatherOptions())]
         )
         return [_unframed(row) for row in rows] or None
@@ -157,7 +159,17 @@ def _unframed(row: torch.Tensor) -> bytes:
 
 def open_gloo(store: dist.Store, rank: int, size: int) -> Any:
     # Each wait brings the team's current timeout, so the communicator's own must never come first.
-    return dist.ProcessGroupGloo(store, rank, size, timedelta(days=7))
+    never, seconds = timedelta(days=7), severing.connect_seconds()
+    if seconds is None:
+        return severing.track(dist.ProcessGroupGloo(store, rank, size, never))
+    severing.require_connected("to connect")
+    try:
+        gloo = severing.track(dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=seconds)))
+    except RuntimeError as error:
+        raise severing.SeveredError(f"The ranks could not connect: {error}") from error
+    gloo._set_default_timeout(never)
+    severing.require_connected("to connect")  # Severing may have come too early to find it.
+    return gloo
 
 
 class _Job:
@@ -188,6 +200,11 @@ def team_of(ranks: Sequence[int], timeout: float | None = None) -> Team:
     if timeout is not None:
         _job.teams[key].timeout = timeout
     return _job.teams[key]
+
+
+def forget_teams() -> None:
+    global _job
+    _job = None
 
 
 def world() -> Team:

@@ -20,6 +20,7 @@ from shardwise.errors import ShardwiseError
 
 if TYPE_CHECKING:
     from shardwise.engine.entry import Entry
+    from shardwise.engine.model import ShardedModel
 
 
 class Coordinator:
@@ -41,6 +42,8 @@ class Coordinator:
         self._ran_backward = False
         self._may_owe_gradients = True
         self._free_models = 0
+        self.is_committed = False
+        """The ranks have agreed on an update, which each must now be able to make without the others."""
 
     @classmethod
     def of(cls, team: Team) -> "Coordinator":
@@ -58,6 +61,14 @@ class Coordinator:
         """Keep these out of all later schedules."""
         for target in targets:
             self._targets.pop(target.operation, None)
+
+    def abandon(self) -> None:
+        """Drop what is in flight, as these ranks will never meet again."""
+        self._holdings, self.ledger, self._pass = Holdings(), Ledger(self.team), None
+        self._ran_backward = self._may_owe_gradients = self.before_backward = False
+
+    def models(self) -> set["ShardedModel"]:
+        return {target.model for target in self._targets.values()}
 
     def count_model(self, *, lockstep: bool, change: int) -> None:
         """Exchanges stop only if every model has promised lockstep."""
@@ -227,6 +238,11 @@ class Coordinator:
         """Serve the others until all make this same `call`. They must agree on the parameters' gradients."""
         if self.is_running():
             raise ShardwiseError(f"Shardwise cannot do {call} during a forward or backward pass. Do it between them.")
+        if self.is_committed:
+            raise ShardwiseError(
+                f"The optimizer's step needs other ranks, for {call}. Under Elastic each rank must be able to finish "
+                "it alone. Use an element-wise optimizer, and do such work in the function given to Elastic.run."
+            )
         self.audit.slots, self.audit.plain = slots, plain
         try:
             self._meet(Phase.CALL, call)
@@ -238,7 +254,7 @@ class Coordinator:
     def await_gradients(self, *, on_every_rank: bool = False) -> None:
         """Before a use of a gradient: other ranks may have more microbatches to add to it."""
         wanted = self._ran_backward or (self._may_owe_gradients and on_every_rank)
-        if wanted and not self.is_running():
+        if wanted and not self.is_committed and not self.is_running():
             self._meet(Phase.GRADIENTS, "a use of .grad after backward")
 
     def note_cleared(self, slot: Slot) -> None:

@@ -1,7 +1,7 @@
 """A moving average of a model's weights, sharded as they are."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -19,7 +19,7 @@ from shardwise.engine.optimizers import stepped_by
 from shardwise.engine.resting import slot_of
 from shardwise.errors import ShardwiseError
 
-_averages: "weakref.WeakSet[EMA]" = weakref.WeakSet()
+averages: "weakref.WeakSet[EMA]" = weakref.WeakSet()
 
 
 class EMA:
@@ -38,27 +38,31 @@ class EMA:
         self.model, self.decay = unwrap(model) if isinstance(model, nn.Module) else nn.ModuleList(model), decay
         self._untracked = slots_in(params)
         self._models = models_of(self._untracked)
-        self._shadows: dict[Slot, Tensor] = {}
+        self.shadows: dict[Slot, Tensor] = {}
+        self.on_update: Callable[[float], bool] | None = None
+        """For `Elastic`. It is told the decay of each update, and says whether that is still to be made."""
         self._is_applied = False
-        self._updates = 0
+        self.updates = 0
         self._track_trainable()
-        _averages.add(self)
+        averages.add(self)
         _watch_steps()
 
     def update(self) -> None:
         """Call this on every rank after each optimizer step."""
         self._require_ready("update")
-        self._updates += 1
+        self.updates += 1
+        if self.on_update is not None and not self.on_update(self.decay):
+            return
         for each in self._models:
-            each.before_update()  # A background save may still be reading the average.
-        for slot, shadow in self._shadows.items():
+            each.wait_for_readers()  # A background save may still be reading the average.
+        for slot, shadow in self.shadows.items():
             shadow.lerp_(slot.master().to(shadow.device), 1 - self.decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Within this context the model has the averaged weights. Every rank enters it."""
         self._require_ready("applied")
-        meet(self.model, f"EMA.applied after {self._updates} updates")
+        meet(self.model, f"EMA.applied after {self.updates} updates")
         self._swap()
         try:
             yield
@@ -70,10 +74,15 @@ class EMA:
     def inventory(self) -> Inventory:
         """The average as checkpoints see it: a model with no buffers. Collective."""
         self._require_ready("Saving or loading an EMA")
-        meet(self.model, f"saving or loading an EMA after {self._updates} updates")
-        held, shadows = inventory(self.model), {slot.param: shadow for slot, shadow in self._shadows.items()}
+        meet(self.model, f"saving or loading an EMA after {self.updates} updates")
+        held, shadows = inventory(self.model), {slot.param: shadow for slot, shadow in self.shadows.items()}
         pieces = [replace(p, values=shadows[p.param], residual=None) for p in held.pieces if p.param in shadows]
         return replace(held, pieces=pieces, buffers={})
+
+    def reset(self, shadows: dict[Slot, Tensor], updates: int) -> None:
+        """Take these for the average, as after a change of ranks."""
+        self.shadows, self.updates, self._is_applied = shadows, updates, False
+        self._untracked = [slot for slot in slots_in(self.model.parameters()) if slot not in shadows]
 
     def state_dict(self) -> NoReturn:
         raise ShardwiseError("An EMA is sharded. Pass it to shardwise.save and load, as in state={'ema': ema}.")
@@ -83,7 +92,7 @@ class EMA:
 
     def _swap(self) -> None:
         settle(self.model)
-        for slot, shadow in self._shadows.items():
+        for slot, shadow in self.shadows.items():
             live = slot.master().clone()
             slot.set_master(shadow)
             shadow.copy_(live)
@@ -99,8 +108,8 @@ class EMA:
     def _track_trainable(self) -> None:
         for slot in self._untracked:
             if not slot.model.ended and slot.param.requires_grad:
-                self._shadows[slot] = slot.model.new_resting(len(slot.values), slot.flat.stored).copy_(slot.master())
-        self._untracked = [slot for slot in self._untracked if slot not in self._shadows]
+                self.shadows[slot] = slot.model.new_resting(len(slot.values), slot.flat.stored).copy_(slot.master())
+        self._untracked = [slot for slot in self._untracked if slot not in self.shadows]
 
 
 @cache
@@ -108,9 +117,9 @@ def _watch_steps() -> None:
     """A parameter that was unfrozen must be tracked from its value before its first step."""
 
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for average in _averages:
+        for average in averages:
             stepped = map(slot_of, stepped_by(optimizer))
-            if average._is_applied and not average._shadows.keys().isdisjoint(stepped):
+            if average._is_applied and not average.shadows.keys().isdisjoint(stepped):
                 average._require_ready("An optimizer's step")
             average._track_trainable()
 

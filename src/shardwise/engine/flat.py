@@ -36,18 +36,22 @@ class Slot(Cut):
     residual: Tensor | None
     """The low halves of its masters, if `values` are only the high ones."""
 
-    def __init__(self, flat: "Flat", param: nn.Parameter, name: str, placement: Placement) -> None:
-        mesh = flat.model.mesh
-        super().__init__(flat.model, name, param.shape, (mesh.grid, placement))
+    def __init__(self, flat: "Flat", param: nn.Parameter, name: str) -> None:
+        super().__init__(flat.model, name, param.shape, None)
         self.flat, self.param, self.dtype, self.original_class = flat, param, param.dtype, type(param)
-        self.offset, self.region = placement.offset, placement.slice_on(mesh.shard)
-        self.start, self.stop = placement.range_on(mesh.shard)
-        self.local_shape = torch.Size([1] * (param.ndim - 1) + [self.stop - self.start])
         self._strides = torch.empty(self.shape, device="meta").stride()
         self.hooks: OrderedDict[int, Callable[[Tensor], Any]] = OrderedDict()
         """The user's `register_hook`s. They see whole gradients, before the reduce."""
         self.stand_in: nn.Parameter | None = None
         """The whole parameter that takes its place inside `gathered`."""
+
+    def place(self, placement: Placement) -> None:
+        """Take this rank's range in a new layout, with no gradient."""
+        mesh = self.model.mesh
+        self.key = mesh.grid, placement
+        self.offset, self.region = placement.offset, placement.slice_on(mesh.shard)
+        self.start, self.stop = placement.range_on(mesh.shard)
+        self.local_shape = torch.Size([1] * (len(self.shape) - 1) + [self.stop - self.start])
         self.aliases: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         """What `.data` and `detach` have handed out, by `id`."""
         self.measured_after = self.in_loss_after = -1
@@ -106,11 +110,17 @@ class Flat:
         self.unit, self.model = unit, unit.model
         self.stored, self.compute = stored, compute
         """The dtypes of the masters, and of the gathered copy."""
-        self._is_trained = trainable
+        self.is_trained = trainable
+        self.slots = [Slot(self, param, name) for param, name in params.items()]
+        self.lay_out()
+
+    def lay_out(self) -> None:
+        """Cut it for the model's mesh. It has no values until `rest`."""
         mesh = self.model.mesh
-        self.layout = lay_out([param.numel() for param in params], mesh.shards)
+        self.layout = lay_out([slot.shape.numel() for slot in self.slots], mesh.shards)
         self.own = self.layout.piece_of(mesh.shard)
-        self.slots = [Slot(self, *item, at) for item, at in zip(params.items(), self.layout.placements, strict=True)]
+        for slot, placement in zip(self.slots, self.layout.placements, strict=True):
+            slot.place(placement)
         self.residual: Tensor | None = None
         self._resident: Tensor | None = None
         self.inbox: Tensor | None = None
@@ -135,9 +145,17 @@ class Flat:
         return self.shard if self.residual is None else join(self.shard, self.residual)
 
     def rest(self, master: Tensor) -> None:
-        """Put this rank's piece, from any device, where it belongs. The parameters become views of that."""
+        """Put this rank's piece, from any device, where it belongs."""
+        self.make_room()
+        if self.residual is None:
+            self.shard.copy_(master)
+        else:
+            split(master, self.shard, self.residual)
+
+    def make_room(self) -> None:
+        """Give this rank's piece new memory, with no values yet. The parameters become views of that."""
         model = self.model
-        has_residual = self._is_trained and model.options.precision.has_residual(self.stored, self.compute)
+        has_residual = self.is_trained and model.options.precision.has_residual(self.stored, self.compute)
         dtype = self.compute if has_residual else self.stored
         self._resident = None
         if model.options.resident and not model.on_host and dtype == self.compute:
@@ -145,10 +163,6 @@ class Flat:
         else:
             self.shard = model.new_resting(self.layout.piece, dtype)
         self.residual = model.new_resting(self.layout.piece, torch.int16) if has_residual else None
-        if self.residual is None:
-            self.shard.copy_(master)
-        else:
-            split(master, self.shard, self.residual)
         with torch._C.DisableTorchFunctionSubclass():
             for slot in self.slots:
                 set_data(slot.param, self.shard[slot.region].view(slot.local_shape))
@@ -163,8 +177,8 @@ class Flat:
 
     def promote(self) -> None:
         """Give frozen weights the masters that they need to be trained."""
-        if not self._is_trained:
-            stored, self.stored, self._is_trained = self.stored, master_dtype(self.stored), True
+        if not self.is_trained:
+            stored, self.stored, self.is_trained = self.stored, master_dtype(self.stored), True
             if self.stored != stored or self.model.options.precision.has_residual(stored, self.compute):
                 self.move()
 

@@ -42,6 +42,8 @@ class ShardedModel:
         """How many `no_sync` contexts are open."""
         self.backwards = self._backwards_last_step = 0
         self.update_waits: list[Callable[[], None]] = []
+        self.before_edit: Callable[[], None] | None = None
+        """Called before the shards or their optimizer's state change. `Elastic` keeps its way back with it."""
         self.kept: dict[str, torch.Tensor] = {}
         """Memory that other packages keep for this model, and that goes when it does."""
         self.buffer_casts = BufferCasts(module, options.precision.buffer)
@@ -79,7 +81,23 @@ class ShardedModel:
         with torch.inference_mode(False):
             return host_empty(numel, dtype, device) if self.on_host else torch.empty(numel, dtype=dtype, device=device)
 
+    def move_to(self, mesh: Mesh, *, parked: bool) -> None:
+        """Number the operations again, in the order of `shard`, and cut the flats for another mesh."""
+        self.mesh, self.coordinator = mesh, Coordinator.of(mesh.team)
+        self.on_host = self.options.offload or parked
+        self.after_forward, self.backwards = False, 0
+        for flat in self.flats:
+            if flat is flat.unit.flats[0]:
+                flat.unit.operation = self.coordinator.enrol(flat.unit)
+            flat.lay_out()
+
     def before_update(self) -> None:
+        """Call before any change to the shards or to their optimizer's state."""
+        if self.before_edit is not None:
+            self.before_edit()
+        self.wait_for_readers()
+
+    def wait_for_readers(self) -> None:
         """Wait for whatever still reads the shards, such as a background save or a failed forward's prefetch."""
         self.coordinator.drop_prefetches()
         if self.on_host:  # The host is about to write what the lane may not have uploaded yet.

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from shardwise.comm import Mesh, as_seconds, grid_of, team_of, trim_heap
+from shardwise.comm import Mesh, VacantMesh, as_seconds, grid_of, joining, team_of, trim_heap
 from shardwise.comm import init as init_ranks
 from shardwise.engine.admission import check_model, check_ranks_agree
 from shardwise.engine.buffers import broadcast_buffers, move_buffers
@@ -99,11 +99,14 @@ def shard(
     guard_process()
     watch_optimizers()
     with torch.inference_mode(False), torch.no_grad():
-        mesh = Mesh(grid.unsharded() if options.strategy == "none" else grid, team, device)
+        is_vacant = joining() and any(param.is_meta for param in model.parameters())
+        grid = grid.unsharded() if options.strategy == "none" else grid
+        mesh = VacantMesh(team, device) if is_vacant else Mesh(grid, team, device)
         start.fill_buffers(team, broadcast=broadcast)
         sharded = ShardedModel(model, plans, mesh, options)
+        sharded.on_host |= joining() and device.type != "cpu"  # A world of one may not fit the device.
         with team.together():
-            pieces = start.pieces(sharded)
+            pieces = start.pieces(sharded, read=not is_vacant)
         _take_over(sharded, start, pieces)
     return model
 

@@ -75,14 +75,16 @@ class Start:
         """Whether the parameter's values come from here, and not from the model as it was given."""
         return slot.param in self._match.sources or slot.param in self._fresh
 
-    def pieces(self, model: ShardedModel) -> dict[Flat, Tensor]:
-        """This rank's piece of each flat of which anything is supplied, with zeros for the rest."""
+    def pieces(self, model: ShardedModel, *, read: bool) -> dict[Flat, Tensor]:
+        """This rank's piece of each flat of which anything is supplied. The rest, or without `read` all, is zeros."""
         device = "cpu" if model.on_host else model.mesh.device
         pieces = {
             flat: torch.zeros(flat.layout.piece, dtype=flat.stored, device=device)
             for flat in model.flats
             if any(map(self.supplies, flat.slots))
         }
+        if not read:
+            return pieces
         fresh: dict[str, list[Slot]] = {}
         for slot in model.slots:
             if slot.param in self._fresh:

@@ -32,6 +32,25 @@ def watch_optimizers() -> None:
 
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not (slots := prepare_step(optimizer)):
+        return None
+    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        _begin_update(optimizer, slots)
+        return None
+
+    def closure_then_meet() -> Any:
+        loss = closure()
+        _begin_update(optimizer, slots)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], closure_then_meet, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_then_meet}
+
+
+def prepare_step(optimizer: Optimizer) -> list[Slot]:
+    """Refuse a step that would be wrong, and return the sharded parameters. Local."""
     params = stepped_by(optimizer)
     refuse_if_gathered(params, "An optimizer's step")
     if any(RETIRED in vars(param) for param in params):
@@ -43,7 +62,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if optimizer in _seen:
         _refuse_orphaned_state(optimizer)
     if not slots:
-        return None
+        return slots
     if refused := _NOT_ELEMENTWISE & {base.__name__ for base in type(optimizer).__mro__}:
         raise ShardwiseError(
             f"{refused.pop()} needs whole tensors, and each rank has a flat slice. Use an element-wise optimizer, "
@@ -53,20 +72,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     for slot in slots:
         _check_can_update(optimizer, slot)
         _slice_state(slot, optimizer.state.get(slot.param, {}))
-
-    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        _meet(optimizer, slots)
-        return None
-
-    def closure_then_meet() -> Any:
-        loss = closure()
-        _meet(optimizer, slots)
-        return loss
-
-    if len(args) > 1:
-        return (args[0], closure_then_meet, *args[2:]), kwargs
-    return args, kwargs | {"closure": closure_then_meet}
+    return slots
 
 
 def _check_can_update(optimizer: Optimizer, slot: Slot) -> None:
@@ -83,7 +89,15 @@ def _check_can_update(optimizer: Optimizer, slot: Slot) -> None:
         )
 
 
-def _meet(optimizer: Optimizer, slots: list[Slot]) -> None:
+def _begin_update(optimizer: Optimizer, slots: list[Slot]) -> None:
+    if not slots[0].model.coordinator.is_committed:
+        meet_for_step(optimizer, slots)
+    for model in models_of(slots):
+        model.before_update()
+
+
+def meet_for_step(optimizer: Optimizer, slots: list[Slot]) -> None:
+    """Wait for all ranks' gradients, and check that all are about to make the same update."""
     models = models_of(slots)
     rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
     call = f"{type(optimizer).__name__}.step() for {slots[0].name} of model {models[0].flats[0].operation}"
@@ -91,8 +105,6 @@ def _meet(optimizer: Optimizer, slots: list[Slot]) -> None:
     plain = [param for param in stepped_by(optimizer) if not slot_of(param)]
     for coordinator in dict.fromkeys(model.coordinator for model in models):
         coordinator.meet(call, slots=[slot for slot in slots if slot.model.coordinator is coordinator], plain=plain)
-    for model in models:
-        model.before_update()
 
 
 @torch.compiler.disable

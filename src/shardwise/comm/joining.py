@@ -1,0 +1,38 @@
+"""A rank that was started to join a running job. Until `Elastic.run` takes it in, it is a world of one."""
+
+import os
+from typing import NoReturn
+
+import torch
+
+from shardwise.comm.mesh import Grid, Mesh
+from shardwise.comm.team import Team
+from shardwise.errors import ShardwiseError
+
+_VARIABLE = "SHARDWISE_JOIN"
+
+
+def joining() -> bool:
+    """Whether this process was started to join a running job, and has not been taken in yet."""
+    return os.environ.get(_VARIABLE, "0") not in ("", "0")
+
+
+def note_joined() -> None:
+    os.environ.pop(_VARIABLE, None)
+
+
+class VacantMesh(Mesh):
+    """For a joiner's model on the meta device, which no rank can hold: it has a sliver of zeros, and cannot run."""
+
+    def __init__(self, team: Team, device: torch.device) -> None:
+        self.team, self.device = team, device
+        self.replicas, self.shards, self.replica, self.shard = 1, 1024, 0, 0
+        self.grid = Grid((tuple(range(self.shards)),), nccl=False)
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ShardwiseError(
+            "This rank is joining a running job, and gets its weights in Elastic.run. Put whatever uses the model "
+            "before that under `if not shardwise.joining():`."
+        )
+
+    gather = reduce = combine = broadcast = _refuse

@@ -1,0 +1,93 @@
+"""Cutting this rank off from all others, from any thread, so that whatever waits for them raises at once."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise.errors import ShardwiseError
+
+_UNUSED_TAG = 0x5EE7
+
+severed = threading.Event()
+"""Set before any communicator is cut. An aborted NCCL kernel leaves garbage and no error, so check this after it."""
+
+_backends: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_lock = threading.RLock()
+_connect_seconds: float | None = None
+
+
+class SeveredError(ShardwiseError):
+    """A wait for other ranks failed in a job that recovers from that."""
+
+
+def track(backend: Any) -> Any:
+    with _lock:
+        _backends.add(backend)
+    return backend
+
+
+@contextmanager
+def recovering(connect_seconds: float) -> Iterator[None]:
+    """Within this context a failed wait severs this rank, which wakes the ranks that wait for it in turn.
+
+    A communicator cannot be cut while it is being made, so making one is given only `connect_seconds`.
+    """
+    global _connect_seconds
+    _connect_seconds = connect_seconds
+    try:
+        yield
+    finally:
+        _connect_seconds = None
+
+
+def connect_seconds() -> float | None:
+    """None outside `recovering`."""
+    return _connect_seconds
+
+
+def require_connected(what: str) -> None:
+    if severed.is_set():
+        raise SeveredError(f"The ranks were parted while this one waited {what}.")
+
+
+def sever() -> None:
+    """Cut our communicators and those of `torch.distributed`'s groups."""
+    with _lock:
+        severed.set()
+        groups = list(dist.distributed_c10d._world.pg_map)
+        backends = {*_backends, *(group._get_backend(device) for group in groups for device in group._device_types)}
+        nccl = [backend for backend in backends if hasattr(backend, "_group_start")]
+        for backend in backends.difference(nccl):
+            _cut_gloo(backend)
+        if nccl:
+            # Aborted one by one, they can wait for each other. This is how torch's `_abort_process_group` does it.
+            nccl[0]._group_start()
+            for backend in nccl:
+                backend.abort()
+            nccl[0]._group_end()
+        _backends.clear()
+
+
+@contextmanager
+def reconnecting() -> Iterator[None]:
+    """Around dropping the severed communicators, which no other thread may then touch."""
+    with _lock:
+        yield
+        severed.clear()
+
+
+def _cut_gloo(backend: Any) -> None:
+    """Gloo's `abort` does nothing. But a receive that times out closes all its connections and fails all its work."""
+    for peer in range(backend.size()):
+        if peer != backend.rank():
+            try:
+                backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            except RuntimeError as error:
+                if "Timed out" in str(error):  # Otherwise that one connection was closed already.
+                    return
