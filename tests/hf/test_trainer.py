@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -70,7 +71,9 @@ def test_checkpoints_rotate_and_from_pretrained_opens_them_and_the_saved_model(r
         assert tokenizer.chat_template
 
 
-@pytest.mark.parametrize(("source", "size"), [("sharded", 1), ("sharded", 4), ("plain", 2)])
+@pytest.mark.parametrize(
+    ("source", "size"), [("sharded", 1), pytest.param("sharded", 4, marks=pytest.mark.slow), ("plain", 2)]
+)
 def test_a_run_resumes_at_another_world_size_or_from_a_plain_trainers_checkpoint(
     ranks, tiny, runs, tmp_path, source, size
 ):
@@ -101,6 +104,20 @@ def test_the_best_model_is_loaded_at_the_end(ranks, tiny, tmp_path, save_only_mo
     assert [path.name for path in (tmp_path / "sharded").iterdir()] == ["checkpoint-2"]
     same_run(ours, plain)
     torch.testing.assert_close(ours.weights, dict(load(ours.best)[0].state_dict()))
+
+
+def _weights_in(tiny, checkpoint):
+    with launched():
+        trainer = sw.hf.enable(causal_trainer(tiny, checkpoint.parent))
+        trainer._load_from_checkpoint(str(checkpoint))
+        return sw.full_state_dict(trainer.model)
+
+
+@pytest.mark.parametrize("later", [{"options": {}, "save_only_model": True}, {"options": None}])
+def test_an_earlier_runs_state_in_the_same_folder_is_not_loaded(ranks, tiny, runs, tmp_path, later):
+    checkpoint = shutil.copytree(runs[0] / "sharded/checkpoint-3", tmp_path / "checkpoint-3")
+    (run,) = ranks.run(1, run_script, causal_trainer, tiny, tmp_path, max_steps=3, **SAVING, **later)
+    torch.testing.assert_close(ranks.run(2, _weights_in, tiny, checkpoint)[0], run.weights, rtol=0, atol=0)
 
 
 def _with_lora(model):
@@ -153,6 +170,14 @@ def test_bf16_autocast_and_residual_masters(ranks, tiny, runs, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=2**-7)  # One step of bf16.
 
 
+def test_the_trainers_own_autocast_gives_the_same_first_loss(ranks, tiny, tmp_path):
+    options = {"bf16": True, "max_steps": 1, "eval_strategy": "no"}
+    (exact,) = ranks.run(1, run_script, causal_trainer, tiny, tmp_path, **options | {"bf16": False})
+    (plain,) = ranks.run(1, run_script, causal_trainer, tiny, tmp_path, **options)
+    (ours,) = ranks.run(1, run_script, causal_trainer, tiny, tmp_path, options={}, **options)
+    assert ours.logs[0]["loss"] == plain.logs[0]["loss"] != exact.logs[0]["loss"]
+
+
 def _generate_to_different_lengths(tiny, out, sharded):
     class Generating(transformers.Trainer):
         def prediction_step(self, model, inputs, *args, **kwargs):
@@ -189,6 +214,7 @@ def _refusals(tiny, out):
     with launched():
         for name in ("auto_find_batch_size", "bf16_full_eval", "fp16_full_eval", "save_on_each_node"):
             refuses(causal_trainer(tiny, out, **{name: True}), f"Remove `{name}`")
+        refuses(causal_trainer(tiny, out, fsdp=True), "place of FSDP")
         refuses(causal_trainer(tiny, out, optim="adafactor"), "optim='adafactor'")
         refuses(
             transformers.Trainer(model_init=lambda: load(tiny)[0], args=arguments(out, eval_strategy="no")),
@@ -197,16 +223,10 @@ def _refusals(tiny, out):
         refuses(load(tiny)[0], "takes a transformers.Trainer, not a LlamaForCausalLM")
 
         trainer = causal_trainer(tiny, out)
-        # Without a GPU, these cannot be given to the constructor. One rank's refusal is every rank's.
-        for name, value, message in [
-            ("fsdp", True, "place of FSDP"),
-            ("deepspeed", {"zero_optimization": {"stage": 3}}, "place of DeepSpeed"),
-            ("_n_gpu", 2, "DataParallel"),
-        ]:
-            with pytest.MonkeyPatch.context() as patch:
-                if dist.get_rank() == 1:
-                    patch.setattr(trainer.args, name, value)
-                refuses(trainer, message)
+        with pytest.MonkeyPatch.context() as patch:
+            if dist.get_rank() == 1:  # One rank's refusal is every rank's.
+                patch.setattr(trainer.args, "_n_gpu", 2)
+            refuses(trainer, "DataParallel")
         refuses(trainer, "must hold them all", mesh=[dist.new_group([rank]) for rank in range(2)][dist.get_rank()])
         refuses(trainer, "no option 'stratgy'", stratgy="grads")
         refuses(trainer, "strategy is one of", strategy="zero3")
@@ -217,6 +237,16 @@ def _refusals(tiny, out):
 
 def test_what_cannot_work_is_refused_on_every_rank(ranks, tiny, tmp_path):
     ranks.run(2, _refusals, tiny, tmp_path)
+
+
+def _refuse_deepspeed(tiny, out):
+    with launched(), pytest.raises(sw.ShardwiseError, match="place of DeepSpeed"):
+        sw.hf.enable(causal_trainer(tiny, out, deepspeed={"zero_optimization": {"stage": 2}}))
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="the Trainer takes this argument only with DeepSpeed installed")
+def test_deepspeed_is_refused(ranks, tiny, tmp_path):
+    ranks.run(2, _refuse_deepspeed, tiny, tmp_path)
 
 
 def test_enable_is_reached_from_a_bare_import_and_names_a_missing_extra():

@@ -15,17 +15,19 @@ def _data(rows):
     return {"train_dataset": Dataset.from_dict(rows(32, 0)), "eval_dataset": Dataset.from_dict(rows(8, 10))}
 
 
-def sft_trainer(tiny, out, *, with_lora=False, **changes):
+def sft_trainer(tiny, out, *, with_lora=False, sharded_first=False, **changes):
     from trl import SFTConfig, SFTTrainer
 
     model, tokenizer = load(tiny)
+    if sharded_first:
+        sw.shard(model)
     data = _data(lambda count, seed: {"text": sentences(count, seed)})
     # Its evaluation loss is a mean of each device's batches' means, so those batches must be the same on both sides.
     args = arguments(out, SFTConfig, max_steps=4, per_device_eval_batch_size=2, **changes)
     return SFTTrainer(model, args, processing_class=tokenizer, peft_config=lora() if with_lora else None, **data)
 
 
-def dpo_trainer(tiny, out, *, with_lora=False, trained_adapter=False, **changes):
+def dpo_trainer(tiny, out, *, with_lora=False, trained_adapter=False, sharded_first=False, **changes):
     from peft import get_peft_model
     from trl import DPOConfig, DPOTrainer
 
@@ -41,7 +43,10 @@ def dpo_trainer(tiny, out, *, with_lora=False, trained_adapter=False, **changes)
         model = get_peft_model(model, config)
     args = arguments(out, DPOConfig, max_steps=4, **changes)
     config = lora() if with_lora else None
-    return DPOTrainer(model, args=args, processing_class=tokenizer, peft_config=config, **_data(rows))
+    reference = None
+    if sharded_first:
+        model, reference = sw.shard(model), sw.shard(load(tiny)[0].requires_grad_(False))
+    return DPOTrainer(model, reference, args=args, processing_class=tokenizer, peft_config=config, **_data(rows))
 
 
 def _save(trainer):
@@ -55,6 +60,13 @@ def test_sft_matches_one_process(ranks, tiny, tmp_path, with_lora):
     assert {path.name for path in (tmp_path / "sharded").iterdir()} >= {
         path.name for path in (tmp_path / "plain").iterdir() if path.name != "README.md"
     }
+
+
+@pytest.mark.parametrize("build", [sft_trainer, dpo_trainer])
+def test_models_that_are_already_sharded_are_taken(ranks, tiny, tmp_path, build):
+    (plain,) = ranks.run(1, run_script, build, tiny, tmp_path)
+    ours = ranks.run(2, run_script, build, tiny, tmp_path, options={}, sharded_first=True)[0]
+    assert_same_run(ours, plain, only=COMPARED)
 
 
 def _reference(trainer):

@@ -1,6 +1,7 @@
 """The Trainer's methods that save or load. A checkpoint is the usual folder, with our own state in a subfolder."""
 
 import os
+import shutil
 import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 import transformers
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from shardwise.checkpoint import export, load, save
 from shardwise.comm import world
@@ -35,9 +36,12 @@ class ShardedTrainer(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         self._save(output_dir)
         args = self.args
-        is_checkpoint = _internal_call and output_dir is not None
-        if is_checkpoint and args.save_only_model and args.load_best_model_at_end:
-            save(Path(str(output_dir), WEIGHTS), self.model, trainable_only=bool(_adapters(self.model)))
+        if _internal_call and output_dir is not None:  # A checkpoint.
+            with _failing_together():
+                if args.should_save:
+                    _forget_earlier_run(Path(output_dir))
+            if args.save_only_model and args.load_best_model_at_end:
+                save(Path(output_dir, WEIGHTS), self.model, trainable_only=bool(_adapters(self.model)))
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
@@ -73,14 +77,12 @@ class ShardedTrainer(transformers.Trainer):
         )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self.is_in_train and Path(resume_from_checkpoint, STATE).is_dir():
-            return  # The weights come with the optimizer's state, in one read.
         if not _load_weights(self.model, resume_from_checkpoint):
             with gathered(self.model, writeback=True), _failing_together():
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, STATE).is_dir():
+        if checkpoint is None or not _has(checkpoint, STATE):
             # A plain Trainer's state is whole. The first step keeps this rank's range of it.
             super()._load_optimizer_and_scheduler(checkpoint)
             return
@@ -116,10 +118,24 @@ def _adapters(model: nn.Module) -> set[str]:
     return {getattr(config.peft_type, "value", config.peft_type) for config in configs}
 
 
+def _forget_earlier_run(checkpoint: Path) -> None:
+    """Its state in the same folder would be loaded with, or in place of, the weights that have just been written."""
+    for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
+        (checkpoint / name).unlink(missing_ok=True)
+    for name in (STATE, WEIGHTS):
+        if (checkpoint / name).is_dir():
+            shutil.rmtree(checkpoint / name)
+
+
+def _has(checkpoint: str, subfolder: str) -> bool:
+    """We leave no optimizer.pt, so one that is there comes from a plain Trainer that has saved over ours."""
+    return Path(checkpoint, subfolder).is_dir() and not Path(checkpoint, OPTIMIZER_NAME).exists()
+
+
 def _load_weights(model: nn.Module, checkpoint: str) -> bool:
     """False for a checkpoint that holds only the Trainer's own files."""
     for name in (STATE, WEIGHTS):
-        if Path(checkpoint, name).is_dir():
+        if _has(checkpoint, name):
             load(Path(checkpoint, name), model)
             return True
     return False
