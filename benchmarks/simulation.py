@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -147,7 +146,7 @@ def simulated(ranks: int) -> Iterator[Counter[str]]:
         return Link(dist.group.WORLD, team, 0, len(members), on_stream=True)
 
     # The meta device stands for a GPU: its parameters count as having values, and its allocator needs no pool.
-    start = SimpleNamespace(summary="", fill_buffers=mock.Mock(), supplies=lambda slot: False, pieces=lambda model: {})
+    start = mock.Mock(summary="", supplies=lambda slot: False, pieces=lambda *args, **kwargs: {})
     patches = {
         "torch.distributed.ProcessGroupGloo": lambda *args: _Echo(counts),
         "shardwise.comm.absence.Register.roll_call": lambda *args: None,
