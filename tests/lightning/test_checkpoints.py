@@ -36,6 +36,7 @@ class Scored(Regression):
 def keep_best(folder, format, background, last):
     saver = ModelCheckpoint(folder, "{epoch}-{score:.2f}", monitor="score", save_top_k=2, save_last=last)
     strategy = ShardwiseStrategy(ckpt_format=format, ckpt_async_save=background)
+    assert (strategy.checkpoint_io.format, strategy.checkpoint_io.async_save) == (format, background)
     module, trainer = Scored(adam=True), sharded_trainer(strategy, callbacks=[saver], max_epochs=4)
     trainer.fit(module, own(), own(6))
     names = sorted(path.name for path in folder.iterdir()) if dist.get_rank() == 0 else None

@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Mapping
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,8 @@ def as_lightning(states: Mapping[str, Any], extra: Any) -> dict[str, Any]:
         return extra | {key: states[section] for key, section in sections.items() if section in states}
     checkpoint = {VERSION: OLDEST_VERSION, **extra, "state_dict": states.get(MODEL, {})}
     if "optimizer_states" in extra:
-        checkpoint["optimizer_states"] = optimizers = []
-        while (section := optimizer_section(len(optimizers))) in states:
-            optimizers.append(states[section])
+        numbered = takewhile(states.__contains__, map(optimizer_section, count()))
+        checkpoint["optimizer_states"] = [states[section] for section in numbered]
     return checkpoint
 
 

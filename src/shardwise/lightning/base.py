@@ -84,7 +84,8 @@ class SharedStrategy:
 
     @checkpoint_io.setter
     def checkpoint_io(self, plugin: Any) -> None:
-        if plugin is not None and (self.ckpt_format != "native" or self.ckpt_async_save):
+        is_new = plugin is not None and plugin is not self._checkpoint_io
+        if is_new and (self.ckpt_format != "native" or self.ckpt_async_save):
             raise ShardwiseError(
                 f"ckpt_format and ckpt_async_save set up the default CheckpointIO, and {type(plugin).__name__} takes "
                 "its place. Leave them out, or pass ShardwiseCheckpointIO(format=..., async_save=...)."

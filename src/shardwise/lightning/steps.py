@@ -30,11 +30,7 @@ class StepLog(Callback):
         # A module that knows nothing of this convention may well have `loss_reduction = "mean"`.
         reduction = next((candidate for candidate in candidates if hasattr(candidate, "forward")), None)
         if reduction is None or output is None:
-            loss = output.get("loss") if isinstance(output, Mapping) else output
-            is_loss = isinstance(loss, Tensor) and loss.is_floating_point()
-            # An evaluation step may return predictions, of which a last batch may have just one.
-            is_loss = is_loss and (loss.numel() == 1 if stage == "training" else loss.ndim == 0)
-            self._average = loss.detach() if is_loss else None
+            self._average = _loss_in(output, stage)
             return output
         result = reduction.forward(batch, output)
         if not (isinstance(result, tuple | list) and len(result) == 2 and _has_average(result[1], stage)):
@@ -80,6 +76,15 @@ class StepLog(Callback):
         before = set(results)
         trainer.lightning_module.log(name, value, **options)
         self._own_keys |= results.keys() - before
+
+
+def _loss_in(output: Any, stage: str) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if not (isinstance(loss, Tensor) and loss.is_floating_point()):
+        return None
+    # An evaluation step may return predictions, of which a last batch may have just one.
+    is_scalar = loss.numel() == 1 if stage == "training" else loss.ndim == 0
+    return loss.detach() if is_scalar else None
 
 
 def _has_average(reduced: Any, stage: str) -> bool:

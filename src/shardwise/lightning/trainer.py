@@ -37,8 +37,8 @@ class ShardwiseStrategy(SharedStrategy, Resuming, DDPStrategy):
     def _become_fabrics(self, plugin: Any) -> None:
         if type(self) is not ShardwiseStrategy:
             raise ShardwiseError(f"For Fabric, derive {type(self).__name__} from ShardwiseFabricStrategy.")
-        self.__class__ = ShardwiseFabricStrategy  # type: ignore[assignment]
-        ShardwiseFabricStrategy._adopt_precision(self, plugin)  # type: ignore[arg-type]
+        self.__class__ = ShardwiseFabricStrategy
+        ShardwiseFabricStrategy._adopt_precision(self, plugin)
 
     # Trainer and Fabric call methods of the same names with other arguments, so one class cannot serve both. Only
     # Fabric sets this attribute, and it does so before it calls any method.
