@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import shardwise as sw
 
@@ -78,6 +79,31 @@ class Lockstep(Shardwise):
     options: ClassVar[dict[str, Any]] = {"lockstep": True}
 
 
+class ShardedGrads(Shardwise):
+    label = 'Shardwise, `"grads"`'
+    options: ClassVar[dict[str, Any]] = {"strategy": "grads"}
+
+
+class ShardedOptimizer(Shardwise):
+    label = 'Shardwise, `"optimizer"`'
+    options: ClassVar[dict[str, Any]] = {"strategy": "optimizer"}
+
+
+class Unsharded(Shardwise):
+    label = 'Shardwise, `"none"`'
+    options: ClassVar[dict[str, Any]] = {"strategy": "none"}
+
+
+class Ddp(Contender):
+    """With gradients that are views of its buckets, and without sending the constant buffers in every forward."""
+
+    label = "DDP"
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.model = DistributedDataParallel(model.to(device), gradient_as_bucket_view=True, broadcast_buffers=False)
+        self.optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+
+
 class Fsdp2(Contender):
     """As PyTorch's tutorial has it: each block, then the root, which stays gathered between forward and backward."""
 
@@ -100,6 +126,7 @@ class DeepSpeed(Contender):
 
     label = "DeepSpeed ZeRO-3"
     needs = "deepspeed"
+    stage = 3
 
     @classmethod
     def import_library(cls, device: torch.device) -> None:
@@ -119,7 +146,7 @@ class DeepSpeed(Contender):
             "gradient_clipping": MAX_NORM,
             "steps_per_print": sys.maxsize,
             "zero_optimization": {
-                "stage": 3,
+                "stage": self.stage,
                 "overlap_comm": True,
                 "contiguous_gradients": True,
                 "reduce_bucket_size": block,
@@ -136,6 +163,16 @@ class DeepSpeed(Contender):
         self.model.backward(loss)
         self.model.step()
         return loss.detach()
+
+
+class DeepSpeedStage2(DeepSpeed):
+    label = "DeepSpeed ZeRO-2"
+    stage = 2
+
+
+class DeepSpeedStage1(DeepSpeed):
+    label = "DeepSpeed ZeRO-1"
+    stage = 1
 
 
 class NoCommunication(Contender):
@@ -175,4 +212,10 @@ CONTENDERS: dict[str, type[Contender]] = {
     "fsdp2": Fsdp2,
     "deepspeed": DeepSpeed,
     "no-communication": NoCommunication,
+    "grads": ShardedGrads,
+    "deepspeed-2": DeepSpeedStage2,
+    "optimizer": ShardedOptimizer,
+    "deepspeed-1": DeepSpeedStage1,
+    "none": Unsharded,
+    "ddp": Ddp,
 }

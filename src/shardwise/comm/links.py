@@ -39,6 +39,11 @@ class Link:
         options.reduceOp = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
         return self._run(what, lambda: [self._backend.allreduce([_real(tensor)], options)])
 
+    def sum_into(self, out: torch.Tensor, own: torch.Tensor, what: str) -> Job:
+        """Write the sum of all ranks' `own` to `out`."""
+        out.copy_(own)
+        yield from self.all_reduce(out, what)
+
     def broadcast(self, tensor: torch.Tensor, what: str) -> Job:
         """Give every rank the first rank's 1-D `tensor`."""
         options = self._options(dist.BroadcastOptions)
@@ -110,6 +115,13 @@ class PairedLink(Link):
         yield from self._trade([pieces[peer] for peer in self._peers], [out, *others], what)
         for addend in (pieces[self.rank], *others):
             out.add_(addend)
+
+    def sum_into(self, out: torch.Tensor, own: torch.Tensor, what: str) -> Job:
+        if self.size != 2:
+            yield from super().sum_into(out, own, what)
+            return
+        yield from self._trade([own], [out], what)  # As many bytes as a ring sends, in one round.
+        out.add_(own)
 
     def _trade(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], what: str) -> Job:
         def start() -> list[Any]:

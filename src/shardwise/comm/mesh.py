@@ -80,9 +80,9 @@ class Mesh:
     def reduce(self, out: torch.Tensor, whole: torch.Tensor, what: str) -> Job:
         """Write the sum over all ranks of this shard's piece of `whole` to `out`."""
         if self._across and self.shards == 1:
-            out.copy_(whole)
-        else:
-            yield from self._reduce.reduce_scatter(out, whole, what)
+            yield from self._across.sum_into(out, whole, what)
+            return
+        yield from self._reduce.reduce_scatter(out, whole, what)
         if self._across:
             yield from self._across.all_reduce(out, what)
 

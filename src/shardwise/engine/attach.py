@@ -1,6 +1,6 @@
 """Whole parameters: views of a gathered buffer that autograd follows back to one node per flat."""
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,6 +10,14 @@ from shardwise.errors import ShardwiseError
 
 OWN_ATTRIBUTES = ("_cut", "_role")
 """What sharding adds to a parameter's attributes."""
+
+
+class Rows(NamedTuple):
+    """A part of a parameter's gradient: `values[i]` is to be added to its row `ids[i]`."""
+
+    slot: Slot
+    ids: Tensor
+    values: Tensor
 
 
 def refuse_edit(name: str) -> NoReturn:
@@ -44,6 +52,21 @@ class Whole(Tensor):
         is_same = len(args) == 1 and isinstance(args[0], Tensor) and self.is_set_to(args[0])
         return self if is_same else super().set_(*args, **kwargs)
 
+    def register_hook(self, hook: Any) -> Any:
+        _watch(self)
+        return super().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        _watch(self)
+        super().retain_grad()
+
+
+def _watch(whole: Tensor) -> None:
+    """All of its gradient must pass through autograd, and none as `Rows`."""
+    node: Any = whole.grad_fn
+    if slot_attached_by(node, 0):
+        node.is_watched = True
+
 
 class Wholes:
     """One unit's whole parameters. With `plain` they are of no subclass, as torch.compile wants."""
@@ -65,7 +88,9 @@ class Wholes:
         for slot, tensor in self.tensors.items():
             if len(attributes := vars(slot.param)) > len(OWN_ATTRIBUTES):
                 vars(tensor).update({key: value for key, value in attributes.items() if key not in OWN_ATTRIBUTES})
-            if not plain:
+            if plain:
+                _watch(tensor)
+            else:
                 tensor.__class__ = Whole
                 tensor._is_param = True
 
@@ -93,7 +118,8 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, slots: list[Slot], base: list[Tensor], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.slots = slots
+        ctx.slots, ctx.is_watched = slots, False
+        ctx.rows = {}  # By backward pass, so that those of one that failed are never counted.
         return tuple([slot.view_in(base[0]) for slot in slots])
 
     @staticmethod
@@ -105,14 +131,15 @@ class _Attach(torch.autograd.Function):
                 # The engine leaves out a leaf that is not among backward's `inputs`.
                 if grad is not None and slot.param.requires_grad and torch._C._will_engine_execute_node(leaf)
             }
+            rows = [part for part in ctx.rows.pop(torch._C._current_graph_task_id(), ()) if part.slot.param.requires_grad]
         if wanted and torch.is_grad_enabled():
             raise ShardwiseError(
                 "backward(create_graph=True) cannot keep a graph for sharded gradients. For a penalty on the gradient "
                 "of an input, use torch.autograd.grad on that input; otherwise work inside shardwise.gathered(model)."
             )
-        if wanted:
+        if wanted or rows:
             flat = ctx.slots[0].flat
-            flat.model.coordinator.receive(flat, wanted)
+            flat.model.coordinator.receive(flat, wanted, rows)
         return (None,) * (2 + len(grads))
 
 

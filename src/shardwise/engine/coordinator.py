@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise.comm import Channel, Phase, Team
+from shardwise.engine.attach import Rows
 from shardwise.engine.audit import Audit
 from shardwise.engine.flat import Flat, Slot, flats_of
 from shardwise.engine.gradients import Ledger
@@ -135,18 +136,18 @@ class Coordinator:
         assert flat.unit.held is not None
         return flat.unit.held.buffers[flat]
 
-    def receive(self, flat: Flat, grads: dict[Slot, Tensor]) -> None:
+    def receive(self, flat: Flat, grads: dict[Slot, Tensor], rows: Sequence[Rows]) -> None:
         """Take whole gradients from autograd."""
         flat.model.require_sharded()
         running = self._contact(flat.unit)
         assert running is not None
         self._holdings.release(flat.unit)  # First, so that the inbox can have its memory.
         self._ran_backward = True
-        running.touched += grads
+        running.touched += [*grads, *(part.slot for part in rows)]
         ready = running.apply_hooks(grads)
-        if not ready:
+        if not ready and not rows:
             return
-        self.ledger.deposit(flat, ready)
+        self.ledger.deposit(flat, ready, rows)
         if not flat.model.defers:
             running.trace.append(flat.operation)
             self.channel.need(running.phase, flat.operation)

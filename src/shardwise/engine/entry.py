@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from shardwise.engine.embeddings import keep_rows
 from shardwise.engine.recompute import checkpointed
 from shardwise.engine.saved import noting_weights
 from shardwise.engine.unit import Unit
@@ -36,6 +37,7 @@ class Entry:
         """Those and the nested ones."""
         self.is_unit = is_unit
         self.recomputes = is_unit and model.options.recompute and module is not model.module
+        self.is_embedding = isinstance(module, nn.Embedding)
         self._attributes = vars(module)
         self._wrapper: Callable[..., Any] | None = None
         self._wrapped: Callable[..., Any] | None = None
@@ -108,6 +110,8 @@ def _run(entry: Entry, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any
         _close(opened, error)
         raise
     _close(opened, None)
+    if entry.is_embedding and not entry.model.is_compiled:
+        keep_rows(output)
     return output
 
 

@@ -1,5 +1,6 @@
 """The way of a gradient: from autograd into a flat's inbox, through a reduce, to the parameter's `.grad`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.comm import Job, Pending, Team
+from shardwise.engine.attach import Rows
 from shardwise.engine.flat import Flat, Slot
 from shardwise.engine.slices import Role, local, to_slice
 
@@ -32,18 +34,21 @@ class Ledger:
         self._reduced: dict[Flat, None] = {}
         self._in_flight: _Reduce | None = None
 
-    def deposit(self, flat: Flat, grads: dict[Slot, Tensor]) -> None:
+    def deposit(self, flat: Flat, grads: dict[Slot, Tensor], rows: Sequence[Rows] = ()) -> None:
         with torch.no_grad():
             dense = [grad if grad.layout is torch.strided else grad.to_dense() for grad in grads.values()]
             if flat.inbox is None:
                 inbox = _new_inbox(flat)
-                torch._foreach_copy_([slot.view_in(inbox) for slot in grads], dense)
+                if grads:
+                    torch._foreach_copy_([slot.view_in(inbox) for slot in grads], dense)
                 absent = [slot.view_in(inbox) for slot in flat.slots if slot not in grads]
                 torch._foreach_zero_([inbox[flat.layout.used :], *absent])
                 flat.inbox = inbox
-            else:
+            elif grads:
                 torch._foreach_add_([slot.view_in(flat.inbox) for slot in grads], dense)
-        flat.in_inbox.update(grads)
+            for slot, ids, values in rows:
+                slot.view_in(flat.inbox).index_add_(0, ids, values.to(flat.inbox.dtype))
+        flat.in_inbox.update(grads, (part.slot for part in rows))
         self.waiting[flat] = None
 
     def start_reduce(self, flat: Flat) -> None:

@@ -44,6 +44,11 @@ def noting_weights(*, is_unit: bool) -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(partial(_pack_for, pack), partial(_unpack_for, unpack))
 
 
+def can_unpack_twice(saved: Any) -> bool:
+    """Whether a node's saved tensor is in no other hooks' care. Those of checkpointing give it up only once."""
+    return saved.unpack_hook in (None, _unpack)
+
+
 def _note(tensor: Tensor) -> _Note | None:
     label = getattr(tensor.untyped_storage(), LABEL, None) if torch._C._has_storage(tensor) else None
     if label is None:

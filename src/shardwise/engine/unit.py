@@ -97,7 +97,8 @@ class Unit:
             for place, slots in self.places.items():
                 place.install({name: tensors[slot] for name, slot in slots.items()})
             for entry in self.inner_entries:
-                entry.step_aside()
+                if self.model.is_compiled or not entry.is_embedding:  # Its wrapper keeps its gradient small.
+                    entry.step_aside()
             self.installed = True
         self._users += 1
 
