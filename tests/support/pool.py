@@ -1,5 +1,6 @@
 """Real ranks for tests: long-lived worker processes that form a fresh gloo world for each job."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -9,12 +10,16 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from shardwise.comm import team
+
+# As they are before any test has run. Workers outlive the test that starts them, and must inherit nothing from it.
+_ENVIRONMENT, _FOLDER = dict(os.environ), os.getcwd()
 
 
 def _serve(connection):
@@ -61,7 +66,8 @@ class RankPool:
         while len(self._workers) < size:
             ours, theirs = self._context.Pipe()
             process = self._context.Process(target=_serve, args=(theirs,), daemon=True)
-            process.start()
+            with mock.patch.dict(os.environ, _ENVIRONMENT, clear=True), contextlib.chdir(_FOLDER):
+                process.start()
             theirs.close()
             self._workers.append((process, ours))
         connections = [connection for _, connection in self._workers[:size]]
