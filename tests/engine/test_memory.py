@@ -16,7 +16,9 @@ def _offload(options):
     check_every_strategy(offload=True, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"work": uneven_microbatches}, {"recompute": True, "overlap": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"work": uneven_microbatches}, {"recompute": True, "overlap": False}], ids="-".join
+)
 @pytest.mark.parametrize("size", [1, 3])
 def test_offload_matches_one_process(ranks, size, options):
     ranks.run(size, _offload, options)
