@@ -43,7 +43,8 @@ def regroup(store: dist.Store, rank: int, size: int, *, nccl: bool, timeout: flo
         raise severing.SeveredError(f"The ranks could not connect: {error}") from error
     finally:
         sys.excepthook = hook
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # Public from torch 2.14.
+    set_timeout(timedelta(seconds=timeout))
     team = team_of(range(size), timeout)
     open_trade(team)
     return team
