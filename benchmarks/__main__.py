@@ -9,26 +9,15 @@ import os
 import platform
 import sys
 from dataclasses import asdict, fields
+from importlib import import_module
 from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoint, kernel, memory, offload, rollout, scale, state, step, train
+from benchmarks.catalogue import BENCHMARKS, lacking
 from benchmarks.contenders import CONTENDERS
 from benchmarks.processes import BenchmarkError
 from benchmarks.settings import TINY, Settings
-
-BENCHMARKS = {
-    "step": step.run,
-    "checkpoint": checkpoint.run,
-    "rollout": rollout.run,
-    "memory": memory.run,
-    "state": state.run,
-    "offload": offload.run,
-    "train": train.run,
-    "kernel": kernel.run,
-    "scale": scale.run,
-}
 
 
 def count(text: str) -> int:
@@ -77,8 +66,11 @@ def main(argv: list[str] | None = None) -> int:
 
     tables, failures = [], []
     for name in BENCHMARKS if args.benchmark == "all" else [args.benchmark]:
+        if reason := lacking(BENCHMARKS[name].needs):
+            print(f"Skipped {name}: it {reason}\n", flush=True)
+            continue
         try:
-            for table in BENCHMARKS[name](settings):
+            for table in import_module(f"benchmarks.{name}").run(settings):
                 print(table.markdown(), flush=True)
                 tables.append(asdict(table))
                 failures += table.failures

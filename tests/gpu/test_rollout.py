@@ -1,10 +1,14 @@
 """A rollout on a device: the engine's weights come and go, and the device's generator is the trainer's again."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import shardwise as sw
 from tests.gpu.layouts import delaying, every_layout
+
+pytest.importorskip("transformers")
+
 from tests.rollout.support import PROMPTS, assert_greedy, build
 
 pytestmark = every_layout

@@ -1,0 +1,33 @@
+"""Which benchmarks there are. Each is a module of that name with a `run(settings)`, and none is imported here."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    seconds: int
+    """Its budget under `python -m tests.gpu`."""
+    alone: bool = True
+    """Whether other work on the GPU would spoil its figures."""
+    needs: tuple[str, ...] = ("transformers",)
+
+
+BENCHMARKS = {
+    "step": Benchmark(90),
+    "checkpoint": Benchmark(50),
+    "rollout": Benchmark(40),
+    "memory": Benchmark(170, alone=False),
+    "state": Benchmark(170, alone=False),
+    "offload": Benchmark(65),
+    "train": Benchmark(65, needs=("transformers", "accelerate", "filelock", "matplotlib", "pyarrow", "tqdm")),
+    "kernel": Benchmark(30),
+    "scale": Benchmark(170, alone=False),
+}
+
+
+def lacking(modules: Iterable[str]) -> str:
+    """Why something that needs `modules` cannot run here, or nothing if it can."""
+    missing = [module for module in modules if find_spec(module) is None]
+    return f"needs {', '.join(missing)}. Run: pip install {' '.join(missing)}" if missing else ""
