@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 import transformers
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader
@@ -265,3 +265,28 @@ def test_options_that_cannot_work_are_refused(ranks):
         with pytest.raises(sw.ShardwiseError, match=message):
             ShardwiseStrategy(**options)
     ranks.run(2, refusals)
+
+
+class Unfreezing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net, optimizer)
+
+
+class Finetuned(Regression):
+    def configure_optimizers(self):
+        return torch.optim.SGD([param for param in self.parameters() if param.requires_grad], lr=0.1, momentum=0.9)
+
+
+def finetuning():
+    options = {"enable_checkpointing": False, "max_epochs": 3}
+    module = Finetuned()
+    sharded_trainer(callbacks=[Unfreezing()], **options).fit(module, own())
+    assert_same(module, trained_plainly(Finetuned(), callbacks=[Unfreezing()], **options))
+
+
+def test_a_finetuning_callback_unfreezes_a_part(ranks):
+    ranks.run(2, finetuning)

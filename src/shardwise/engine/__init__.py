@@ -1,6 +1,7 @@
 """Units, hooks, prefetch, precision and gradients. docs/architecture.md is the map."""
 
 from shardwise.engine.ema import EMA
+from shardwise.engine.flat import set_data
 from shardwise.engine.gathered import gathered
 from shardwise.engine.inventory import (
     Inventory,
@@ -11,14 +12,16 @@ from shardwise.engine.inventory import (
     inventory,
     kept_for,
     settle,
+    state_of,
 )
 from shardwise.engine.lookup import meet, unwrap
-from shardwise.engine.memory import free, offloaded
+from shardwise.engine.memory import free, offloaded, release_buffers
 from shardwise.engine.precision import Precision
+from shardwise.engine.queries import compute_dtype, is_sharded, mesh_of, strategy_of, version_of, whole_shape
 from shardwise.engine.sharding import shard
 from shardwise.engine.slices import local
 from shardwise.engine.training import clip_grad_norm_, join, no_sync, normalize_grads_
-from shardwise.engine.whole import full_state_dict, full_tensors, unshard
+from shardwise.engine.whole import full_state_dict, full_tensors, unshard, whole_parameters
 from shardwise.weights.location import Weights
 
 __all__ = [
@@ -30,21 +33,31 @@ __all__ = [
     "as_slice",
     "before_update",
     "clip_grad_norm_",
+    "compute_dtype",
     "free",
     "full_state_dict",
     "full_tensors",
     "gathered",
     "give_master",
     "inventory",
+    "is_sharded",
     "join",
     "kept_for",
     "local",
     "meet",
+    "mesh_of",
     "no_sync",
     "normalize_grads_",
     "offloaded",
+    "release_buffers",
+    "set_data",
     "settle",
     "shard",
+    "state_of",
+    "strategy_of",
     "unshard",
     "unwrap",
+    "version_of",
+    "whole_parameters",
+    "whole_shape",
 ]

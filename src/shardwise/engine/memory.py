@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from shardwise.comm import BufferPool, host_empty, return_memory
 from shardwise.engine.flat import set_data
 from shardwise.engine.lookup import Models, meet_over, modules_within, params_of, slots_in, whole_models
-from shardwise.engine.model import ShardedModel, refuse_freed
+from shardwise.engine.model import ShardedModel, models_of, refuse_freed
 from shardwise.engine.slices import local
 from shardwise.errors import ShardwiseError
 
@@ -70,6 +70,12 @@ def _move(tensor: Tensor, device: torch.device, *, host: bool) -> None:
     numel, dtype = tensor.numel(), tensor.dtype
     memory = host_empty(numel, dtype, device) if host else torch.empty(numel, dtype=dtype, device=device)
     set_data(tensor, memory.view(tensor.shape).copy_(local(tensor)))
+
+
+def release_buffers(model: nn.Module) -> None:
+    """Let go of the idle buffers that are kept for the next gather or reduce. No rank waits for another."""
+    for each in models_of(slots_in(model.parameters())):
+        each.pool.clear()
 
 
 def free(model: Models) -> None:

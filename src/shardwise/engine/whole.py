@@ -1,7 +1,7 @@
 """Getting whole tensors out of a sharded model."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -81,6 +81,29 @@ def unshard(model: Models) -> Any:
         each.buffer_casts.undo(each.module.modules())
         each.end("unshard")
     return model
+
+
+def whole_parameters(
+    params: Iterable[Tensor], dtype: torch.dtype, *, exact: Collection[Tensor] = ()
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each sharded one of `params` with a view of its whole value, in the least memory. Collective, after a meeting.
+
+    Values are cast to `dtype` before they travel, but for those that share a buffer with one in `exact`. A view stays
+    valid while it is referred to, and a reader still holds one when it asks for the next. So a small one comes last
+    from each buffer, as a copy, and the next gather can have that buffer again.
+    """
+    grouped = flats_of(slots_in(params))
+    units = {name: index for index, name in enumerate(dict.fromkeys(flat.unit.name for flat in grouped))}
+    # A unit's small buffers go first. Adapters then wait, as copies, for the weights that they merge into.
+    for flat in sorted(grouped, key=lambda flat: (units[flat.unit.name], flat.layout.numel)):
+        own = sorted(grouped[flat], key=lambda slot: slot.offset)
+        keeps = any(slot.param in exact for slot in own)
+        last = min(own, key=lambda slot: slot.shape.numel())
+        own.sort(key=lambda slot: slot is last)
+        for slot, tensor in whole_masters(own, None if keeps else dtype):
+            if slot is last and 8 * tensor.numel() <= flat.layout.numel:
+                tensor = tensor.clone()
+            yield slot.param, tensor
 
 
 def whole_masters(slots: Sequence[Slot], dtype: torch.dtype | None = None) -> Iterator[tuple[Slot, Tensor]]:

@@ -9,8 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from shardwise.comm import init, world
-from shardwise.engine import clip_grad_norm_, join, shard, unwrap
-from shardwise.engine.lookup import slots_in
+from shardwise.engine import clip_grad_norm_, is_sharded, join, shard, unwrap
 from shardwise.errors import ShardwiseError
 from shardwise.hf.refusals import check_class, check_setup
 from shardwise.hf.trainer import ShardedTrainer, moving_reference
@@ -41,11 +40,11 @@ def take_over(trainer: Any, options: dict[str, Any]) -> None:
 
 def _shard_models(trainer: Any, options: dict[str, Any]) -> None:
     model, reference = unwrap(trainer.model), getattr(trainer, "ref_model", None)
-    reference = unwrap(reference) if isinstance(reference, nn.Module) and not _is_sharded(reference) else None
-    if _is_sharded(model) and reference is None and options:
+    reference = unwrap(reference) if isinstance(reference, nn.Module) and not _has_shards(reference) else None
+    if _has_shards(model) and reference is None and options:
         raise ShardwiseError(f"The model is already sharded, so {min(options)}= would do nothing. Pass it to shard.")
     options = {"device": trainer.args.device} | options
-    if not _is_sharded(model):
+    if not _has_shards(model):
         shard(model, **options)
     if reference is not None:
         # Frozen weights get no masters. But a reference that is mixed with the model must be cut just as that is.
@@ -57,8 +56,8 @@ def _shard_models(trainer: Any, options: dict[str, Any]) -> None:
         shard(reference, **options)
 
 
-def _is_sharded(model: nn.Module) -> bool:
-    return bool(slots_in(model.parameters()))
+def _has_shards(model: nn.Module) -> bool:
+    return any(map(is_sharded, model.parameters()))
 
 
 def _prepare_model(
@@ -68,7 +67,7 @@ def _prepare_model(
     evaluation_mode: bool = False,
 ) -> nn.Module:
     """For evaluation, Accelerate adds autocast and compiles, but does not wrap in DDP."""
-    if _is_sharded(model):
+    if _has_shards(model):
         return inner(model, device_placement=False, evaluation_mode=True)
     return inner(model, device_placement=device_placement, evaluation_mode=evaluation_mode)
 

@@ -17,8 +17,7 @@ from shardwise.checkpoint.contents import MODEL, OPTIMIZER
 from shardwise.checkpoint.single_file import SECTIONS, as_lightning
 from shardwise.checkpoint.state_dicts import gather_state_dicts, state_dicts
 from shardwise.checkpoint.stored import open_stored, read_whole
-from shardwise.engine import meet, no_sync
-from shardwise.engine.inventory import state_of
+from shardwise.engine import meet, no_sync, state_of
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.lightning.base import SharedStrategy
 from shardwise.lightning.checkpoint_io import ShardwiseCheckpointIO

@@ -11,17 +11,16 @@ from torch import nn
 from torchmetrics import Metric
 
 from shardwise.checkpoint import formats, load
-from shardwise.engine import Precision, shard
-from shardwise.engine.resting import slot_of
+from shardwise.engine import Precision, is_sharded, shard
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.lightning import megatron_state
 
 HALF_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 
 
-def is_sharded(module: nn.Module) -> bool:
+def is_prepared(module: nn.Module) -> bool:
     params = list(module.parameters())
-    return bool(params) and all(map(slot_of, params))
+    return bool(params) and all(map(is_sharded, params))
 
 
 def prepare(
@@ -33,7 +32,7 @@ def prepare(
     """
     megatron_state.check_configs(module)
     half = HALF_DTYPES.get(setting)
-    if not is_sharded(module):
+    if not is_prepared(module):
         for inner in module.modules():
             if isinstance(inner, Metric):  # Its state is in plain attributes, which only its own `to` moves.
                 inner.to(device)

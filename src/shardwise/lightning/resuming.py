@@ -12,12 +12,11 @@ from lightning.pytorch.trainer.states import TrainerStatus
 from shardwise.checkpoint.contents import MODEL
 from shardwise.checkpoint.single_file import VERSION, as_lightning, optimizer_section
 from shardwise.checkpoint.state_dicts import gather_state_dicts
-from shardwise.engine import meet
-from shardwise.engine.inventory import state_of
+from shardwise.engine import meet, state_of
 from shardwise.errors import CheckpointError
 from shardwise.lightning.checkpoint_io import ShardwiseCheckpointIO
 from shardwise.lightning.contents import LIVE, SAVED, Live
-from shardwise.lightning.preparing import is_sharded, require_loaded
+from shardwise.lightning.preparing import is_prepared, require_loaded
 
 _PATH, _LISTED = "shardwise_path", "shardwise_listed"
 
@@ -97,7 +96,7 @@ class Resuming:
                 "single file with `shardwise checkpoint convert --to lightning`."
             )
         self._waiting = _Weights(checkpoint, strict)
-        if is_sharded(self.lightning_module):
+        if is_prepared(self.lightning_module):
             self._load_waiting(is_only_source=False)
 
     def _load_waiting(self, *, is_only_source: bool) -> None:

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from lightning.fabric.strategies import Strategy as AnyFabricStrategy
 from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from shardwise.engine import no_sync
-from shardwise.engine.resting import slot_of
+from shardwise.engine import no_sync, strategy_of
 from shardwise.errors import ShardwiseError
-from shardwise.lightning import megatron_state, registration
+from shardwise.lightning import finetuning, megatron_state, registration
 from shardwise.lightning.base import SharedStrategy
 from shardwise.lightning.fabric import ShardwiseFabricStrategy
-from shardwise.lightning.preparing import HALF_DTYPES, is_sharded
+from shardwise.lightning.preparing import HALF_DTYPES, is_prepared
 from shardwise.lightning.resuming import Resuming
 from shardwise.lightning.steps import StepLog
 
@@ -79,7 +79,7 @@ class ShardwiseStrategy(SharedStrategy, Resuming, DDPStrategy):
         self._connect_sampler(trainer)
         module, plugin = self.lightning_module, self.precision_plugin
         is_fitting = trainer.state.fn == TrainerFn.FITTING
-        if not is_sharded(module):
+        if not is_prepared(module):
             if is_fitting and self._layer_sync:
                 self._layer_sync.apply(module)
             if plugin.precision not in HALF_DTYPES:  # That would round what is to be the masters.
@@ -88,6 +88,8 @@ class ShardwiseStrategy(SharedStrategy, Resuming, DDPStrategy):
         will_be_loaded = lacks_values and self._waiting is not None and self._waiting.strict
         self._prepare(module, plugin.precision, will_be_loaded=will_be_loaded)
         self._load_waiting(is_only_source=will_be_loaded)
+        if any(isinstance(callback, BaseFinetuning) for callback in trainer.callbacks):
+            finetuning.compare_by_identity()
         if is_fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -97,8 +99,7 @@ class ShardwiseStrategy(SharedStrategy, Resuming, DDPStrategy):
 
     def block_backward_sync(self) -> AbstractContextManager[None]:
         """Between accumulated batches. Only a model whose gradients are whole anyway can keep them at no cost."""
-        slot = slot_of(next(self.lightning_module.parameters(), None))
-        keeps_whole = slot is not None and slot.model.options.strategy in ("optimizer", "none")
+        keeps_whole = strategy_of(self.lightning_module) in ("optimizer", "none")
         return no_sync(self.lightning_module) if keeps_whole else nullcontext()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The model that is trained, as a rollout needs it. No other module here knows the engine's units.
+"""The model that is trained, as a rollout needs it.
 
 Nothing about the ranks is kept: after a recovery the model has other ones.
 """
@@ -12,12 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import Mesh, Team, trim_heap
-from shardwise.engine import Inventory, Piece, unwrap
-from shardwise.engine.flat import Flat, flats_of
-from shardwise.engine.lookup import slots_in
-from shardwise.engine.model import models_of
-from shardwise.engine.resting import slot_of
-from shardwise.engine.whole import whole_masters
+from shardwise.engine import (
+    Inventory,
+    compute_dtype,
+    is_sharded,
+    mesh_of,
+    release_buffers,
+    unwrap,
+    version_of,
+    whole_parameters,
+    whole_shape,
+)
 from shardwise.errors import ShardwiseError
 from shardwise.weights.wrappers import base_of
 
@@ -33,7 +38,7 @@ class Trainer:
 
     @property
     def mesh(self) -> Mesh | None:
-        return next((slot.model.mesh for param in self.module.parameters() if (slot := slot_of(param))), None)
+        return mesh_of(self.module)
 
     @property
     def team(self) -> Team:
@@ -48,8 +53,7 @@ class Trainer:
         """What most of it computes in."""
         sizes: Counter[torch.dtype] = Counter()
         for param in self.module.parameters():
-            slot = slot_of(param)
-            sizes[slot.flat.compute if slot else param.dtype] += slot.shape.numel() if slot else param.numel()
+            sizes[compute_dtype(param)] += whole_shape(param).numel()
         return sizes.most_common(1)[0][0]
 
     @property
@@ -72,10 +76,9 @@ class Trainer:
 
     def version(self) -> Hashable:
         """It differs after any change to a sharded weight, a buffer of the `state_dict`, or the active adapters."""
-        tensors = [slot.values if (slot := slot_of(param)) else param for param in self.module.parameters()]
-        versions = tuple([_version(tensor) for tensor in tensors])
+        versions = tuple(map(version_of, self.module.parameters()))
         buffers = tuple(
-            (id(buffer), _version(buffer))
+            (id(buffer), version_of(buffer))
             for module in self.module.modules()
             for name, buffer in module._buffers.items()
             if buffer is not None and name not in module._non_persistent_buffers_set
@@ -84,7 +87,7 @@ class Trainer:
 
     def counts_every_change(self) -> bool:
         """A plain parameter changes unseen through `.data`, and in fused optimizers."""
-        return all(map(slot_of, self.module.parameters()))
+        return all(map(is_sharded, self.module.parameters()))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -100,8 +103,7 @@ class Trainer:
 
     def return_cached_memory(self) -> None:
         """Unlike `comm.return_memory` it collects no garbage, which takes longer than a small model's transfer."""
-        for model in models_of(slots_in(self.module.parameters())):
-            model.pool.clear()
+        release_buffers(self.module)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         else:
@@ -111,49 +113,28 @@ class Trainer:
         """The weights that a 16-bit model computes in fp32. Rounding a router's, for one, would change its choices."""
         if self.dtype.itemsize > 2:
             return set()
-        computes = {
-            piece: slot.flat.compute if (slot := slot_of(piece.param)) else piece.dtype for piece in held.pieces
-        }
-        return {name for piece, dtype in computes.items() if dtype == torch.float32 for name in piece.names}
+        return {name for piece in held.pieces if compute_dtype(piece.param) == torch.float32 for name in piece.names}
 
     def tensors(self, held: Inventory, dtype: torch.dtype, exact: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """Every `state_dict` key with its whole tensor. Collective, after a meeting.
 
-        Weights are cast to `dtype` before they travel, but for those that share a buffer with a name in `exact`.
-        A reader still holds one tensor when it asks for the next. So a small one comes last from each buffer, as a
-        copy, and the next gather can have that buffer again.
+        Weights come in `dtype`, but for those with a name in `exact` and any that travel with them.
         """
-        pieces: dict[Tensor, Piece] = {piece.param: piece for piece in held.pieces}
-        for flat in _small_first(list(flats_of(slots_in(pieces)))):
-            names = {slot: pieces[slot.param].names for slot in flat.slots if slot.param in pieces}
-            keeps = any(name in exact for own in names.values() for name in own)
-            last = min(names, key=lambda slot: slot.shape.numel())
-            slots = [*(slot for slot in names if slot is not last), last]
-            for slot, tensor in whole_masters(slots, None if keeps else dtype):
-                if slot is last and 8 * tensor.numel() <= flat.layout.numel:
-                    tensor = tensor.clone()
-                yield from ((name, tensor) for name in names[slot])
-        for piece in held.pieces:
-            if not slot_of(piece.param):
-                casts = piece.dtype.is_floating_point and not any(name in exact for name in piece.names)
-                tensor = piece.param.detach().to(self.device, dtype if casts else None)
-                yield from ((name, tensor) for name in piece.names)
+        names: dict[Tensor, tuple[str, ...]] = {piece.param: piece.names for piece in held.pieces}
+        uncast = {param for param, own in names.items() if any(name in exact for name in own)}
+        for param, tensor in whole_parameters(names, dtype, exact=uncast):
+            yield from ((name, tensor) for name in names[param])
+        for param, own in names.items():
+            if not is_sharded(param):
+                casts = param.is_floating_point() and param not in uncast
+                tensor = param.detach().to(self.device, dtype if casts else None)
+                yield from ((name, tensor) for name in own)
         mesh = self.mesh
         for name, buffer in held.buffers.items():
             tensor = buffer.detach().clone(memory_format=torch.contiguous_format)
             if mesh is not None:  # Running statistics differ by rank, and rank 0's are the model's.
                 mesh.broadcast(tensor, f"for rank 0's {name}")
             yield name, tensor
-
-
-def _small_first(flats: list[Flat]) -> list[Flat]:
-    """Within each unit. Adapters then wait, as copies, for the weights that they merge into, and not the reverse."""
-    units = {name: index for index, name in enumerate(dict.fromkeys(flat.unit.name for flat in flats))}
-    return sorted(flats, key=lambda flat: (units[flat.unit.name], flat.layout.numel))
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _vocabulary(model: Any) -> int:
