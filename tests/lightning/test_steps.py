@@ -92,6 +92,42 @@ def test_a_module_keeps_its_own_metric_and_predictions_are_no_loss(ranks):
     ranks.run(2, own_logging)
 
 
+class LogsInHooks(Regression):
+    def on_validation_batch_end(self, outputs, batch, batch_idx):
+        self.log("val_loss", 7.0, sync_dist=True, batch_size=3)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.log("global_step", -1.0)
+
+
+def logging_in_hooks():
+    module, trainer = LogsInHooks(), sharded_trainer(max_epochs=1)
+    assert trainer.validate(module, own(), verbose=False)[0]["val_loss"] == 7
+    trainer.fit(module, own())
+    assert trainer.callback_metrics["global_step"] == -1
+
+
+def test_a_metric_that_the_module_logs_after_the_step_is_its_own_too(ranks):
+    ranks.run(2, logging_in_hooks)
+
+
+class TwoLoaders(Regression):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.loss(batch)
+
+
+def loaders_with_no_length():
+    batches, rank = list(whole()), dist.get_rank()
+    parts = [(batch for batch in part) for part in (batches[1:] if rank else batches[:1], batches[rank::2])]
+    results = sharded_trainer(ShardwiseStrategy(timeout=30)).validate(TwoLoaders(), parts, verbose=False)
+    expected = pytest.approx(Regression().loss(samples().tensors).item())
+    assert results == [{f"val_loss/dataloader_idx_{index}": expected} for index in (0, 1)]
+
+
+def test_ranks_may_have_unequal_numbers_of_batches_in_loaders_with_no_length(ranks):
+    ranks.run(2, loaders_with_no_length)
+
+
 class Splitter:
     def transform_dataloader(self, dataloader):
         return own(len(dataloader.dataset))

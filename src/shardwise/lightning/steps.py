@@ -1,14 +1,19 @@
 """Loss reductions, and what is logged of each step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.data import _extract_batch_size
 from torch import Tensor
 
 from shardwise.engine import join
 from shardwise.errors import ShardwiseError
+
+_SOURCE = "shardwise"
+"""In place of a hook's name. Lightning would mix ours with what the module logs in that hook under the same name."""
 
 
 class StepLog(Callback):
@@ -21,7 +26,6 @@ class StepLog(Callback):
     def __init__(self) -> None:
         self._average: Any = None
         self._global_step = 0
-        self._own_keys: set[str] = set()
 
     def reduce(self, module: Any, stage: str, batch: Any, output: Any) -> Any:
         """What the step is to return, after the module's reduction for this stage if it has one."""
@@ -46,19 +50,23 @@ class StepLog(Callback):
         self._average = None
 
     def on_train_batch_end(self, trainer: Any, module: Any, *args: Any) -> None:
-        self._log(trainer, "global_step", float(self._global_step), prog_bar=True, batch_size=1)
+        _log(trainer, "global_step", self._global_step, prog_bar=True, batch_size=1)
         self._log_average(trainer, "reduced_train_loss", prog_bar=True, batch_size=1)
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        """Lightning combines the ranks' metrics after each loader, of which other ranks may have batches left.
+
+        No hook comes between the two, and a loader with no length does not tell which of its batches is the last.
+        """
+        loop = trainer._evaluation_loop
+        loop._store_dataloader_outputs = partial(_join_before, type(loop)._store_dataloader_outputs, loop)
 
     def on_validation_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._log_average(trainer, "test_loss" if trainer.testing else "val_loss", batch_size=_size_of(batch))
-        # Lightning combines the ranks' metrics after each loader, of which other ranks may have batches left.
-        loop = trainer._evaluation_loop
-        if loop.batch_progress.is_last_batch or batch_idx + 1 == loop.max_batches[dataloader_idx]:
-            join(module)
 
-    on_test_batch_end = on_validation_batch_end
+    on_test_start, on_test_batch_end = on_validation_start, on_validation_batch_end
 
     def on_predict_epoch_end(self, trainer: Any, module: Any) -> None:
         join(module)
@@ -66,16 +74,25 @@ class StepLog(Callback):
     def _log_average(self, trainer: Any, name: str, **options: Any) -> None:
         average, self._average = self._average, None
         if average is not None:
-            self._log(trainer, name, average, sync_dist=True, **options)
+            _log(trainer, name, average, sync_dist=True, **options)
 
-    def _log(self, trainer: Any, name: str, value: Any, **options: Any) -> None:
-        """Unless the module logs that name itself."""
-        results = trainer._results
-        if trainer.barebones or any(m.meta.name == name and key not in self._own_keys for key, m in results.items()):
-            return
-        before = set(results)
-        trainer.lightning_module.log(name, value, **options)
-        self._own_keys |= results.keys() - before
+
+def _log(trainer: Any, name: str, value: Any, **options: Any) -> None:
+    """Unless the module logs that name itself. If it has yet to, its entry comes later, and Lightning takes that."""
+    results = trainer._results
+    if trainer.barebones or any(m.meta.name == name and not m.meta.fx.startswith(_SOURCE) for m in results.values()):
+        return
+    value = torch.as_tensor(value, device=trainer.strategy.root_device).detach()
+    if value.numel() != 1:
+        raise ShardwiseError(f"A loss reduction's 'avg' is one number, and this one has the shape {list(value.shape)}.")
+    value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32), copy=True)
+    when = {"on_step": trainer.training, "on_epoch": not trainer.training}
+    results.log(_SOURCE, name, value, sync_dist_fn=trainer.strategy.reduce, **when, **options)
+
+
+def _join_before(method: Callable[[Any], None], loop: Any) -> None:
+    join(loop.trainer.lightning_module)
+    method(loop)
 
 
 def _loss_in(output: Any, stage: str) -> Tensor | None:
