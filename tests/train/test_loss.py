@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import shardwise as sw
 from shardwise.train.data import NO_LOSS, Sample
 from shardwise.train.loss import TokenLoss
 from shardwise.train.packing import PACKABLE, can_pack, lay_out
@@ -46,7 +47,7 @@ def samples():
         yield Sample(ids, np.where(np.arange(length) < length // 3, NO_LOSS, ids), weight=1.0 - number / 4)
 
 
-def compare(model, temperature=1.0):
+def compare(model, temperature=1.0, **sharding):
     plain, expected = deepcopy(model), 0
     for sample in samples():
         logits = plain(input_ids=torch.tensor(sample.input_ids)[None], use_cache=False).logits[0, :-1] / temperature
@@ -54,12 +55,16 @@ def compare(model, temperature=1.0):
     (0.5 * expected).backward()
 
     token_loss = TokenLoss(model, CPU, packs=can_pack(model.config, max(LENGTHS)), temperature=temperature)
+    if sharding:
+        sw.shard(model, **sharding)
     with token_loss.running():
         loss, count = token_loss(list(samples()))
         (0.5 * loss).backward()
 
     assert count == sum((sample.labels[1:] != NO_LOSS).sum() for sample in samples()) > 128  # So there are two chunks.
     torch.testing.assert_close(loss, expected)
+    if sharding:
+        sw.unshard(model)
     for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
         assert (ours.grad is None) == (theirs.grad is None), name
         if ours.grad is not None:
@@ -90,6 +95,15 @@ def test_every_family_that_is_packed(family):
 def test_others_are_padded(family, options):
     token_loss = compare(build(family, **options))
     assert token_loss.head and not token_loss.packs
+
+
+def _recomputed():
+    model = build("llama")
+    assert compare(model, units=[*model.model.layers, model.lm_head], recompute=True).head
+
+
+def test_a_head_that_is_a_unit_works_with_recomputation(ranks):
+    ranks.run(2, _recomputed)
 
 
 def test_lora_on_the_head_leaves_the_logits_to_the_model():

@@ -61,11 +61,8 @@ class ChunkedHead:
 
     @staticmethod
     def of(model: Any, temperature: float) -> "ChunkedHead | None":
-        """None unless the head is an ordinary linear layer: one with LoRA on it is not."""
-        head = model.get_output_embeddings()
-        if type(head) is not nn.Linear or "forward" in vars(head):
-            return None
-        return ChunkedHead(head, Squash.of(model.config.get_text_config(), temperature))
+        head = chunked_head(model)
+        return None if head is None else ChunkedHead(head, Squash.of(model.config.get_text_config(), temperature))
 
     def loss(self, model: Any, inputs: dict[str, Any], targets: Targets) -> Tensor | None:
         """The weighted sum of the targets' losses, or None if this model's logits cannot be had this way."""
@@ -87,8 +84,9 @@ class ChunkedHead:
         head, targets = self._head, self._targets
         if targets is None:
             return nn.Linear.forward(head, hidden)
-        scored = hidden.flatten(0, -2).index_select(0, targets.places)
-        loss = _Loss.apply(scored, head.weight, head.bias, targets, self._squash, torch.is_grad_enabled())
+        loss = _Loss.apply(
+            hidden.flatten(0, -2), head.weight, head.bias, targets, self._squash, torch.is_grad_enabled()
+        )
         made_up = self._ramp(hidden.device, hidden.dtype)
         self._calls.append((loss, hidden.shape[:-1], made_up))
         return made_up
@@ -104,8 +102,28 @@ class ChunkedHead:
         return torch.allclose(logits.float(), expected, rtol=4 * torch.finfo(dtype).eps, atol=1e-5)
 
 
+def chunked_head(model: Any) -> nn.Linear | None:
+    """The model's head, if it is an ordinary linear layer: one with LoRA on it is not."""
+    head = model.get_output_embeddings()
+    return head if type(head) is nn.Linear and "forward" not in vars(head) else None
+
+
+def loss_bytes(head: nn.Linear, config: Any, dtype: torch.dtype, tokens: int) -> int:
+    """The most memory that `_Loss` has at once, if every token has a label."""
+    weight = head.weight
+    chunk = min(tokens, _chunk_rows(weight)) * head.out_features
+    gradients = 4 * (tokens * head.in_features + weight.numel() * weight.requires_grad)
+    slopes = 0 if Squash.of(config, 1.0).cap is None else 4 * chunk
+    # In 16 bits there are the logits in fp32 too, and a chunk's part of the weight's gradient.
+    copies = 0 if dtype == torch.float32 else 4 * chunk + dtype.itemsize * weight.numel() * weight.requires_grad
+    return gradients + dtype.itemsize * chunk + slopes + copies
+
+
 class _Loss(torch.autograd.Function):
-    """The result is a scalar, so its gradients are known in forward up to a factor, and no logit is computed twice."""
+    """The result is a scalar, so its gradients are known in forward up to a factor, and no logit is computed twice.
+
+    Nothing is saved through autograd. A head that is a unit would else be recomputed, when its targets are gone.
+    """
 
     @staticmethod
     def forward(
@@ -117,13 +135,13 @@ class _Loss(torch.autograd.Function):
             for tensor, needed in zip(given, ctx.needs_input_grad, strict=False)
         ]
         ctx.grads, ctx.dtype = grads, weight.dtype
-        # Each chunk reads and writes the weight's gradient, so chunks much smaller than that save little and cost time.
-        step = max(_FEWEST_ROWS, weight.shape[1] // 2)
-        buffer = hidden.new_empty(min(step, len(hidden)), len(weight))
+        step, count = _chunk_rows(weight), len(targets.places)
+        buffer = hidden.new_empty(min(step, count), len(weight))
         total = hidden.new_zeros((), dtype=torch.float32)
-        for start in range(0, len(hidden), step):
+        for start in range(0, count, step):
             rows = slice(start, start + step)
-            inputs, tokens, weights = hidden[rows], targets.tokens[rows, None], targets.weights[rows, None]
+            places, tokens, weights = targets.places[rows], targets.tokens[rows, None], targets.weights[rows, None]
+            inputs = hidden.index_select(0, places)
             outputs = buffer[: len(inputs)]
             if bias is None:
                 torch.mm(inputs, weight.T, out=outputs)
@@ -138,7 +156,8 @@ class _Loss(torch.autograd.Function):
                 logits.mul_(weights / sums).scatter_add_(1, tokens, -weights)
                 if isinstance(slope, Tensor) or slope != 1:
                     logits.mul_(slope)
-                _add_gradients(grads, rows, outputs.copy_(logits), inputs, weight)
+                _add_gradients(grads, places, outputs.copy_(logits), inputs, weight)
+            del logits, slope  # Or they would be there beside the next chunk's.
         return total
 
     @staticmethod
@@ -147,10 +166,17 @@ class _Loss(torch.autograd.Function):
         return *(None if grad is None else grad.mul_(factor).to(ctx.dtype) for grad in grads), None, None, None
 
 
-def _add_gradients(grads: list[Tensor | None], rows: slice, of_logits: Tensor, inputs: Tensor, weight: Tensor) -> None:
+def _chunk_rows(weight: Tensor) -> int:
+    """Each chunk reads and writes the weight's gradient, so chunks much smaller than that save little and cost time."""
+    return max(_FEWEST_ROWS, weight.shape[1] // 2)
+
+
+def _add_gradients(
+    grads: list[Tensor | None], places: Tensor, of_logits: Tensor, inputs: Tensor, weight: Tensor
+) -> None:
     of_hidden, of_weight, of_bias = grads
     if of_hidden is not None:
-        of_hidden[rows] = of_logits @ weight
+        of_hidden.index_copy_(0, places, (of_logits @ weight).float())
     if of_weight is not None and weight.dtype == torch.float32:
         of_weight.addmm_(of_logits.T, inputs)
     elif of_weight is not None:

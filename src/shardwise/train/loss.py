@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from shardwise.errors import ShardwiseError
 from shardwise.train.data import NO_LOSS, Sample
 from shardwise.train.head import ChunkedHead, Targets
-from shardwise.train.packing import Pack, lay_out, packed_attention
+from shardwise.train.packing import packed_attention, packed_inputs
 
 _NOTHING = Sample(np.zeros(2, np.int64), np.full(2, NO_LOSS))
 
@@ -50,9 +50,7 @@ class TokenLoss:
         # Padding is on the right, where causal attention cannot see it. With no mask the fastest kernels apply.
         inputs: dict[str, Any] = {"input_ids": self._upload(ids), "use_cache": False}
         if self.packs:
-            groups, spread, collect = lay_out(lengths)
-            inputs["pack"] = Pack(groups, self._upload(spread), self._upload(collect))
-            inputs["position_ids"] = self._upload(self._arrange([np.arange(length) for length in lengths], 0))
+            inputs |= packed_inputs(lengths, self._upload)
         scored = labels != NO_LOSS
         targets = Targets(*map(self._upload, (np.flatnonzero(scored), labels[scored], weights[scored])))
         loss = self.head.loss(self._model, inputs, targets) if self.head else None

@@ -5,7 +5,7 @@ length of the pack, so for attention alone the samples are laid out in a few pad
 is plain causal attention with no mask, to which the fastest kernels apply on any device.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -66,6 +66,13 @@ def lay_out(lengths: Sequence[int]) -> tuple[list[tuple[int, int]], np.ndarray, 
         collect.append(places + np.arange(length))
         places += width
     return groups, np.concatenate(spread), np.concatenate(collect)
+
+
+def packed_inputs(lengths: Sequence[int], upload: Callable[[np.ndarray], Tensor]) -> dict[str, Any]:
+    """What the model takes beside a row of samples of these lengths, in `packed_attention`."""
+    groups, spread, collect = lay_out(lengths)
+    positions = np.concatenate([np.arange(length) for length in lengths])[None]
+    return {"pack": Pack(groups, upload(spread), upload(collect)), "position_ids": upload(positions)}
 
 
 def _belongs(length: int, width: int) -> bool:
