@@ -4,17 +4,21 @@ import gc
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from benchmarks.state import STRATEGIES, state_bytes
 from shardwise.comm.links import PairedLink
 from shardwise.plan.footprint import Choice
+from shardwise.train.data import Sample
+from shardwise.train.loss import TokenLoss
+from shardwise.train.packing import can_pack
 from tests.plan.support import planner_for, real_model, settings_for
+from tests.support.live_bytes import LiveBytes
 
 OPTIONS = [
     {},
@@ -102,21 +106,29 @@ def test_traffic_is_what_a_rank_sends(ranks, tmp_path, size, replicas):
         assert planner.ways(choice, size)[0].footprint.network == pytest.approx(max(sent), rel=0.02), choice
 
 
+def _microbatch(model, shape):
+    """The loss as `train` takes it, and samples in which every token has a label."""
+    ids = np.arange(shape[1] + 1)
+    return TokenLoss(model, torch.device("cpu"), packs=can_pack(model.config, shape[1])), [Sample(ids, ids)] * shape[0]
+
+
 def _saved(settings, precision, shape, recompute):
-    model = sw.shard(real_model(settings), precision=precision, recompute=recompute)
-    tokens, saved = torch.randint(100, shape), set()
+    model, saved = real_model(settings), set()
+    loss, samples = _microbatch(model, shape)
+    sw.shard(model, precision=precision, recompute=recompute)
 
     def note(tensor):
         saved.add(tensor.untyped_storage())
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        logits = model(input_ids=tokens, use_cache=False).logits
-        F.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten(), reduction="sum")
+    with loss.running(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss(samples)
     return sum(storage.nbytes() for storage in saved if not hasattr(storage, "_shardwise_flat"))
 
 
-@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("llama", {"lora_rank": 4}), ("mixtral", {})], ids=str)
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {}), ("llama", {"lora_rank": 4}), ("mixtral", {}), ("gemma2", {})], ids=str
+)
 def test_activations_are_what_autograd_saves(ranks, tmp_path, family, options):
     settings = settings_for(tmp_path, family, **options)
     planner = planner_for(settings)
@@ -124,6 +136,24 @@ def test_activations_are_what_autograd_saves(ranks, tmp_path, family, options):
     for recompute in (False, True):
         (saved,) = ranks.run(1, _saved, settings, planner.precision, planner.shape, recompute)
         assert planner.activations.saved(recompute=recompute) == pytest.approx(saved, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {"precision": "fp32"}), ("llama", {"lora_rank": 4}), ("gemma2", {"precision": "bf16"})],
+    ids=str,
+)
+def test_the_peak_has_a_chunk_of_logits_and_not_all(tmp_path, family, options):
+    config = {"vocab_size": 8000, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
+    settings = settings_for(tmp_path, family, config, micro_batch_tokens=512, **options)
+    planner = planner_for(settings)
+    model = real_model(settings).to(planner.precision.compute)
+    loss, samples = _microbatch(model, planner.shape)
+    with loss.running(), LiveBytes(model.parameters()) as live:
+        loss(samples)
+    planned = planner.activations.peak(recompute=False)
+    assert planned == pytest.approx(live.peak, rel=0.05)
+    assert planned < 512 * 8000 * 4
 
 
 def test_a_model_that_needs_values_gets_a_rough_estimate(ranks, tmp_path):

@@ -1,17 +1,16 @@
 """What entering and leaving do, in which order and in how much memory."""
 
 import logging
-import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import shardwise as sw
 from examples import rollouts
 from tests.rollout.support import PROMPTS, PlainEngine, assert_greedy, build, pair, with_lora
+from tests.support.live_bytes import LiveBytes
 
 
 def sharded_of(model):
@@ -45,26 +44,6 @@ def _order():
 
 def test_weights_wake_before_the_cache_and_each_phase_is_logged(ranks):
     ranks.run(2, _order)
-
-
-class LiveBytes(TorchDispatchMode):
-    """Follows all tensor memory that operations first touch within it, the idle buffers of pools included."""
-
-    def __init__(self, old):
-        super().__init__()
-        self.seen = weakref.WeakSet(tensor.untyped_storage() for tensor in old)
-        self.new, self.peak = weakref.WeakSet(), 0
-
-    def now(self):
-        return sum(storage.nbytes() for storage in self.new)
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta and tensor.untyped_storage() not in self.seen:
-                self.new.add(tensor.untyped_storage())
-        self.peak = max(self.peak, self.now())
-        return result
 
 
 def _memory(lora, dtype, precision):

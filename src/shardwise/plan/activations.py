@@ -9,14 +9,15 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from shardwise.engine.discovery import UnitPlan
+from shardwise.train.head import chunked_head, loss_bytes
+from shardwise.train.packing import can_pack, packed_attention, packed_inputs
 
-_LOSS_BYTES = 4  # The loss is taken in fp32.
+_WHOLE_LOGITS = 3 * 4  # Bytes each, when backward starts: what the softmax saved and two gradients, in fp32.
 
 
 @dataclass(frozen=True)
@@ -24,38 +25,47 @@ class Activations:
     """Bytes, for one microbatch."""
 
     by_unit: list[int]
-    """What autograd saves within each unit. The model's own unit is first, and has the loss."""
+    """What autograd saves within each unit. The model's own unit is first."""
     inputs: int
     """The inputs of the other units, which are all that those keep if they are recomputed."""
-    logits: int
+    loss: int
+    """The most that the loss has at once."""
+    fixed: int
+    """A bound on the part of that which a smaller microbatch would have too."""
     traced: bool
 
     def saved(self, *, recompute: bool) -> int:
         return self.by_unit[0] + self.inputs if recompute else sum(self.by_unit)
 
     def peak(self, *, recompute: bool) -> int:
-        """Backward starts with two gradients the size of the logits. They are gone before a unit is recomputed."""
-        recomputed = max(self.by_unit[1:], default=0) - self.logits if recompute else 0
-        return self.saved(recompute=recompute) + max(2 * self.logits, recomputed)
+        """The loss has given its memory back before a unit is recomputed."""
+        recomputed = max(self.by_unit[1:], default=0) if recompute else 0
+        return self.saved(recompute=recompute) + max(self.loss, recomputed)
 
 
 def estimate(
     model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int]
 ) -> Activations:
     """For a microbatch of `shape`: sequences by tokens."""
-    level = logging.root.manager.disable
+    tokens, level = shape[0] * shape[1], logging.root.manager.disable
     logging.disable(logging.ERROR)  # torch logs a traceback for each operation that fails on such tensors.
     try:
-        return _trace(model, plans, compute, shape)
+        (by_unit, inputs), traced = _trace(model, plans, compute, shape), True
     except Exception:  # Any model may fail on tensors without values, in its own way.
-        return _from_matrices(model, plans, compute, shape[0] * shape[1])
+        (by_unit, inputs), traced = _from_matrices(model, plans, compute, tokens), False
     finally:
         logging.disable(level)
+    if (head := chunked_head(model)) is None:
+        loss, fixed = tokens * len(model.get_input_embeddings().weight) * _WHOLE_LOGITS, 0
+    else:
+        loss = loss_bytes(head, model.config.get_text_config(), compute[head.weight], tokens)
+        fixed = loss - 4 * tokens * head.in_features
+    return Activations(by_unit, inputs, loss, fixed, traced)
 
 
 def _trace(
     model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int]
-) -> Activations:
+) -> tuple[list[int], int]:
     """Run forward on tensors that have shapes and no memory, and count each storage that autograd keeps."""
     running = [plans[0]]
     saved: dict[torch.UntypedStorage, UnitPlan] = {}
@@ -76,28 +86,30 @@ def _trace(
             for root in plan.roots:
                 stack.enter_context(root.register_forward_pre_hook(partial(enter, plan), with_kwargs=True))
                 stack.enter_context(root.register_forward_hook(leave))
+        if head := chunked_head(model):  # It saves nothing, so here it gets no rows.
+            stack.enter_context(
+                head.register_forward_pre_hook(lambda _, args: args[0].new_empty(1, 0, head.in_features))
+            )
+        # With no cache, transformers looks in the positions' values for packed sequences. Finding no values, it would
+        # build a dense mask that a real run lacks. The cache's keys and values are those that attention saves anyway.
+        options: dict[str, Any] = {"use_cache": True}
+        if can_pack(model.config, shape[1]):
+            stack.enter_context(packed_attention(model.config))
+            options = packed_inputs([shape[1]] * shape[0], torch.from_numpy) | {"use_cache": False}
+            shape = 1, shape[0] * shape[1]
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, _never_unpacked))
         state = {
             name: torch.empty(param.shape, dtype=compute[param], requires_grad=param.requires_grad)
             for name, param in model.named_parameters()
         } | {name: torch.empty(buffer.shape, dtype=buffer.dtype) for name, buffer in model.named_buffers()}
-        tokens = torch.zeros(shape, dtype=torch.int64)
-        # With no cache, transformers looks in the positions' values for packed sequences. Finding no values, it would
-        # build a dense mask that a real run lacks. The cache's keys and values are those that attention saves anyway.
-        logits = torch.func.functional_call(model, state, (), {"input_ids": tokens, "use_cache": True}).logits
-        F.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten(), reduction="sum")
+        torch.func.functional_call(model, state, (), {"input_ids": torch.zeros(shape, dtype=torch.int64), **options})
 
     weights = {tensor.untyped_storage() for tensor in state.values()}
     sizes: Counter[UnitPlan] = Counter()
     for storage, plan in saved.items():
         sizes[plan] += 0 if storage in weights else storage.nbytes()
-    return Activations(
-        by_unit=[sizes[plan] for plan in plans],
-        inputs=sum(storage.nbytes() for storage in inputs),
-        logits=logits.numel() * _LOSS_BYTES,
-        traced=True,
-    )
+    return [sizes[plan] for plan in plans], sum(storage.nbytes() for storage in inputs)
 
 
 def _never_unpacked(_: None) -> Tensor:
@@ -106,7 +118,7 @@ def _never_unpacked(_: None) -> Tensor:
 
 def _from_matrices(
     model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], tokens: int
-) -> Activations:
+) -> tuple[list[int], int]:
     """Each matrix or chosen expert keeps its input and output, and norms and activations half as much again."""
     table = model.get_input_embeddings().weight
     vocabulary, width = table.shape
@@ -118,8 +130,5 @@ def _from_matrices(
         elements = tokens * sum(param.shape[-2:]) * (chosen if param.ndim == 3 else 1)
         return elements * compute[param].itemsize * 3 // 2
 
-    logits = tokens * vocabulary * _LOSS_BYTES
-    by_unit = [sum(map(kept, plan.params)) for plan in plans]
-    by_unit[0] += logits
     inputs = (len(plans) - 1) * tokens * width * compute[table].itemsize
-    return Activations(by_unit=by_unit, inputs=inputs, logits=logits, traced=False)
+    return [sum(map(kept, plan.params)) for plan in plans], inputs

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-import torch
-
+from shardwise.engine import Precision
 from shardwise.engine.discovery import plan_units
-from shardwise.engine.precision import Precision
 from shardwise.errors import ShardwiseError
 from shardwise.layout.strategies import STRATEGIES, strategy_named
 from shardwise.plan import activations
 from shardwise.plan.footprint import Choice, Footprint, Layouts
+from shardwise.train.learner import DTYPES
 from shardwise.train.pretrained import sequence_length
 from shardwise.train.settings import Settings
 
@@ -22,7 +21,6 @@ USABLE = 0.9
 _OPERATIONS, _NETWORK_BYTES, _HOST_LINK_BYTES, _HOST_UPDATES = 400e12, 50e9, 25e9, 1e9
 _STATE_SHARES = [tenths / 10 for tenths in range(1, 11)]
 _MOST_RANKS, _FEWEST_TOKENS = 1 << 16, 128
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Planner:
         self.trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
         length = sequence_length(settings, model.config)
         self.shape = max(1, settings.micro_batch_tokens // length), length
-        self.precision = Precision(compute=_DTYPES[settings.precision], reduce=_DTYPES[settings.reduce_dtype])
+        self.precision = Precision(compute=DTYPES[settings.precision], reduce=DTYPES[settings.reduce_dtype])
         plans = plan_units(model, None, 0)
         self._layouts = Layouts(model, plans, self.precision)
         self.activations = activations.estimate(model, plans, self.precision.compute_dtypes(model), self.shape)
@@ -103,8 +101,8 @@ class Planner:
         return min(fitting, key=lambda way: way.cost * (1.05 if way.choice.grad_dtype == "bf16" else 1))
 
     def fewer_tokens(self, way: Way, device: int) -> int | None:
-        """The largest power of two that a microbatch could have for `way` to fit, as activations go with tokens."""
-        now = self.activations.peak(recompute=way.recompute)
+        """The largest power of two that a microbatch could have for `way` to fit: most activations go with tokens."""
+        now = self.activations.peak(recompute=way.recompute) - self.activations.fixed
         tokens = int(self.shape[0] * self.shape[1] * (USABLE * device - (way.peak - now)) / now)
         return 1 << tokens.bit_length() - 1 if tokens >= _FEWEST_TOKENS else None
 
