@@ -76,6 +76,18 @@ def test_gradients_match_one_process(ranks):
     ranks.run(2, _cases)
 
 
+def _in_16_bits():
+    for tied, look_up in ((True, nn.Embedding.__call__), (False, nn.Embedding.__call__), (False, twice)):
+        plain, model = twins(lambda tied=tied, look_up=look_up: Speller(tied, look_up).bfloat16())
+        for each in (plain, model):
+            one_pass(each, 0, 0)
+        assert torch.equal(sw.local(model.table.weight.grad).view(WORDS, -1), plain.table.weight.grad.float())
+
+
+def test_16_bit_gradients_round_as_autograds_do(ranks):
+    ranks.run(1, _in_16_bits)
+
+
 def _seen_in_forward():
     seen = []
 

@@ -131,7 +131,9 @@ class _Attach(torch.autograd.Function):
                 # The engine leaves out a leaf that is not among backward's `inputs`.
                 if grad is not None and slot.param.requires_grad and torch._C._will_engine_execute_node(leaf)
             }
-            rows = [part for part in ctx.rows.pop(torch._C._current_graph_task_id(), ()) if part.slot.param.requires_grad]
+            rows = [
+                part for part in ctx.rows.pop(torch._C._current_graph_task_id(), ()) if part.slot.param.requires_grad
+            ]
         if wanted and torch.is_grad_enabled():
             raise ShardwiseError(
                 "backward(create_graph=True) cannot keep a graph for sharded gradients. For a penalty on the gradient "

@@ -36,7 +36,10 @@ class Ledger:
 
     def deposit(self, flat: Flat, grads: dict[Slot, Tensor], rows: Sequence[Rows] = ()) -> None:
         with torch.no_grad():
-            dense = [grad if grad.layout is torch.strided else grad.to_dense() for grad in grads.values()]
+            grads = {slot: grad if grad.layout is torch.strided else grad.to_dense() for slot, grad in grads.items()}
+            if rows and min(flat.compute.itemsize, _inbox_dtype(flat).itemsize) < 4:
+                rows = _fold_rows(grads, rows)
+            dense = list(grads.values())
             if flat.inbox is None:
                 inbox = _new_inbox(flat)
                 if grads:
@@ -130,8 +133,26 @@ def _scale_into(mean: Tensor, total: Tensor, scale: float) -> None:
         mean.copy_(wider)
 
 
+def _fold_rows(grads: dict[Slot, Tensor], rows: Sequence[Rows]) -> list[Rows]:
+    """Add up a gradient's parts in `grads`, so that 16 bits round as in autograd. Returns the rows that are alone."""
+    alone = []
+    for part in rows:
+        slot, ids, values = part
+        if slot in grads:
+            grads[slot] = grads[slot].index_add(0, ids, values)  # Autograd may have given that tensor to others too.
+        elif sum(other.slot is slot for other in rows) > 1:
+            grads[slot] = values.new_zeros(slot.shape).index_add_(0, ids, values)
+        else:
+            alone.append(part)
+    return alone
+
+
+def _inbox_dtype(flat: Flat) -> torch.dtype:
+    return flat.model.options.precision.reduce_dtype(flat.stored)
+
+
 def _new_inbox(flat: Flat) -> Tensor:
-    return flat.model.pool.take(flat.layout.numel, flat.model.options.precision.reduce_dtype(flat.stored))
+    return flat.model.pool.take(flat.layout.numel, _inbox_dtype(flat))
 
 
 def _has_no_gradients(flat: Flat) -> bool:
