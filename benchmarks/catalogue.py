@@ -16,6 +16,7 @@ class Benchmark:
 
 BENCHMARKS = {
     "step": Benchmark(90),
+    "strategies": Benchmark(45),
     "checkpoint": Benchmark(50),
     "rollout": Benchmark(40),
     "memory": Benchmark(170, alone=False),

@@ -22,7 +22,7 @@ where a cost per step weighs the most.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
@@ -37,8 +37,8 @@ from benchmarks.table import Table, mebibytes, ratio, seconds
 from shardwise.comm import world
 from shardwise.engine.coordinator import Coordinator
 
-TIME_LIMITS = {256: 0.80, 32: 0.55}
-MEMORY_LIMIT = 0.70
+TIME_LIMITS = {256: 0.65, 32: 0.40}
+MEMORY_LIMITS = {256: 0.62, 32: 0.55}
 LOCKSTEP_LIMIT = 1.03
 LOSS_TOLERANCE = 2e-4
 
@@ -74,8 +74,22 @@ def _train(
 
 def _compare(settings: Settings, tokens: int) -> Table:
     table = Table(f"Step, {tokens} tokens per rank", ["", "Time", "Against FSDP2", "Peak memory", "Against FSDP2"])
+    figures = measure(table, settings, settings.contenders, tokens)
+    peer_time, peer_peak = figures.get("fsdp2", (None, None))
+    for name, (time, peak) in figures.items():
+        limited = name == "shardwise" and settings.has_limits and tokens in TIME_LIMITS
+        time_ratio = ratio(time, peer_time, TIME_LIMITS[tokens] if limited else None)
+        peak_ratio = ratio(peak, peer_peak, MEMORY_LIMITS[tokens] if limited else None)
+        table.rows.append([CONTENDERS[name].label, seconds(time), time_ratio, mebibytes(peak), peak_ratio])
+    return table
+
+
+def measure(
+    table: Table, settings: Settings, contenders: Sequence[str], tokens: int
+) -> dict[str, tuple[float, float | None]]:
+    """Each contender's time and peak memory. Samples, skips and failures are noted in `table`."""
     results: dict[str, Measured] = {}
-    for name in settings.contenders:
+    for name in contenders:
         if CONTENDERS[name].installed():
             results[name] = Measured()
         else:
@@ -97,16 +111,9 @@ def _compare(settings: Settings, tokens: int) -> Table:
             results[name].peaks += peaks
             results[name].losses.append([fmean(step) for step in zip(*losses, strict=True)])
 
-    figures = {name: (median(result.seconds), highest(result.peaks)) for name, result in results.items()}
-    peer_time, peer_peak = figures.get("fsdp2", (None, None))
-    for name, (time, peak) in figures.items():
-        limited = name == "shardwise" and settings.has_limits and tokens in TIME_LIMITS
-        time_ratio = ratio(time, peer_time, TIME_LIMITS[tokens] if limited else None)
-        peak_ratio = ratio(peak, peer_peak, MEMORY_LIMIT if limited else None)
-        table.rows.append([CONTENDERS[name].label, seconds(time), time_ratio, mebibytes(peak), peak_ratio])
     table.samples = {name: vars(result) for name, result in results.items()}
     check_losses(table, [(name, curve) for name, result in results.items() for curve in result.losses])
-    return table
+    return {name: (median(result.seconds), highest(result.peaks)) for name, result in results.items()}
 
 
 def check_losses(table: Table, curves: list[tuple[str, list[float]]]) -> None:

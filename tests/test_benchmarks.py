@@ -18,9 +18,10 @@ def test_every_benchmark_runs_on_a_tiny_model(tmp_path):
 
     assert done.returncode == 0, done.stderr
     *tables, traffic, _, _, _ = json.loads(report.read_text())["tables"]
-    step, lockstep, checkpoint, sync, memory, state, *offload, train, kernel = tables
+    step, lockstep, strategies, checkpoint, sync, memory, state, *offload, train, kernel = tables
     assert traffic["rows"][0][:4] == ["tiny", "8", "12", "13"]
     assert list(step["samples"]) == contenders
+    assert list(strategies["samples"]) == ["grads", "optimizer", "none", "ddp"]
     assert "Losses agree" in done.stdout
     assert len(lockstep["samples"]["lockstep"]) == 2
     assert all("-" not in row for row in checkpoint["rows"])
