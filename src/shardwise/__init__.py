@@ -8,7 +8,8 @@ from shardwise.errors import CheckpointError, ShardwiseError
 if TYPE_CHECKING:
     from shardwise import hf as hf
     from shardwise.checkpoint import export, load, save
-    from shardwise.comm import init
+    from shardwise.comm import init, joining
+    from shardwise.elastic import Elastic
     from shardwise.engine import (
         EMA,
         Precision,
@@ -35,6 +36,7 @@ __all__ = [
     "EMA",
     "AdamW",
     "CheckpointError",
+    "Elastic",
     "Precision",
     "Rollout",
     "ShardwiseError",
@@ -47,6 +49,7 @@ __all__ = [
     "gathered",
     "init",
     "join",
+    "joining",
     "load",
     "local",
     "no_sync",
@@ -63,7 +66,7 @@ def __getattr__(name: str) -> Any:
     if name in ("hf", "lightning"):
         return import_module(f"shardwise.{name}")
     if name in __all__:
-        for package in ("comm", "engine", "optim", "checkpoint", "rollout"):
+        for package in ("comm", "engine", "optim", "checkpoint", "elastic", "rollout"):
             module = import_module(f"shardwise.{package}")
             if name in module.__all__:
                 globals()[name] = getattr(module, name)

@@ -143,7 +143,7 @@ def _append_up_to(path, data):
 
 def _save_out_of_sight(path, for_good):
     model, optimizer = trained(sharding={})
-    sync, hidden = folders._sync, []
+    sync, hidden = folders.sync, []
 
     def sync_and_hide(file):
         size = sync(file)
@@ -152,7 +152,7 @@ def _save_out_of_sight(path, for_good):
 
     with pytest.MonkeyPatch.context() as patch:
         if rank() == 1:
-            patch.setattr(folders, "_sync", sync_and_hide)
+            patch.setattr(folders, "sync", sync_and_hide)
         if for_good:
             patch.setenv("SHARDWISE_FILE_TIMEOUT", "0.1")
         refusal = pytest.raises(sw.CheckpointError, match=r"does not see the whole of \S+rank1.*all ranks share")

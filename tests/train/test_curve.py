@@ -76,7 +76,7 @@ def test_16_bits_stay_close(ranks, settings, precision):
 def _say_how_state_rests(patch):
     def update(self, update=learner.Learner.update):
         param = self.optimizer.param_groups[0]["params"][0]
-        print(param.dtype, param.grad.dtype, param._cut.model.on_host, self.optimizer._host_share, file=sys.stderr)
+        print(param.dtype, param.grad.dtype, param._cut.model.on_host, self.optimizer.host_share, file=sys.stderr)
         update(self)
 
     patch.setattr(learner.Learner, "update", update)

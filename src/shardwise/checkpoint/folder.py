@@ -68,7 +68,7 @@ def replacing(folder: Path, team: "Team", *, marker: str, owns: str) -> Iterator
             # On a shared file system, rank 0's folder may not show here yet.
             staging.folder.mkdir(parents=True, exist_ok=True)
             yield staging
-            sizes = {name: _sync(staging.folder / name) for name in staging.names}
+            sizes = {name: sync(staging.folder / name) for name in staging.names}
         reports = team.gather_bytes(json.dumps(sizes).encode())
         with failing_together(team, f"Could not save to {folder}"):
             if reports is not None:
@@ -152,7 +152,7 @@ def _begin(staging: Staging, cleanup: ExitStack) -> None:
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for path in created:
-        _sync(path.parent)
+        sync(path.parent)
     with _locked(folder):
         _clear_leftovers(folder)
         staging.folder.mkdir()
@@ -180,7 +180,7 @@ def _commit(staging: Staging, sizes: dict[str, int], owns: str) -> None:
     if staging.marker not in names:
         raise CheckpointError(f"The save to {folder} did not write {staging.marker}.")
     for name in names - set(sizes):
-        _sync(staged / name)
+        sync(staged / name)
     with _locked(folder):
         _clear_leftovers(folder, keep=staged)
         present = set(os.listdir(folder))
@@ -195,10 +195,10 @@ def _commit(staging: Staging, sizes: dict[str, int], owns: str) -> None:
         else:
             draft = staged / f"{_JOURNAL}.draft"
             draft.write_text(json.dumps({"marker": staging.marker, "obsolete": obsolete}))
-            _sync(draft)
+            sync(draft)
             draft.replace(staged / _JOURNAL)
-            _sync(staged)
-            _sync(folder)
+            sync(staged)
+            sync(folder)
             _replay(staged)
 
 
@@ -206,9 +206,9 @@ def _move_up(staged: Path, marker: str, obsolete: list[str]) -> None:
     folder = staged.parent
     for name in sorted(set(os.listdir(staged)) - {marker, _LOCK, _JOURNAL}):
         os.replace(staged / name, folder / name)
-    _sync(folder)
+    sync(folder)
     os.replace(staged / marker, folder / marker)
-    _sync(folder)
+    sync(folder)
     _delete(folder, obsolete)
 
 
@@ -223,7 +223,7 @@ def _replay(staged: Path) -> None:
         raise CheckpointError(f"{staged / _JOURNAL} is damaged ({error}). Delete {staged}.") from error
     if (staged / marker).exists():
         _delete(staged.parent, [marker, *obsolete])
-        _sync(staged.parent)
+        sync(staged.parent)
         _move_up(staged, marker, [])
     (staged / _JOURNAL).unlink()
 
@@ -291,7 +291,7 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _sync(path: Path) -> int:
+def sync(path: Path) -> int:
     """Make a file, or a folder's list of names, durable. Returns the size."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -44,6 +44,7 @@ def recovering(connect_seconds: float) -> Iterator[None]:
         yield
     finally:
         _connect_seconds = None
+        severed.clear()
 
 
 def connect_seconds() -> float | None:

@@ -19,7 +19,7 @@ from shardwise.errors import ShardwiseError
 
 
 class Team:
-    """Every method but `wait` and `run` is collective. `rank` counts within the team; `ranks` are the members' job ranks."""
+    """Methods but `wait` and `run` are collective. `rank` counts within the team; `ranks` are job ranks."""
 
     def __init__(self, ranks: Sequence[int], store: dist.Store | None, name: str, timeout: float) -> None:
         self.ranks = tuple(ranks)
@@ -84,6 +84,9 @@ class Team:
 
     def barrier(self, what: str = "at a barrier") -> None:
         self.combine(np.zeros(1, np.int64), np.minimum, what)
+
+    def any(self, holds: bool, what: str) -> bool:
+        return bool(self.combine(np.array([holds], np.int64), np.maximum, what)[0])
 
     def sum(self, values: Sequence[float]) -> list[float]:
         total = torch.tensor(values, dtype=torch.float64, device="cpu")

@@ -39,11 +39,11 @@ class EMA:
         self._untracked = slots_in(params)
         self._models = models_of(self._untracked)
         self.shadows: dict[Slot, Tensor] = {}
-        self.on_update: Callable[[float], bool] | None = None
-        """For `Elastic`. It is told the decay of each update, and says whether that is still to be made."""
+        self.on_update: Callable[[float], None] | None = None
+        """For `Elastic`. It takes the place of `blend`."""
         self._is_applied = False
         self.updates = 0
-        self._track_trainable()
+        self.track_trainable()
         averages.add(self)
         _watch_steps()
 
@@ -51,12 +51,14 @@ class EMA:
         """Call this on every rank after each optimizer step."""
         self._require_ready("update")
         self.updates += 1
-        if self.on_update is not None and not self.on_update(self.decay):
-            return
+        (self.on_update or self.blend)(self.decay)
+
+    def blend(self, decay: float) -> None:
+        """The arithmetic of `update`."""
         for each in self._models:
             each.wait_for_readers()  # A background save may still be reading the average.
         for slot, shadow in self.shadows.items():
-            shadow.lerp_(slot.master().to(shadow.device), 1 - self.decay)
+            shadow.lerp_(slot.master().to(shadow.device), 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -103,9 +105,10 @@ class EMA:
             raise ShardwiseError(f"{doing} cannot run inside EMA.applied(). Do it after that block.")
         for each in self._models:
             each.require_sharded()
-        self._track_trainable()
+        self.track_trainable()
 
-    def _track_trainable(self) -> None:
+    def track_trainable(self) -> None:
+        """Start the average of each parameter that has been unfrozen."""
         for slot in self._untracked:
             if not slot.model.ended and slot.param.requires_grad:
                 self.shadows[slot] = slot.model.new_resting(len(slot.values), slot.flat.stored).copy_(slot.master())
@@ -121,6 +124,6 @@ def _watch_steps() -> None:
             stepped = map(slot_of, stepped_by(optimizer))
             if average._is_applied and not average.shadows.keys().isdisjoint(stepped):
                 average._require_ready("An optimizer's step")
-            average._track_trainable()
+            average.track_trainable()
 
     register_optimizer_step_pre_hook(before_step)

@@ -71,7 +71,7 @@ def prepare_step(optimizer: Optimizer) -> list[Slot]:
     _seen.add(optimizer)
     for slot in slots:
         _check_can_update(optimizer, slot)
-        _slice_state(slot, optimizer.state.get(slot.param, {}))
+        slice_state(slot, optimizer.state.get(slot.param, {}))
     return slots
 
 
@@ -117,7 +117,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         model.coordinator.end_step()
 
 
-def _slice_state(slot: Slot, state: dict[str, Any]) -> None:
+def slice_state(slot: Slot, state: dict[str, Any]) -> None:
     """State from before `shard`, or from a plain model's optimizer, is whole. Keep this rank's range of it."""
     for key, value in state.items():
         if type(value) is Tensor and key not in COUNTERS and value.shape == slot.shape:

@@ -1,16 +1,13 @@
-"""What a rank is told about its job: torchrun's variables, for one host that listens on loopback only."""
+"""What a rank is told about its job: torchrun's variables, and where the board is."""
 
 import os
-import socket
-import sys
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
-LOOPBACK = "127.0.0.1"
+from shardwise.launch import board
+from shardwise.launch.site import LOOPBACK, Site
 
 
 def launched_world_size() -> int | None:
@@ -22,35 +19,43 @@ def default_nproc() -> int:
     return torch.cuda.device_count() or 1
 
 
-def open_store() -> dist.TCPStore:
-    """The rendezvous store. Left to itself TCPStore listens on every interface, so it is handed a bound socket."""
-    listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+def rank_environment(site: Site, local_rank: int) -> dict[str, str]:
+    """For one of the ranks that the job starts with."""
+    rank = sum(site.sizes[: site.hosts.node_rank]) + local_rank
+    return _environment(site, local_rank, site.hosts.address, site.port, rank, sum(site.sizes))
 
 
-def rank_environments(nproc: int, store_port: int) -> list[dict[str, str]]:
-    interface = "lo0" if sys.platform == "darwin" else "lo"
+def joiner_environment(site: Site, local_rank: int, name: str, own_port: int) -> dict[str, str]:
+    """A joiner starts as a world of one, on a store of its own."""
+    environment = _environment(site, local_rank, LOOPBACK, own_port, 0, 1)
+    return environment | {"SHARDWISE_JOIN": "1", board.MEMBER_VARIABLE: name}
+
+
+def _environment(site: Site, local_rank: int, address: str, port: int, rank: int, size: int) -> dict[str, str]:
+    interface = site.interface()
     defaults = {
-        "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": interface,
-        "OMP_NUM_THREADS": str(max(1, _usable_cores() // nproc)),
+        **(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface) if interface else {}),
+        "OMP_NUM_THREADS": str(max(1, _usable_cores() // site.nproc)),
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
     }
     job = {
-        "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": str(store_port),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(nproc)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port),
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(site.nproc),
+        "GROUP_RANK": str(site.hosts.node_rank),
+        "GROUP_WORLD_SIZE": str(site.hosts.nnodes),
         "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
+        "TORCHELASTIC_RUN_ID": site.run_id,
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "SHARDWISE_JOIN": "0",
+        board.ADDRESS_VARIABLE: f"{site.hosts.address}:{site.port}",
     }
-    shared = {**defaults, **os.environ, **job}
-    return [shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) for rank in range(nproc)]
+    return {**defaults, **os.environ, **job}
 
 
 def _usable_cores() -> int:

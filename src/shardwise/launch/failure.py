@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from shardwise.errors import ShardwiseError
+from shardwise.errors import EchoedError, ShardwiseError
 from shardwise.launch.console import describe, printable, say, wants_tracebacks
 from shardwise.launch.signals import STOP_SIGNALS
 
@@ -21,6 +21,7 @@ class Failure:
     when: float  # One failure sets off others in the ranks that talk to it. The earliest is the cause.
     traceback: str = ""
     interrupted: bool = False  # What a stop signal does to a program that does not handle it.
+    is_echo: bool = False  # It only quotes another rank's.
 
     @staticmethod
     def of_exception(error: BaseException) -> "Failure":
@@ -28,6 +29,8 @@ class Failure:
         if isinstance(error, SystemExit):
             return Failure(f"exit code {error.code}" if isinstance(error.code, int) else str(error.code), now)
         details = "".join(traceback.format_exception(error))
+        if isinstance(error, EchoedError):
+            return Failure(describe(error), math.inf, details, is_echo=True)
         return Failure(describe(error), now, details, isinstance(error, KeyboardInterrupt))
 
     @staticmethod
@@ -49,9 +52,9 @@ class Failure:
         draft.write_text(json.dumps(asdict(self)))
         draft.replace(path)
 
-    def as_error(self, rank: int) -> ShardwiseError:
+    def as_error(self, label: str) -> ShardwiseError:
         """One short message. The traceback goes to a file that it names, or to the screen if the user asked."""
-        message = f"rank {rank} failed: {self.message}"
+        message = self.message if self.is_echo else f"{label} failed: {self.message}"
         if self.traceback and wants_tracebacks():
             say(self.traceback)
         elif self.traceback:

@@ -24,11 +24,15 @@ class Program:
     arguments: Sequence[str] = ()
 
 
-@dataclass
+@dataclass(eq=False)
 class RankProcess:
-    rank: int
+    name: str
+    """What the board calls it."""
+    label: str
+    local_rank: int
     process: subprocess.Popen[bytes]
     report: Path
+    is_buried: bool = False
 
     @property
     def running(self) -> bool:
@@ -39,6 +43,11 @@ class RankProcess:
         """The signal that the rank says it obeyed, by the shell's convention of exit code 128 + signal; else 0."""
         number = (self.process.poll() or 0) - 128
         return number if number in STOP_SIGNALS else 0
+
+    def kill(self) -> None:
+        """With all its children."""
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
+            os.killpg(self.process.pid, signal.SIGKILL)
 
     def failure(self) -> Failure | None:
         # Poll first: a rank that has exited has also written all it ever will. A report counts without an exit,
@@ -67,14 +76,21 @@ class RankProcesses:
 
     def __exit__(self, *exception: object) -> None:
         for rank in self.ranks:
-            with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
-                os.killpg(rank.process.pid, signal.SIGKILL)
+            if not rank.is_buried:
+                rank.kill()
         for rank in self.ranks:
-            rank.process.wait()
-            self._tell_reaper(f"-{rank.process.pid}")
+            self.bury(rank)
         self._reaper.communicate()
 
-    def start(self, rank: int, program: Program, environment: Mapping[str, str]) -> None:
+    def bury(self, rank: RankProcess) -> None:
+        """Kill what is left of it, and never again: in a long job its number may go to another process."""
+        if not rank.is_buried:
+            rank.kill()
+            rank.process.wait()
+            rank.is_buried = True
+            self._tell_reaper(f"-{rank.process.pid}")
+
+    def start(self, program: Program, environment: Mapping[str, str], *, name: str, label: str) -> None:
         report = Path(self._scratch, f"{len(self.ranks)}.json")
         # -P: files in the working directory must not shadow what the bootstrap imports. -u: as under torchrun.
         python = [sys.executable, "-P", "-u", "-m", "shardwise.launch.bootstrap"]
@@ -86,7 +102,7 @@ class RankProcesses:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._tell_reaper(f"+{process.pid}")
-        self.ranks.append(RankProcess(rank, process, report))
+        self.ranks.append(RankProcess(name, label, int(environment["LOCAL_RANK"]), process, report))
 
     def _tell_reaper(self, line: str) -> None:
         assert self._reaper.stdin is not None

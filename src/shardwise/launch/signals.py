@@ -15,9 +15,9 @@ _ECHO_SECONDS = 0.5
 class StopRequest:
     """Within this context a stop signal only sets `signal`. A second Ctrl-C calls `on_insist`."""
 
-    def __init__(self, on_insist: Callable[[], None]) -> None:
+    def __init__(self, on_insist: Callable[[], None], on_first: Callable[[], None] = lambda: None) -> None:
         self.signal = 0
-        self._on_insist = on_insist
+        self._on_insist, self._on_first = on_insist, on_first
         self._asked_at = 0.0
         self._previous: dict[int, Any] = {}
 
@@ -35,5 +35,6 @@ class StopRequest:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self.signal:
             self.signal, self._asked_at = number, time.monotonic()
+            self._on_first()
         elif number == signal.SIGINT and time.monotonic() - self._asked_at > _ECHO_SECONDS:
             self._on_insist()

@@ -1,72 +1,110 @@
-"""Run a program on several ranks of this host, and end them all together."""
+"""Run a program on this host's ranks, and end them all together."""
 
 import math
 import signal
 import time
 
+from shardwise.errors import ShardwiseError
+from shardwise.launch import board
 from shardwise.launch.console import say
-from shardwise.launch.environment import open_store, rank_environments
+from shardwise.launch.crew import Crew
 from shardwise.launch.failure import Failure
 from shardwise.launch.processes import Program, RankProcess, RankProcesses
 from shardwise.launch.signals import StopRequest
+from shardwise.launch.site import Hosts, Site
 
 _POLL_SECONDS = 0.05
 _SETTLE_SECONDS = 0.2  # A rank can report a broken connection just before the death that broke it shows.
 _GRACE_AFTER_FAILURE_SECONDS = 2.0
+_SUCCEEDED = "succeeded"
 
 
-def launch(program: Program, *, nproc: int, grace: float) -> int:
+def launch(program: Program, *, nproc: int, grace: float, hosts: Hosts | None = None, respawns: int = 0) -> int:
     """Return 0, or 128 + the signal that stopped the job. Raise the first failing rank's error.
 
-    A stop signal is passed on to the ranks, which then have `grace` seconds, or until a second Ctrl-C.
+    A stop signal is passed on to the ranks, which then have `grace` seconds, or until a second Ctrl-C. Once the
+    program is in `Elastic.run`, a rank that dies is no failure, and up to `respawns` of them are replaced.
     """
-    store = open_store()
+    site = Site(hosts or Hosts(), nproc)
     with RankProcesses() as processes, StopRequest(on_insist=_interrupt) as stop:
-        for rank, environment in enumerate(rank_environments(nproc, store.port)):
-            processes.start(rank, program, environment)
-        return _watch(processes.ranks, stop, grace)
+        try:
+            code = _watch(Crew(site, processes, program, respawns), site, stop, grace)
+        finally:
+            site.report("left")
+    while site.hosts.holds_store and site.others() - {"left"}:
+        time.sleep(_POLL_SECONDS)
+    return code
 
 
 def _interrupt() -> None:
     raise KeyboardInterrupt
 
 
-def _watch(ranks: list[RankProcess], stop: StopRequest, grace: float) -> int:
-    stopping, deadline = 0, math.inf
+def _watch(crew: Crew, site: Site, stop: StopRequest, grace: float) -> int:
+    stopping, deadline, failed_at = 0, math.inf, math.inf
     while True:
-        running = [rank for rank in ranks if rank.running]
-        if not stopping and (stopping := stop.signal or max(rank.stopped_by for rank in ranks)):
+        alive = [rank for rank in crew.members if rank.running]  # First, so that `tend` sees every end that this does.
+        crew.tend(respawn=not stopping and not stop.signal)
+        members, running = crew.members, [rank for rank in crew.members if rank.running or rank in alive]
+        site.report("busy" if running else "idle")
+        if not stopping and (stopping := stop.signal or max((rank.stopped_by for rank in members), default=0)):
             deadline = time.monotonic() + grace
             if stop.signal:
-                _send(running, stop.signal)
+                _send([*running, *crew.waiting], stop.signal)
                 if stop.signal == signal.SIGINT:
                     say("\nStopping. Press Ctrl-C again to end at once.")
-        _raise_first_failure(ranks, stop)
-        if not running:
-            return 128 + stopping if any(rank.process.returncode for rank in ranks) else 0
+        _raise_first_failure(crew, site, stop)
+        if not running and (members or stopping or not _job_goes_on(crew, site)):
+            return _outcome(crew, site, stopping)
         if time.monotonic() > deadline:
-            say(f"Killing {len(running)} of {len(ranks)} ranks, still running {grace:g} s after the request to stop.")
+            say(f"Killing {len(running)} of {len(members)} ranks, still running {grace:g} s after the request to stop.")
             return 128 + stopping
+        if site.hosts.nnodes > 1 and (message := site.get(board.FAILED)):  # Our ranks may be waiting for that host's.
+            failed_at = min(failed_at, time.monotonic())
+            if time.monotonic() > failed_at + 2 * _GRACE_AFTER_FAILURE_SECONDS:
+                raise ShardwiseError(message)
         time.sleep(_POLL_SECONDS)
 
 
-def _raise_first_failure(ranks: list[RankProcess], stop: StopRequest) -> None:
-    def cause() -> tuple[Failure, int] | None:
-        failures = [(failure, rank.rank) for rank in ranks if (failure := rank.failure())]
+def _job_goes_on(crew: Crew, site: Site) -> bool:
+    """Without any rank of this host."""
+    return "busy" in site.others() or (site.hosts.join and bool(crew.waiting))
+
+
+def _outcome(crew: Crew, site: Site, stopping: int) -> int:
+    if stopping and (not crew.members or any(rank.process.returncode for rank in crew.members)):
+        return 128 + stopping
+    has_succeeded = bool(crew.members) or site.has(_SUCCEEDED)
+    for rank in crew.missed or ([] if has_succeeded else crew.lost):
+        if failure := rank.failure():
+            raise failure.as_error(rank.label)
+    if crew.members:
+        site.post(_SUCCEEDED)
+    return 0
+
+
+def _raise_first_failure(crew: Crew, site: Site, stop: StopRequest) -> None:
+    def cause() -> tuple[Failure, RankProcess] | None:
+        crew.tend(respawn=False)
+        failures = [(failure, rank) for rank in crew.members if (failure := rank.failure())]
+        failures += [(failure, rank) for rank in crew.missed if failures and (failure := rank.failure())]
         first = min(failures, key=lambda pair: pair[0].when, default=None)
         # A rank that fell to the signal we passed on has not failed, nor have those that then missed it.
         return None if first and first[0].interrupted and stop.signal else first
 
-    if not cause():
+    if not any(rank.failure() and not crew.may_bear(rank) for rank in crew.members) or not cause():
         return
     time.sleep(_SETTLE_SECONDS)
     if first := cause():
-        _send([rank for rank in ranks if not rank.failure()], signal.SIGTERM)  # The failed are on their way out.
-        deadline = time.monotonic() + _GRACE_AFTER_FAILURE_SECONDS
-        while time.monotonic() < deadline and any(rank.running for rank in ranks):
-            time.sleep(_POLL_SECONDS)
         failure, rank = first
-        raise failure.as_error(rank)
+        site.post(board.FAILED, f"{rank.label} failed: {failure.message}")
+        _send([rank for rank in crew.members if not rank.failure()], signal.SIGTERM)  # The failed are on their way out.
+        deadline = time.monotonic() + _GRACE_AFTER_FAILURE_SECONDS
+        while time.monotonic() < deadline and any(rank.running for rank in crew.members):
+            time.sleep(_POLL_SECONDS)
+        if failure.is_echo:  # The rank that it quotes has had time to leave its own report.
+            failure, rank = cause() or first
+        raise failure.as_error(rank.label)
 
 
 def _send(ranks: list[RankProcess], number: int) -> None:

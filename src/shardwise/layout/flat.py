@@ -49,12 +49,15 @@ class FlatLayout:
         return slice(rank * self.piece, (rank + 1) * self.piece)
 
 
+def piece_size(used: int, ranks: int) -> int:
+    piece = max(1, -(-used // ranks))
+    return piece + (-piece % _ALIGNMENT if piece >= _ALIGNMENT**2 else 0)
+
+
 def lay_out(sizes: Sequence[int], ranks: int) -> FlatLayout:
     """Place tensors of `sizes` elements. Odd sizes go last, so that the others stay aligned with no padding."""
     used = sum(sizes)
-    piece = max(1, -(-used // ranks))
-    if piece >= _ALIGNMENT**2:
-        piece += -piece % _ALIGNMENT
+    piece = piece_size(used, ranks)
     offsets, end = {}, 0
     for index in sorted(range(len(sizes)), key=lambda i: -min(sizes[i] & -sizes[i], _ALIGNMENT)):
         offsets[index] = end

@@ -41,11 +41,11 @@ class AdamW(torch.optim.AdamW):
         groups: Any = params if isinstance(params, Tensor | set) else list(params) or [{"params": []}]
         chosen = any(kwargs.get(name) is not None for name in ("foreach", "fused")) or kwargs.get("differentiable")
         self._chooses_kernel: bool = not chosen
-        self._host_share: float = float(offload_state)
+        self.host_share: float = float(offload_state)
         super().__init__(groups, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_chooses_kernel": self._chooses_kernel, "_host_share": self._host_share}
+        return super().__getstate__() | {"_chooses_kernel": self._chooses_kernel, "host_share": self.host_share}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and "offload_state" in param_group:
@@ -60,7 +60,7 @@ class AdamW(torch.optim.AdamW):
     def places(self) -> dict[Tensor, Place]:
         """Where moments belong, for each parameter whose state may not be as torch would make it."""
         params = [p for group in self.param_groups for p in group["params"] if self.state.get(p) or _is_trained(p)]
-        return plan_places(params, self._host_share)
+        return plan_places(params, self.host_share)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -141,7 +141,7 @@ class AdamW(torch.optim.AdamW):
         if [len(g["params"]) for g in saved["param_groups"]] != [len(g["params"]) for g in self.param_groups]:
             return None  # torch says what is wrong.
         params, states = _by_saved_id(self, saved), dict(saved["state"])
-        places = plan_places([p for key, p in params.items() if states.get(key) or _is_trained(p)], self._host_share)
+        places = plan_places([p for key, p in params.items() if states.get(key) or _is_trained(p)], self.host_share)
         for key, state in states.items():
             if key in params and (place := places.get(params[key])):
                 states[key] = state | {name: _Placed(place.put(state[name])) for name in MOMENTS if name in state}

@@ -1,4 +1,4 @@
-"""`shardwise run`: start a script on several ranks of this host."""
+"""`shardwise run`: start a script on this host's ranks."""
 
 import argparse
 import os
@@ -7,14 +7,23 @@ from typing import Any
 from shardwise.cli import values
 from shardwise.errors import ShardwiseError
 
+MOST_RESPAWNS = 100
+_TORCHRUN_PORT = 29500
+
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="run a script on several ranks",
-        description="Run a script on several ranks of this host, with the environment that torchrun would give it.",
+        description="Run a script on this host's ranks, with the environment that torchrun would give it.",
     )
-    parser.add_argument("--nproc", type=values.positive_int, metavar="N", help="ranks (default: one per GPU, or 1)")
+    parser.add_argument(
+        "--nproc",
+        *_spellings("--nproc-per-node"),
+        type=values.positive_int,
+        metavar="N",
+        help="ranks on this host (default: one per GPU, or 1)",
+    )
     parser.add_argument(
         "--grace",
         type=values.non_negative,
@@ -23,19 +32,63 @@ def add_parser(subparsers: Any) -> None:
         help="time the ranks get to end after Ctrl-C or SIGTERM (default: %(default)g)",
     )
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name, as for python -m")
+
+    hosts = parser.add_argument_group("several hosts")
+    hosts.add_argument("--nnodes", type=values.positive_int, default=1, metavar="N", help="hosts (default: 1)")
+    hosts.add_argument(*_spellings("--node-rank"), type=int, metavar="I", help="this host's number, from 0")
+    hosts.add_argument(*_spellings("--master-addr"), metavar="HOST", help="host 0, which holds the job's store")
+    hosts.add_argument(*_spellings("--master-port"), type=int, metavar="PORT", help="the store's port")
+    hosts.add_argument(*_spellings("--rdzv-endpoint"), metavar="HOST:PORT", help="those two at once")
+    hosts.add_argument("--standalone", action="store_true", help="one host, which is the default")
+
+    elastic = parser.add_argument_group("for a script that uses shardwise.Elastic")
+    elastic.add_argument("--respawn", action="store_true", help="start a new rank for each that dies")
+    elastic.add_argument(*_spellings("--max-restarts"), type=int, metavar="N", help="the same, at most N times")
+    elastic.add_argument("--join", action="store_true", help="add these ranks to the job at --master-addr and -port")
     # One positional that takes the rest: with two, argparse would swallow a `--` meant for the script.
     parser.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, then its arguments")
     parser.set_defaults(handler=_run)
+
+
+def _spellings(flag: str) -> tuple[str, str]:
+    return flag, "--" + flag[2:].replace("-", "_")
 
 
 def _run(args: argparse.Namespace) -> int:
     target, *arguments = args.command[1:] if args.command[0] == "--" else args.command
     if not args.module and not os.path.exists(target):
         raise ShardwiseError(f"There is no script {target}. To run a module, put -m before its name.")
+    address, port = _endpoint(args)
+    respawns = MOST_RESPAWNS * args.respawn if args.max_restarts is None else args.max_restarts
 
     from shardwise.launch.environment import default_nproc
     from shardwise.launch.processes import Program
+    from shardwise.launch.site import LOOPBACK, Hosts
     from shardwise.launch.supervisor import launch
 
     program = Program("module" if args.module else "script", target, arguments)
-    return launch(program, nproc=args.nproc or default_nproc(), grace=args.grace)
+    hosts = Hosts(args.nnodes, args.node_rank or 0, address or LOOPBACK, port, args.join)
+    return launch(program, nproc=args.nproc or default_nproc(), grace=args.grace, hosts=hosts, respawns=respawns)
+
+
+def _endpoint(args: argparse.Namespace) -> tuple[str | None, int]:
+    """A port of 0 is any free one."""
+    address, port = args.master_addr, args.master_port
+    if args.rdzv_endpoint:
+        from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+        try:
+            address, port = parse_rendezvous_endpoint(args.rdzv_endpoint, _TORCHRUN_PORT)
+        except ValueError as error:
+            raise ShardwiseError(f"--rdzv-endpoint is HOST:PORT. {error}") from error
+    if port is not None and not 0 <= port < 2**16:
+        raise ShardwiseError(f"--master-port is from 1 to 65535, not {port}.")
+    if args.standalone and (args.nnodes > 1 or args.join):
+        raise ShardwiseError("--standalone is for a job of one host. Leave it out.")
+    if args.join and not (address or port):
+        raise ShardwiseError("--join needs the job's --master-port, and its --master-addr if that is another host.")
+    if not args.join and args.nnodes > 1 and args.node_rank is None:
+        raise ShardwiseError(f"With --nnodes {args.nnodes}, give each host its --node-rank, from 0.")
+    if not args.join and not 0 <= (args.node_rank or 0) < args.nnodes:
+        raise ShardwiseError(f"--node-rank is from 0 to {args.nnodes - 1} with --nnodes {args.nnodes}.")
+    return address, port or (_TORCHRUN_PORT if args.nnodes > 1 or args.join else 0)

@@ -1,0 +1,30 @@
+"""Telling a lost rank from an error in the user's code."""
+
+import re
+
+import torch.distributed as dist
+
+from shardwise.comm.severing import SeveredError, severed
+from shardwise.elastic.watcher import leave
+
+# How gloo and NCCL fail in a collective of the user's own.
+_BROKEN_LINK = re.compile(r"gloo/transport|Connection (closed|reset) by peer|pair closure|NCCL (communicator|error)")
+_BROKEN_DEVICE = re.compile(r"CUDA error: .*(uncorrectable|busy or unavailable|unknown error|no CUDA-capable device)")
+
+
+def may_be_fault(error: BaseException) -> bool:
+    """If an error of the user's is taken for a fault, it comes again in the redo. A rank whose GPU has died leaves."""
+    if not isinstance(error, Exception):
+        return False
+    if broken := _BROKEN_DEVICE.search(str(error)):
+        leave(f"its device has failed ({broken[0]})")
+    return severed.is_set() or is_broken_link(error)
+
+
+def is_broken_link(error: BaseException) -> bool:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, SeveredError | dist.DistError) or _BROKEN_LINK.search(str(cause)):
+            return True
+        cause = cause.__cause__
+    return False

@@ -1,0 +1,236 @@
+"""Who is in the job. The store alone decides, so only the ranks that reach it can go on.
+
+To change the roster, every member appends its report to a log, and also a death notice for any member that it finds
+gone. The first line about each member counts. So all read the same new roster, and no leader has to survive.
+"""
+
+import atexit
+import json
+import os
+import secrets
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from shardwise import comm
+from shardwise.comm import severing
+from shardwise.comm.absence import job_store
+from shardwise.comm.regrouping import uses_nccl
+from shardwise.elastic.liveness import Member, Pulses
+from shardwise.elastic.watcher import Watcher, alarm_key, leave
+from shardwise.errors import EchoedError, ShardwiseError
+from shardwise.launch import board
+
+
+class StoreLostError(ShardwiseError):
+    pass
+
+
+@dataclass(frozen=True)
+class Roll:
+    """The outcome of a check-in. Survivors keep their order, and joiners follow them."""
+
+    reports: list[Any]
+    """The survivors', by new rank."""
+    lost: list[str]
+    joined: int
+
+
+class Membership:
+    """One for each process, as a job may call `Elastic.run` several times. Making it is collective."""
+
+    def __init__(self, timeout: float) -> None:
+        self.generation, self.runs, self.admitted = 0, 0, 0
+        self.nccl = uses_nccl()
+        address = os.environ.get(board.ADDRESS_VARIABLE)
+        if comm.joining():
+            if not address:
+                raise ShardwiseError(f"A joiner needs {board.ADDRESS_VARIABLE}. Start it with `shardwise run --join`.")
+            self.me = Member.this(os.environ.get(board.MEMBER_VARIABLE) or uuid.uuid4().hex)
+            self.members, self._token = [self.me], ""
+        else:
+            team = comm.world()
+            self.me = Member.this(str(team.rank))
+            self.members = [Member(*fields) for fields in team.exchange(self.me)]
+            self._token = team.broadcast_bytes(secrets.token_hex(8).encode()).decode()
+        root = board.connect(address, max(timeout, 10)) if address else _root_of(job_store())
+        # Another launcher's store may have served an earlier job.
+        self._prefix = "" if address else self._token
+        self._use(root)
+        atexit.register(self._post, board.ENDED, "")
+
+    def _use(self, root: dist.Store) -> None:
+        self._root, self._store = root, self._client()
+
+    def _client(self) -> dist.Store:
+        """A client serves one call at a time, so each thread has its own."""
+        root = self._root.clone() if isinstance(self._root, dist.TCPStore) else self._root
+        return board.board_in(dist.PrefixStore(self._prefix, root) if self._prefix else root)
+
+    @property
+    def rank(self) -> int:
+        return self.members.index(self.me)
+
+    @property
+    def hosts(self) -> list[str]:
+        """By rank, what is likely to fail together: a machine, or if there is only one, a launcher."""
+        machines = [member.machine for member in self.members]
+        return machines if len(set(machines)) > 1 else [member.launcher for member in self.members]
+
+    @contextmanager
+    def taking_part(self, timeout: float) -> Iterator[None]:
+        self._timeout, self.runs = timeout, self.runs + 1
+        with ExitStack() as self._watching:
+            self._start_watcher()
+            if not comm.joining():
+                self._store.set(board.ELASTIC, "")
+                self._store.set(f"run/{self.runs}", "")
+                self.resume_watching()
+            yield
+
+    def _start_watcher(self) -> None:
+        self._watching.close()
+        self.watcher = self._watching.enter_context(Watcher(self._client(), self.me.name, self._timeout))
+        board.bound_waits(self._root, self._timeout)
+
+    def resume_watching(self) -> None:
+        self.watcher.watch(self.generation, self.members, self.rank)
+
+    def group_store(self) -> dist.Store:
+        """For this generation's process group."""
+        with _reaching_store():
+            store = dist.PrefixStore(f"group/{self.generation}", self._client())
+        board.bound_waits(self._root, self._timeout)
+        return store
+
+    def fail(self, message: str) -> None:
+        """End the job on every rank, with this message."""
+        with suppress(RuntimeError):
+            comm.publish_failure(self._store, message)
+        self._post(alarm_key(self.generation), "")
+
+    def _post(self, key: str, value: str) -> None:
+        with suppress(RuntimeError):
+            self._store.set(key, value)
+
+    def check_in(self, report: Any, *, alarm: bool, admit: bool, patience: float) -> Roll:
+        """Move to the next generation. A member that lives but does not come within `patience` seconds is dropped."""
+        log = f"log/{self.generation}"
+        with _reaching_store():
+            if alarm:
+                self._store.set(alarm_key(self.generation), "")
+            joiners = self.watcher.joiners if admit else 0
+            self._store.append(log, _line(self.me.name, {"report": report, "joiners": joiners}))
+            fates = self._await_fates(log, patience)
+            if "gone" in fates[self.me.name]:
+                leave("the others have gone on without it")
+            present = [member for member in self.members if "gone" not in fates[member.name]]
+            lost = []
+            for rank, member in enumerate(self.members):
+                if how := fates[member.name].get("gone"):
+                    self._store.set(board.dropped(member.name), "")
+                    lost.append(f"rank {rank} ({how})")
+            # Nobody is taken in during a recovery, which may be in the middle of a step.
+            asked = 0 if lost else min(fates[member.name]["joiners"] for member in present)
+            newcomers = self._joiners()[self.admitted : asked] if asked > self.admitted else []
+            self.members, self.generation = present + newcomers, self.generation + 1
+            self.admitted += len(newcomers)
+            for member in newcomers:
+                invitation = [self.generation, self.runs, self.admitted, self._token, self.nccl, self.members]
+                self._store.set(board.invitation(member.name), json.dumps(invitation))
+        return Roll([fates[member.name]["report"] for member in present], lost, len(newcomers))
+
+    def _await_fates(self, log: str, patience: float) -> dict[str, Any]:
+        pulses, deadline = Pulses(self._store, self._timeout), time.monotonic() + patience
+        for _ in _polls():
+            if self._store.check([board.FAILED]):
+                raise EchoedError(self._store.get(board.FAILED).decode(errors="replace"))
+            fates = dict(map(json.loads, reversed(self._store.get(log).splitlines())))
+            missing = [member for member in self.members if member.name not in fates]
+            if not missing:
+                break
+            for member in missing:
+                is_late = time.monotonic() > deadline
+                if how := pulses.how_gone(member) or (is_late and f"stuck for {patience:g} s"):
+                    self._store.append(log, _line(member.name, {"gone": how}))
+        return fates
+
+    def _joiners(self) -> list[Member]:
+        return [Member(*json.loads(line)) for line in self._store.get(board.JOINERS).splitlines()]
+
+    def await_invitation(self) -> bool:
+        """On a joiner. False if the job has left this run for a later one."""
+        invitation, store = board.invitation(self.me.name), self._store
+        with suppress(RuntimeError):
+            if store.add(f"asked/{self.me.name}", 1) == 1:
+                store.append(board.JOINERS, json.dumps(self.me) + "\n")
+                store.add(f"{board.JOINERS}/count", 1)
+            for _ in _polls():
+                is_over = store.check([f"run/{self.runs + 1}"])
+                if store.check([invitation]):
+                    generation, run, admitted, token, self.nccl, members = json.loads(store.get(invitation))
+                    if run == self.runs:
+                        self.generation, self.admitted, self._token = generation, admitted, token
+                        self.members = [Member(*fields) for fields in members]
+                    return run == self.runs
+                if is_over:
+                    return False
+                if store.check([board.ENDED]) or store.check([board.FAILED]):
+                    break
+        raise SystemExit(0)  # The rest of the script must not take this rank's first weights for the result.
+
+    def move_to_files(self, folder: Path) -> None:
+        """Meet through a shared folder from now on. It is only for a last gasp: each side of a partition may do it."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self._prefix = self._token
+        self._use(dist.FileStore(str(folder / f".last-gasp-{self._token}-{self.generation}"), -1))
+        self._start_watcher()
+
+
+def _root_of(store: dist.Store) -> dist.Store:
+    return _root_of(store.underlying_store) if isinstance(store, dist.PrefixStore) else store
+
+
+def _line(name: str, fate: dict[str, Any]) -> str:
+    return json.dumps([name, fate]) + "\n"
+
+
+def _polls() -> Iterator[None]:
+    pause = 0.002
+    while True:
+        yield
+        time.sleep(pause)
+        pause = min(1.3 * pause, 0.1)
+
+
+@contextmanager
+def _reaching_store() -> Iterator[None]:
+    try:
+        yield
+    except ShardwiseError:
+        raise
+    except RuntimeError as error:
+        severing.sever()
+        raise StoreLostError(f"The job's store cannot be reached ({str(error).splitlines()[0]})") from error
+
+
+_current: tuple[Any, Membership] | None = None
+
+
+def membership(timeout: float) -> Membership:
+    """That of the default group, which may be one that it formed itself."""
+    global _current
+    if _current is None or _current[0] is not dist.group.WORLD:
+        _current = dist.group.WORLD, Membership(timeout)
+    return _current[1]
+
+
+def note_group(kept: Membership) -> None:
+    global _current
+    _current = dist.group.WORLD, kept

@@ -1,0 +1,201 @@
+"""The state as it was at the last vote, which is where a recovery starts from, and the copies that guard it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardwise.comm import Team
+from shardwise.comm.regrouping import Parcel, trade
+from shardwise.elastic import drift
+from shardwise.elastic.shares import Share, is_same, live_share, read, versions
+from shardwise.elastic.snapshot import take_snapshot
+from shardwise.elastic.standby import Standby, cuts_of, update_average
+from shardwise.elastic.tracked import Tracked
+from shardwise.elastic.transfer import Outline, agree_on_outline, transfer
+from shardwise.engine.flat import Slot
+from shardwise.layout.keepers import choose_keepers
+
+Decays = list[list[float]]
+"""For each EMA, the decays of some updates."""
+
+
+class Safe:
+    """Nothing is copied while the state changes only by committed updates.
+
+    Any other change is an *edit*: a load, a write-back, the step of an optimizer in `state`. Before the first, this
+    rank copies its share to the host, and at the next vote the standbys are sent anew. An EMA's update is too common
+    for that. It is noted, and made on the standbys later.
+    """
+
+    def __init__(self, tracked: Tracked, copies: int, *, on_host: bool) -> None:
+        self._tracked, self._copies, self.on_host = tracked, copies, on_host
+        self.standbys: list[Standby] = []
+        self._wards: list[list[int]] = []
+        self._keepers: list[int] = []
+        self._live: Share | None = None
+        self._backup: Share | None = None
+        self._spares: list[Share] = []
+        """All the shares, once the models have been emptied."""
+        self.snapshot: dict[str, Any] = {}
+        self.average_updates: list[int] = []
+        self._noted: Decays = [[] for _ in tracked.averages]
+        """The updates since the vote that this rank's share has and its standbys lack."""
+        self.ahead = [0 for _ in tracked.averages]
+        """How many updates since the vote all shares have. A redo leaves that many out."""
+
+    # Following the live state.
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        for owner, average in enumerate(self._tracked.averages):
+            average.on_update = partial(self._note_update, owner)
+        try:
+            yield
+        finally:
+            self.on_edit(None)
+            for average in self._tracked.averages:
+                average.on_update = None
+
+    def on_edit(self, hook: Callable[[], None] | None) -> None:
+        for model in self._tracked.models:
+            model.before_edit = hook
+
+    def mark(self) -> None:
+        """The live state is the one to come back to, and the standbys equal it."""
+        self.snapshot = take_snapshot(self._tracked)
+        self.average_updates = [average.updates for average in self._tracked.averages]
+        self.ahead = [0 for _ in self.ahead]
+        self.mark_shares()
+
+    def mark_shares(self) -> None:
+        self._live, self._backup, self._spares = live_share(self._tracked), None, []
+        self._versions = versions(self._live)
+        self._dtypes = [flat.stored for model in self._tracked.models for flat in model.flats]
+        self._noted = [[] for _ in self._noted]
+        self.on_edit(self._back_up)
+
+    def _back_up(self) -> None:
+        self.on_edit(None)
+        if self._live is not None and self._is_intact():
+            self._backup = self._live.detached(clone=True)
+        self._live = None
+
+    def _is_intact(self) -> bool:
+        """False after an edit that gave no warning, as one through `shardwise.local` does."""
+        return self._live is not None and versions(self._live) == self._versions
+
+    def is_edited(self) -> bool:
+        if self._live is None or not self._is_intact() or not is_same(self._live, live_share(self._tracked)):
+            return True
+        return self._dtypes != [flat.stored for model in self._tracked.models for flat in model.flats]
+
+    def _note_update(self, owner: int, decay: float) -> None:
+        average = self._tracked.averages[owner]
+        if average.updates - self.average_updates[owner] <= self.ahead[owner]:
+            return
+        was_intact = self._is_intact()
+        average.blend(decay)
+        if self._live is not None and was_intact:  # Otherwise it is a part of the edit.
+            self._noted[owner].append(decay)
+            self._versions = versions(self._live)
+
+    def update_standby_averages(self) -> None:
+        for owner, decays in enumerate(self._noted):
+            for decay in decays:
+                for standby in self.standbys:
+                    update_average(standby.share, owner, decay)
+
+    # The standbys.
+
+    def choose_keepers(self, team: Team, hosts: Sequence[str], *, copies: int | None = None) -> None:
+        shards = max(model.mesh.shards for model in self._tracked.models)
+        if any(shards % model.mesh.shards for model in self._tracked.models):
+            shards = team.size
+        keepers = choose_keepers(hosts, shards, copies or self._copies)
+        self._keepers, self._wards = keepers[team.rank], [[] for _ in keepers]
+        for ward, chosen in enumerate(keepers):
+            for keeper in chosen:
+                self._wards[keeper].append(ward)
+
+    def new_standbys(self, team: Team, outline: Outline) -> list[Standby]:
+        return [Standby(self._tracked, ward, outline, on_host=self.on_host) for ward in self._wards[team.rank]]
+
+    def standby_cuts(self) -> list[list[list[tuple[int, int]]]]:
+        """By rank."""
+        return [[cuts_of(self._tracked, ward) for ward in wards] for wards in self._wards]
+
+    def copy_shares(self, team: Team) -> list[Standby]:
+        """Collective. New standbys, from the live state. The old ones stay until all ranks are known to have theirs."""
+        if not any(self._wards):
+            return []
+        tracked, own = self._tracked, live_share(self._tracked)
+        outline = agree_on_outline(team, len(tracked.slots), [own])
+        standbys, held = self.new_standbys(team, outline), [[cuts_of(tracked, rank)] for rank in range(team.size)]
+        targets = [standby.target() for standby in standbys]
+        transfer(tracked, team, outline, held=held, wanted=self.standby_cuts(), sources=[own], targets=targets)
+        return standbys
+
+    def send_gradients(self, team: Team, slots: list[Slot], standbys: list[Standby]) -> None:
+        """Collective."""
+        # NCCL takes what is on the host through the device, which may have room for only a little of it.
+        batches = [[slot] for slot in slots] if self._stages(slots) else [slots]
+        for batch in batches:
+            grads = [read(slot.grad) for slot in batch if slot.grad is not None]
+            sends: list[Parcel] = [(keeper, grad) for keeper in self._keepers for grad in grads]
+            receives = [(standby.ward, standby.inbox(slot)) for standby in standbys for slot in batch]
+            trade(team, sends, receives, "for the gradients of a standby copy")
+
+    def _stages(self, slots: list[Slot]) -> bool:
+        return self._tracked.device.type != "cpu" and (self.on_host or any(slot.model.on_host for slot in slots))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the standbys are updated by the kernels that update their wards."""
+        if self._tracked.device.type == "cpu":
+            return True
+        is_split = any(self._tracked.host_shares)
+        return not is_split and all(model.on_host == self.on_host for model in self._tracked.models)
+
+    def has_drifted(self, team: Team) -> bool:
+        """Collective, just after a vote. Whether any standby on this rank differs from its ward."""
+        assert self._live is not None
+        if not any(self._wards):
+            return False
+        exact = self.is_exact
+        own = drift.fingerprint(self._live, exact=exact)
+        theirs = [(standby.ward, torch.empty_like(own)) for standby in self.standbys]
+        trade(team, [(keeper, own) for keeper in self._keepers], theirs, "to compare standby copies")
+        return not all(
+            drift.matches(drift.fingerprint(standby.share, exact=exact), expected, exact=exact)
+            for standby, (_, expected) in zip(self.standbys, theirs, strict=True)
+        )
+
+    # Going back.
+
+    @property
+    def is_detached(self) -> bool:
+        return bool(self._spares)
+
+    def noted(self) -> Decays:
+        return self._noted
+
+    def detach(self, decays: Decays) -> list[Share]:
+        """Every sound share of this rank's, free of the models, with these updates of the averages since the vote."""
+        self.on_edit(None)
+        own = self._live.detached(clone=False) if self._live is not None and self._is_intact() else self._backup
+        others = [*self._spares, *(standby.share.detached(clone=False) for standby in self.standbys)]
+        for owner, (all_decays, made) in enumerate(zip(decays, self._noted, strict=True)):
+            for index, decay in enumerate(all_decays):
+                for share in others if own is None or index < len(made) else [own, *others]:
+                    update_average(share, owner, decay)
+            self.ahead[owner] += len(all_decays)
+        self._spares = others if own is None else [own, *others]
+        self._live, self._backup, self.standbys, self._noted = None, None, [], [[] for _ in decays]
+        return self._spares
+
+    def distrust_own(self) -> None:
+        """The live state is about to be replaced by other means."""
+        self._live = self._backup = None

@@ -1,0 +1,93 @@
+"""The models, optimizers and objects that an elastic job looks after."""
+
+import gc
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from shardwise import comm
+from shardwise.checkpoint import plain
+from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects
+from shardwise.engine import EMA
+from shardwise.engine.ema import averages
+from shardwise.engine.lookup import slots_in
+from shardwise.engine.model import models_of
+from shardwise.engine.optimizers import stepped_by
+from shardwise.engine.resting import slot_of
+from shardwise.errors import ShardwiseError
+from shardwise.optim import AdamW
+
+
+class Tracked:
+    """Every list is in the same order on all ranks and on joiners, so a place in it is a name."""
+
+    def __init__(self, model: Models, optimizer: Optimizers, scheduler: Any, state: Mapping[str, Stateful] | None):
+        self.schedulers = _listed(scheduler)
+        named = {f"scheduler.{index}" if index else "scheduler": each for index, each in enumerate(self.schedulers)}
+        if clash := next((name for name in named if (state or {}).get(name, named[name]) is not named[name]), None):
+            raise ShardwiseError(f"The scheduler is saved as {clash!r}. Give state[{clash!r}] another name.")
+        self.model, self.optimizer, self.state = model, optimizer, {**named, **(state or {})}
+        subjects = Subjects(model, optimizer, self.state)
+
+        self.stepped: list[Optimizer] = _listed(optimizer)
+        """Those that `run` steps. They come first among the `optimizers`."""
+        self.optimizers = list(subjects.optimizers.values())
+        self.averages = [each for each in self.state.values() if isinstance(each, EMA)]
+        self.objects = subjects.objects
+        self.modules = list(dict.fromkeys(inner for root in subjects.modules for inner in root.modules()))
+        self.params = list(dict.fromkeys(param for root in subjects.modules for param in root.parameters()))
+        self.models = sorted(models_of(slots_in(self.params)), key=lambda each: each.flats[0].operation)
+        self.slots = [slot for each in self.models for slot in each.slots]
+        self.numbers = {slot: number for number, slot in enumerate(self.slots)}
+        self.plain_params = [param for param in self.params if not slot_of(param)]
+        self._check(subjects)
+        self.device: torch.device = next(
+            (each.mesh.device for each in self.models if each.mesh.device.type != "cpu"), torch.device("cpu")
+        )
+
+    def _check(self, subjects: Subjects) -> None:
+        if not self.models:
+            raise ShardwiseError("Elastic takes a sharded model. Call shardwise.shard first, even in a single process.")
+        if not self.stepped:
+            raise ShardwiseError("Elastic steps the optimizer, so it needs one. Pass it as the second argument.")
+        if any(each.mesh.team is not comm.world() for each in self.models):
+            raise ShardwiseError("Elastic needs models that are sharded over all ranks of the job. Leave out mesh=.")
+        if not {slot.param for slot in self.slots} <= set(self.params):
+            raise ShardwiseError("Elastic takes the model that was passed to shard, and this is only a part of it.")
+        for section, optimizer in subjects.optimizers.items():
+            for param in stepped_by(optimizer):
+                subjects.owner(param, section)
+        for name, item in self.objects.items():  # Now, and not when a joiner or a last gasp needs it.
+            plain.dumps_checked(item.state_dict(), f"The state of {name!r}")
+        if self._has_stray_average() or self._has_stray_model():
+            gc.collect()
+        if self._has_stray_average():
+            raise ShardwiseError("An EMA of this model would not survive a fault. Pass it in state={'ema': ema}.")
+        if self._has_stray_model():
+            warnings.warn(
+                "Another sharded model will be unusable once the ranks change. If it is needed, pass it to Elastic in "
+                "state={'name': model}. If not, call shardwise.free on it.",
+                stacklevel=4,
+            )
+
+    def _has_stray_average(self) -> bool:
+        return any(each not in self.averages and not self.numbers.keys().isdisjoint(each.shadows) for each in averages)
+
+    def _has_stray_model(self) -> bool:
+        return not self.models[0].coordinator.models() <= set(self.models)
+
+    @property
+    def host_shares(self) -> list[float]:
+        """For each optimizer, the share of its state that it keeps on the host."""
+        return [each.host_share if isinstance(each, AdamW) else 0.0 for each in self.optimizers]
+
+    def clear_gradients(self) -> None:
+        for optimizer in self.stepped:
+            optimizer.zero_grad()
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
