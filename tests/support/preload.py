@@ -5,4 +5,5 @@ import torch._dynamo  # noqa: F401
 import transformers.modeling_utils  # noqa: F401
 
 import shardwise.checkpoint
+import shardwise.elastic
 import shardwise.optim  # noqa: F401

@@ -63,7 +63,7 @@ def sever() -> None:
         severed.set()
         groups = list(dist.distributed_c10d._world.pg_map)
         backends = {*_backends, *(group._get_backend(device) for group in groups for device in group._device_types)}
-        nccl = [backend for backend in backends if hasattr(backend, "_group_start")]
+        nccl: list[Any] = [backend for backend in backends if hasattr(backend, "_group_start")]
         for backend in backends.difference(nccl):
             _cut_gloo(backend)
         if nccl:

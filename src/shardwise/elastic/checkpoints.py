@@ -6,13 +6,14 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from shardwise import comm
 from shardwise.checkpoint import load, save
 from shardwise.checkpoint.folder import failing_together, sync
 from shardwise.checkpoint.formats import format_in
 from shardwise.comm.severing import severed
-from shardwise.elastic.snapshot import random_state, set_random_state
+from shardwise.elastic.snapshot import random_digest, random_state, set_random_state
 from shardwise.elastic.tracked import Tracked
 from shardwise.errors import CheckpointError
 
@@ -59,11 +60,11 @@ class Checkpoints:
                     raise
                 errors.append(error)
                 continue
-            if len(loaded.per_rank) == team.size and isinstance(own := loaded.per_rank[team.rank], dict):
-                set_random_state(own["random"], tracked.device)
+            if random := _random_state_for(team.rank, loaded.per_rank):
+                set_random_state(random, tracked.device)
             with failing_together(team, f"Could not set damaged checkpoints in {self.folder} aside"):
-                for damaged, error in zip(steps, errors if team.rank == 0 else (), strict=False):
-                    _logger.warning("The checkpoint of step %d is passed over, and set aside: %s", damaged, error)
+                for damaged, reason in zip(steps, errors if team.rank == 0 else (), strict=False):
+                    _logger.warning("The checkpoint of step %d is passed over, and set aside: %s", damaged, reason)
                     shutil.rmtree(aside := self.path(damaged).with_suffix(".damaged"), ignore_errors=True)
                     self.path(damaged).rename(aside)
             return step
@@ -98,3 +99,11 @@ class Checkpoints:
         for old in self._list()[self._keep :] if prune else ():
             # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
             shutil.rmtree(self.path(old).rename(self.folder / f"{_DRAFT}{old}"), ignore_errors=True)
+
+
+def _random_state_for(rank: int, per_rank: list[Any]) -> dict[str, Any] | None:
+    """A rank that did not save gets the others' state only if they all had one, as it must not repeat a stream."""
+    states = [each["random"] for each in per_rank if isinstance(each, dict) and "random" in each]
+    if rank < len(states):
+        return states[rank]
+    return states[0] if len(set(map(random_digest, states))) == 1 else None

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -66,11 +66,12 @@ class Membership:
         atexit.register(self._post, board.ENDED, "")
 
     def _use(self, root: dist.Store) -> None:
-        self._root, self._store = root, self._client()
+        self._root = root
+        self._store = self._client()
 
     def _client(self) -> dist.Store:
         """A client serves one call at a time, so each thread has its own."""
-        root = self._root.clone() if isinstance(self._root, dist.TCPStore) else self._root
+        root = cast(Any, self._root).clone() if isinstance(self._root, dist.TCPStore) else self._root
         return board.board_in(dist.PrefixStore(self._prefix, root) if self._prefix else root)
 
     @property
@@ -126,7 +127,7 @@ class Membership:
             if alarm:
                 self._store.set(alarm_key(self.generation), "")
             joiners = self.watcher.joiners if admit else 0
-            self._store.append(log, _line(self.me.name, {"report": report, "joiners": joiners}))
+            board.append_line(self._store, log, _line(self.me.name, {"report": report, "joiners": joiners}))
             fates = self._await_fates(log, patience)
             if "gone" in fates[self.me.name]:
                 leave("the others have gone on without it")
@@ -158,7 +159,7 @@ class Membership:
             for member in missing:
                 is_late = time.monotonic() > deadline
                 if how := pulses.how_gone(member) or (is_late and f"stuck for {patience:g} s"):
-                    self._store.append(log, _line(member.name, {"gone": how}))
+                    board.append_line(self._store, log, _line(member.name, {"gone": how}))
         return fates
 
     def _joiners(self) -> list[Member]:
@@ -169,7 +170,7 @@ class Membership:
         invitation, store = board.invitation(self.me.name), self._store
         with suppress(RuntimeError):
             if store.add(f"asked/{self.me.name}", 1) == 1:
-                store.append(board.JOINERS, json.dumps(self.me) + "\n")
+                board.append_line(store, board.JOINERS, json.dumps(self.me))
                 store.add(f"{board.JOINERS}/count", 1)
             for _ in _polls():
                 is_over = store.check([f"run/{self.runs + 1}"])
@@ -198,7 +199,7 @@ def _root_of(store: dist.Store) -> dist.Store:
 
 
 def _line(name: str, fate: dict[str, Any]) -> str:
-    return json.dumps([name, fate]) + "\n"
+    return json.dumps([name, fate])
 
 
 def _polls() -> Iterator[None]:

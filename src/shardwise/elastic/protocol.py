@@ -28,7 +28,7 @@ from shardwise.elastic.membership import Membership, Roll, note_group
 from shardwise.elastic.resharding import NoRoomError, OwnShare, empty_models, make_room, require_room
 from shardwise.elastic.safe import Safe
 from shardwise.elastic.shares import Share
-from shardwise.elastic.snapshot import restore_snapshot
+from shardwise.elastic.snapshot import random_digest, restore_snapshot
 from shardwise.elastic.standby import cuts_of
 from shardwise.elastic.step import Change
 from shardwise.elastic.tracked import Tracked
@@ -103,7 +103,8 @@ class Protocol:
         self, sources: list[Share], began: float, *, park: bool, then: Callable[[Change], None] | None
     ) -> None:
         tracked, safe, team = self._tracked, self._safe, self.team
-        reports = team.exchange({"cuts": [share.cuts for share in sources], "random": _digest(safe.snapshot)})
+        random = None if comm.joining() else random_digest(safe.snapshot["random"])
+        reports = team.exchange({"cuts": [share.cuts for share in sources], "random": random})
         held = [report["cuts"] for report in reports]
         promoted = self._brief_joiners(same_random=len({report["random"] for report in reports} - {None}) == 1)
         restore_snapshot(tracked, safe.snapshot)
@@ -195,7 +196,3 @@ class Protocol:
                 f"leave out. Start the job again: it resumes from step {steps[0]}."
             )
         return self._checkpoints.resume(steps)
-
-
-def _digest(snapshot: dict[str, Any]) -> int | None:
-    return None if comm.joining() else zlib.crc32(snapshot["random"]["cpu"].numpy().tobytes())

@@ -2,7 +2,8 @@
 
 import copy
 import random
-from typing import Any
+import zlib
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,9 +15,14 @@ from shardwise.elastic.tracked import Tracked
 
 def random_state(device: torch.device) -> dict[str, Any]:
     """As plain data."""
-    kind, keys, *rest = np.random.get_state()
+    kind, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
     state = {"python": random.getstate(), "numpy": [kind, keys.tolist(), *rest], "cpu": torch.get_rng_state()}
     return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+
+
+def random_digest(state: dict[str, Any]) -> int:
+    """Of torch's generator: the others are often left unseeded, and so differ though the program never meant them to."""
+    return zlib.crc32(state["cpu"].numpy().tobytes())
 
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:

@@ -9,7 +9,7 @@ from shardwise import comm
 from shardwise.errors import ShardwiseError
 from shardwise.grpo.settings import GrpoSettings
 from shardwise.launch.console import describe
-from shardwise.launch.environment import LOOPBACK
+from shardwise.launch.site import LOOPBACK
 
 _CPU_CACHE_BYTES = 2**30
 

@@ -5,6 +5,7 @@ import socket
 import stat
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -38,6 +39,11 @@ def dropped(member: str) -> str:
 
 def board_in(store: dist.Store) -> dist.Store:
     return dist.PrefixStore("shardwise/board", store)
+
+
+def append_line(store: Any, key: str, line: str) -> None:
+    """Atomic, so all readers find the lines in one order."""
+    store.append(key, f"{line}\n")
 
 
 def connect(address: str, seconds: float) -> dist.TCPStore:

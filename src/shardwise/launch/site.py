@@ -67,7 +67,7 @@ class Site:
         self._store: dist.Store | None = board.board_in(self._root)
         self._name = uuid.uuid4().hex
         self._heard: dict[str, tuple[int, float]] = {}
-        self._store.append("launchers", f"{self._name}\n")
+        board.append_line(self._store, "launchers", self._name)
         self.run_id = self._store.compare_set("run id", "", self._name).decode()
         self.sizes = [] if hosts.join else self._meet(self._store)
         """How many ranks each host starts with."""
@@ -107,7 +107,8 @@ class Site:
 
     def report(self, state: str) -> None:
         """Call this often: a launcher that stays silent is taken to have gone."""
-        self._ask(lambda store: (store.set(f"state/{self._name}", state), store.add(f"pulse/{self._name}", 1)), None)
+        self._ask(lambda store: store.set(f"state/{self._name}", state), None)
+        self._ask(lambda store: store.add(f"pulse/{self._name}", 1), 0)
 
     def others(self) -> set[str]:
         """The states of the other launchers."""

@@ -1,0 +1,198 @@
+"""Elastic jobs of real processes, which kill or freeze themselves at chosen moments. The test holds the store."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+
+import shardwise as sw
+from shardwise.launch import board
+from shardwise.launch.site import open_store
+from tests.elastic.training import elastic_run, plain_run
+
+DEADLINE = 40
+
+# Moments inside the library, as (module, attribute): a fault strikes when that is called.
+_INSIDE = {
+    "gradients sent": ("shardwise.comm.regrouping", "settle_device"),
+    "committed": ("shardwise.elastic.loop", "make_update"),
+    "save": ("shardwise.checkpoint.native.writer", "_write_ranges"),
+    "publishing": ("shardwise.elastic.checkpoints", "Checkpoints._publish"),
+    "check-in": ("shardwise.elastic.membership", "Membership.check_in"),
+    "checked in": ("shardwise.comm.regrouping", "disband"),
+    "regrouped": ("shardwise.elastic.protocol", "relayout"),
+    "making room": ("shardwise.elastic.protocol", "require_room"),
+    "resharding": ("shardwise.elastic.resharding", "OwnShare._take"),
+    "resharded": ("shardwise.elastic.resharding", "OwnShare.finish"),
+    "copying": ("shardwise.elastic.safe", "transfer"),
+    "any wait": ("shardwise.comm.team", "Team.wait"),
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Process `who` does `action` the `nth` time that it comes to `moment` in step `step` or later."""
+
+    who: int
+    step: int
+    moment: str
+    action: signal.Signals | Exception | Callable = signal.SIGKILL
+    nth: int = 1
+
+
+class _Saboteur:
+    def __init__(self, who, faults, joins, folder):
+        self._faults = {number: fault for number, fault in enumerate(faults) if fault.who == who}
+        self._seen = dict.fromkeys(self._faults, 0)
+        self._joins, self._folder, self._index = joins, folder, -1
+        for moment in {fault.moment for fault in self._faults.values()} & _INSIDE.keys():
+            self._intercept(moment, *_INSIDE[moment])
+
+    def _intercept(self, moment, module, path):
+        owner, (*classes, name) = __import__(module, fromlist=["_"]), path.split(".")
+        owner = getattr(owner, classes[0]) if classes else owner
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def intercepted(*args, **kwargs):
+            if moment != "gradients sent" or "commit" in args[1]:
+                self.at(moment, None)
+            return original(*args, **kwargs)
+
+        setattr(owner, name, intercepted)
+
+    def at(self, moment, step):
+        self._index = self._index if step is None else step.index
+        for number, fault in self._faults.items():
+            if moment == fault.moment and self._index >= fault.step:
+                self._seen[number] += 1
+                if self._seen[number] == fault.nth:
+                    (self._folder / f"fired-{number}").touch()
+                    if isinstance(fault.action, Exception):
+                        raise fault.action
+                    fault.action() if callable(fault.action) else os.kill(os.getpid(), fault.action)
+        if moment == "after_step" and self._index in self._joins:
+            self._await_joiners(sum(index <= self._index for index in self._joins))
+
+    def _await_joiners(self, count):
+        from shardwise.elastic import membership
+
+        (self._folder / f"join-{self._index}").touch()
+        while membership._current[1].watcher.joiners < count:
+            time.sleep(0.005)
+
+
+def _rank(who, environment, recipe, faults, joins, folder, waits_for):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    logging.getLogger("shardwise").addHandler(logging.FileHandler(folder / "log"))
+    while waits_for is not None and not (folder / f"join-{waits_for}").exists():
+        time.sleep(0.005)
+    try:
+        sw.init()
+        saboteur = _Saboteur(who, faults, joins, folder)
+        outcome = elastic_run(recipe, folder, saboteur.at)
+    except Exception as error:
+        outcome = {"error": error, "traceback": traceback.format_exc()}
+    torch.save(outcome, folder / f"outcome-{who}.draft")
+    (folder / f"outcome-{who}.draft").rename(folder / f"outcome-{who}")
+
+
+class Job:
+    """`size` ranks, and a joiner for each step in `joins`, which asks to join just after that step."""
+
+    def __init__(self, folder, size, recipe, faults=(), joins=(), hosts=None, timeout=60):
+        self.folder, self.recipe, self.faults = folder, recipe, faults
+        self.store = open_store()
+        self._own_stores = [open_store() for _ in joins]
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.support.preload"])
+        for stale in (*folder.glob("outcome-*"), *folder.glob("fired-*")):
+            stale.unlink()
+        self.processes = []
+        for who, waits_for in enumerate([None] * size + sorted(joins)):
+            is_joiner = waits_for is not None
+            environment = {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str((self._own_stores[who - size] if is_joiner else self.store).port),
+                "RANK": "0" if is_joiner else str(who),
+                "WORLD_SIZE": "1" if is_joiner else str(size),
+                "GROUP_RANK": str(hosts[who] if hosts else 0),
+                "TORCHELASTIC_USE_AGENT_STORE": "True",
+                "SHARDWISE_JOIN": str(int(is_joiner)),
+                "SHARDWISE_TIMEOUT": str(timeout),
+                board.ADDRESS_VARIABLE: f"127.0.0.1:{self.store.port}",
+            }
+            arguments = who, environment, recipe, faults, joins, folder, waits_for
+            self.processes.append(context.Process(target=_rank, args=arguments, daemon=True))
+            self.processes[-1].start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+    def wake(self, who):
+        os.kill(self.processes[who].pid, signal.SIGCONT)
+        self.processes[who].join(DEADLINE)
+
+    def wait_for_fault(self, number):
+        deadline = time.monotonic() + DEADLINE
+        while not self.has_fired(number):
+            assert time.monotonic() < deadline, self.outcomes()
+            time.sleep(0.005)
+
+    def has_fired(self, number):
+        return (self.folder / f"fired-{number}").exists()
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def finish(self):
+        """The outcomes of the processes that came to an end by themselves."""
+        frozen = {fault.who for fault in self.faults if fault.action == signal.SIGSTOP}
+        deadline = time.monotonic() + DEADLINE
+        while running := [each for who, each in enumerate(self.processes) if who not in frozen and each.is_alive()]:
+            if not wait([each.sentinel for each in running], max(deadline - time.monotonic(), 0)):
+                pytest.fail(f"{len(running)} ranks missed the deadline:\n{self.log}\n{self.outcomes()}")
+        return self.outcomes()
+
+    def outcomes(self):
+        paths = {who: self.folder / f"outcome-{who}" for who in range(len(self.processes))}
+        # The test's own files, which hold exceptions and results.
+        return {who: torch.load(path, weights_only=False) for who, path in paths.items() if path.exists()}
+
+
+def run_job(folder, size, recipe, faults=(), **options):
+    """Run it, and check that every fault fired."""
+    with Job(folder, size, recipe, faults, **options) as job:
+        outcomes = job.finish()
+        assert all(map(job.has_fired, range(len(faults)))), [each.get("traceback") for each in outcomes.values()]
+        assert "drifted" not in job.log
+        return outcomes
+
+
+def assert_undisturbed(outcomes, recipe, folder, *, survivors=None):
+    """Every rank that is left has the weights and the average of one plain process that had no fault."""
+    for outcome in outcomes.values():
+        assert "error" not in outcome, outcome["traceback"]
+    assert outcomes and (survivors is None or sorted(outcomes) == list(survivors))
+    (folder / "plain").mkdir(exist_ok=True)
+    weights, average = plain_run(recipe, folder / "plain")
+    for outcome in outcomes.values():
+        assert (outcome["result"].step, outcome["result"].reason) == (recipe.steps, "finished")
+        torch.testing.assert_close(outcome["weights"], dict(weights))
+        torch.testing.assert_close(outcome["average"], dict(average))

@@ -1,0 +1,45 @@
+"""The copies stay right when the user changes the state between steps."""
+
+import pytest
+
+from tests.elastic.jobs import Fault, Job, assert_undisturbed, run_job
+from tests.elastic.training import Recipe
+
+EDITS = {0: "save", 1: "writeback", 2: "load", 3: "hyperparameters", 4: "in place", 5: "forget", 6: "unfreeze"}
+
+
+@pytest.mark.parametrize("moment", ["after_step", "forward"])
+@pytest.mark.parametrize("step", [pytest.param(step, id=EDITS[step]) for step in range(1, 7)])
+def test_a_death_in_an_edit_or_just_after_it(tmp_path, step, moment):
+    recipe = Recipe(steps=step + 3, edits={index: kind for index, kind in EDITS.items() if index in (0, step)})
+    outcomes = run_job(tmp_path, 2, recipe, [Fault(step % 2, step + (moment == "forward"), moment)])
+    assert_undisturbed(outcomes, recipe, tmp_path, survivors=[1 - step % 2])
+
+
+def test_a_death_while_the_copies_are_sent_anew(tmp_path):
+    recipe = Recipe(edits={2: "writeback"})
+    assert_undisturbed(run_job(tmp_path, 3, recipe, [Fault(1, 2, "copying")]), recipe, tmp_path, survivors=[0, 2])
+
+
+def test_a_death_while_the_average_is_applied(tmp_path):
+    recipe = Recipe(evaluates=True)
+    assert_undisturbed(run_job(tmp_path, 3, recipe, [Fault(1, 2, "evaluation")]), recipe, tmp_path, survivors=[0, 2])
+
+
+def test_drift_is_caught_and_mended(tmp_path):
+    recipe = Recipe(steps=20)
+    with Job(tmp_path, 2, recipe, [Fault(1, 3, "after_step", spoil_standby), Fault(0, 18, "forward")]) as job:
+        outcomes = job.finish()
+        assert job.has_fired(0) and job.has_fired(1)
+        assert job.log.count("had drifted from its shard by step 17") == 1
+    assert_undisturbed(outcomes, recipe, tmp_path, survivors=[1])
+
+
+def spoil_standby():
+    import gc
+
+    from shardwise.elastic.shares import MASTER
+    from shardwise.elastic.standby import Standby
+
+    (standby,) = (each for each in gc.get_objects() if type(each) is Standby)
+    next(fields[MASTER] for fields in standby.share.tensors if len(fields[MASTER]))[0] += 1e-3
