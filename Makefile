@@ -5,10 +5,13 @@ export VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo demo-grpo test test-slow test-gpu test-vllm test-install install-vllm lint bench gpu
+.PHONY: demo demo-recovery demo-grpo test test-slow test-gpu test-vllm test-install install-vllm lint bench gpu
 
 demo: $(VENV)/has-train
 	$(BIN)/python examples/demo.py
+
+demo-recovery: $(VENV)/has-train
+	$(BIN)/python examples/recovery_demo.py
 
 demo-grpo: $(VENV)/has-train
 	$(BIN)/python examples/grpo_demo.py

@@ -17,6 +17,7 @@ class Benchmark:
 BENCHMARKS = {
     "step": Benchmark(90),
     "checkpoint": Benchmark(50),
+    "recovery": Benchmark(120),
     "rollout": Benchmark(40),
     "memory": Benchmark(170, alone=False),
     "state": Benchmark(170, alone=False),

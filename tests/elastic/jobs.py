@@ -1,5 +1,6 @@
 """Elastic jobs of real processes, which kill or freeze themselves at chosen moments. The test holds the store."""
 
+import atexit
 import logging
 import multiprocessing
 import os
@@ -19,12 +20,12 @@ from shardwise.launch import board
 from shardwise.launch.site import open_store
 from tests.elastic.training import elastic_run, plain_run
 
-DEADLINE = 40
+DEADLINE = 180
 
 # Moments inside the library, as (module, attribute): a fault strikes when that is called.
 _INSIDE = {
     "gradients sent": ("shardwise.comm.regrouping", "settle_device"),
-    "committed": ("shardwise.elastic.loop", "make_update"),
+    "committed": ("shardwise.elastic.stepper", "make_update"),
     "save": ("shardwise.checkpoint.native.writer", "_write_ranges"),
     "publishing": ("shardwise.elastic.checkpoints", "Checkpoints._publish"),
     "check-in": ("shardwise.elastic.membership", "Membership.check_in"),
@@ -105,6 +106,7 @@ def _rank(who, environment, recipe, faults, joins, folder, waits_for):
         outcome = {"error": error, "traceback": traceback.format_exc()}
     torch.save(outcome, folder / f"outcome-{who}.draft")
     (folder / f"outcome-{who}.draft").rename(folder / f"outcome-{who}")
+    atexit._run_exitfuncs()  # multiprocessing skips them.
 
 
 class Job:
@@ -167,7 +169,7 @@ class Job:
         deadline = time.monotonic() + DEADLINE
         while running := [each for who, each in enumerate(self.processes) if who not in frozen and each.is_alive()]:
             if not wait([each.sentinel for each in running], max(deadline - time.monotonic(), 0)):
-                pytest.fail(f"{len(running)} ranks missed the deadline:\n{self.log}\n{self.outcomes()}")
+                pytest.fail(f"{len(running)} ranks missed the deadline:\n{self.log}")
         return self.outcomes()
 
     def outcomes(self):

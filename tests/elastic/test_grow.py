@@ -30,7 +30,9 @@ def test_a_joiner_with_a_model_on_the_meta_device(tmp_path):
     assert_undisturbed(run_job(tmp_path, 2, recipe, joins=[2]), recipe, tmp_path, survivors=[0, 1, 2])
 
 
-@pytest.mark.parametrize(("fault", "survivors"), [(Fault(2, -1, "resharding"), [0, 1]), (Fault(0, 2, "resharding"), [1, 2])])
+@pytest.mark.parametrize(
+    ("fault", "survivors"), [(Fault(2, -1, "resharding"), [0, 1]), (Fault(0, 2, "resharding"), [1, 2])]
+)
 def test_a_death_while_a_rank_joins(tmp_path, fault, survivors):
     assert_undisturbed(run_job(tmp_path, 2, Recipe(), [fault], joins=[2]), Recipe(), tmp_path, survivors=survivors)
 

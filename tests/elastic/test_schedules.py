@@ -25,7 +25,9 @@ def draw(seed, folder):
         moment = choose.choice(moments + ([*IN_A_RECOVERY, "save", "copying"] if place else []))
         freezes = choose.random() < 0.1 and not place
         nth = choose.randint(1, 45) if moment == "any wait" else 1
-        faults.append(Fault(who, choose.randint(2, STEPS - 3), moment, signal.SIGSTOP if freezes else signal.SIGKILL, nth))
+        faults.append(
+            Fault(who, choose.randint(2, STEPS - 3), moment, signal.SIGSTOP if freezes else signal.SIGKILL, nth)
+        )
     recipe = Recipe(
         steps=STEPS,
         optimizer=choose.choice(["Adam", "SGD", "AdamW", "offloaded AdamW"]),
@@ -38,7 +40,9 @@ def draw(seed, folder):
     return size, recipe, faults, joins
 
 
-@pytest.mark.parametrize("seed", [seed if seed < 8 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)])
+@pytest.mark.parametrize(
+    "seed", [seed if seed < 8 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)]
+)
 def test_random_schedule(tmp_path, seed):
     size, recipe, faults, joins = draw(seed, tmp_path)
     with Job(tmp_path, size, recipe, faults, joins) as job:

@@ -118,7 +118,11 @@ class Halving:
 
 
 def make_scheduler(recipe, optimizer):
-    return Halving(optimizer) if "unfreeze" in recipe.edits.values() else torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
+    return (
+        Halving(optimizer)
+        if "unfreeze" in recipe.edits.values()
+        else torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
+    )
 
 
 def plain_run(recipe, folder):

@@ -12,7 +12,7 @@ from tests.examples.support import ROOT, as_main, shardwise
 SCRIPTS = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
 WITH_THEIR_OWN_TEST = {
     *("plain_loop.py", "hf_trainer.py", "inference.py", "rollouts.py", "demo.py", "wan_inference.py"),
-    *("grpo_demo.py", "grpo_reward.py"),
+    *("grpo_demo.py", "grpo_reward.py", "recovery_demo.py"),
 }
 
 

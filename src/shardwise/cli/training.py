@@ -115,6 +115,9 @@ def _refuse_idle_options(settings: Settings) -> None:
         raise ShardwiseError(f"--residual works only in bf16. Leave out --precision {settings.precision}.")
     if settings.grad_dtype == "bf16" and settings.precision == "fp16":
         raise ShardwiseError("The loss scaler of --precision fp16 needs fp32 gradients. Leave out --grad-dtype bf16.")
+    for name in ("copies_on_host", "min_ranks", "respawn"):
+        if settings.copies == 1 and getattr(settings, name) != getattr(Settings, name):
+            raise ShardwiseError(f"--{name.replace('_', '-')} needs --copies 2.")
     for name in ("lora_alpha", "lora_dropout", "lora_targets"):
         if not settings.lora_rank and getattr(settings, name) != getattr(Settings, name):
             raise ShardwiseError(f"--{name.replace('_', '-')} needs --lora-rank.")

@@ -1,6 +1,7 @@
 """Telling a lost rank from an error in the user's code."""
 
 import re
+import traceback
 
 import torch.distributed as dist
 
@@ -10,6 +11,13 @@ from shardwise.elastic.watcher import leave
 # How gloo and NCCL fail in a collective of the user's own.
 _BROKEN_LINK = re.compile(r"gloo/transport|Connection (closed|reset) by peer|pair closure|NCCL (communicator|error)")
 _BROKEN_DEVICE = re.compile(r"CUDA error: .*(uncorrectable|busy or unavailable|unknown error|no CUDA-capable device)")
+
+
+class FinalError(Exception):
+    """Carries an error that no recovery can mend."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
 def may_be_fault(error: BaseException) -> bool:
@@ -28,3 +36,12 @@ def is_broken_link(error: BaseException) -> bool:
             return True
         cause = cause.__cause__
     return False
+
+
+def without_frames(error: BaseException) -> BaseException:
+    """Its frames hold a pass's activations, which must not stay beside the new shards."""
+    cause: BaseException | None = error
+    while cause is not None:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__cause__ or cause.__context__
+    return error

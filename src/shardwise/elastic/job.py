@@ -8,10 +8,11 @@ from typing import Any
 from shardwise import comm
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful
 from shardwise.elastic.checkpoints import Checkpoints
-from shardwise.elastic.loop import Callbacks, Limits, Loop
+from shardwise.elastic.loop import Limits, Loop
 from shardwise.elastic.membership import membership
 from shardwise.elastic.safe import Safe
 from shardwise.elastic.step import Result, Step
+from shardwise.elastic.stepper import Callbacks
 from shardwise.elastic.tracked import Tracked
 from shardwise.errors import ShardwiseError
 

@@ -43,6 +43,8 @@ class Position:
     """Where the job is. It is the same on all ranks that have passed the same vote."""
 
     votes: int = 0
+    has_begun: bool = False
+    """The run has resumed, if it had to, and made its first standbys."""
     step: int = 0
     """How many steps are committed."""
     owes_after_step: bool = False
@@ -81,9 +83,7 @@ class Protocol:
         self._lost += roll.lost
         self._joined += roll.joined
 
-    def recover(
-        self, decays: list[list[float]], began: float, *, park: bool, then: Callable[[Change], None] | None
-    ) -> None:
+    def recover(self, decays: list[list[float]], began: float, *, park: bool, then: Callable[[Change], None]) -> None:
         """Collective over the new members. With `park`, the state goes to the host, for a last gasp."""
         tracked, safe, members = self._tracked, self._safe, self._members
         self.pending = None
@@ -99,9 +99,7 @@ class Protocol:
             note_group(members)
             self._rebuild(sources, began, park=park, then=then)
 
-    def _rebuild(
-        self, sources: list[Share], began: float, *, park: bool, then: Callable[[Change], None] | None
-    ) -> None:
+    def _rebuild(self, sources: list[Share], began: float, *, park: bool, then: Callable[[Change], None]) -> None:
         tracked, safe, team = self._tracked, self._safe, self.team
         random = None if comm.joining() else random_digest(safe.snapshot["random"])
         reports = team.exchange({"cuts": [share.cuts for share in sources], "random": random})
@@ -149,12 +147,11 @@ class Protocol:
             if is_whole:
                 safe.mark_shares()
             else:
-                self.position.step, self.position.owes_after_step = step, False
+                self.position.step, self.position.owes_after_step, self.position.has_begun = step, False, True
                 safe.mark()
             lost, joined, self._lost, self._joined = tuple(self._lost), self._joined, [], 0
-            if then is not None:
-                steps_lost, seconds = max(before - step, 0), time.monotonic() - began
-                then(Change(step, team.size, lost, joined, steps_lost, not is_whole, seconds))
+            steps_lost, seconds = max(before - step, 0), time.monotonic() - began
+            then(Change(step, team.size, lost, joined, steps_lost, not is_whole, seconds))
 
         self.vote([0], adopt, "to finish a recovery")
 

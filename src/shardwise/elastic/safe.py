@@ -41,7 +41,7 @@ class Safe:
         """All the shares, once the models have been emptied."""
         self.snapshot: dict[str, Any] = {}
         self.average_updates: list[int] = []
-        self._noted: Decays = [[] for _ in tracked.averages]
+        self.noted: Decays = [[] for _ in tracked.averages]
         """The updates since the vote that this rank's share has and its standbys lack."""
         self.ahead = [0 for _ in tracked.averages]
         """How many updates since the vote all shares have. A redo leaves that many out."""
@@ -74,7 +74,7 @@ class Safe:
         self._live, self._backup, self._spares = live_share(self._tracked), None, []
         self._versions = versions(self._live)
         self._dtypes = [flat.stored for model in self._tracked.models for flat in model.flats]
-        self._noted = [[] for _ in self._noted]
+        self.noted = [[] for _ in self.noted]
         self.on_edit(self._back_up)
 
     def _back_up(self) -> None:
@@ -99,11 +99,15 @@ class Safe:
         was_intact = self._is_intact()
         average.blend(decay)
         if self._live is not None and was_intact:  # Otherwise it is a part of the edit.
-            self._noted[owner].append(decay)
+            self.noted[owner].append(decay)
             self._versions = versions(self._live)
 
-    def update_standby_averages(self) -> None:
-        for owner, decays in enumerate(self._noted):
+    def adopt(self, refreshed: list[Standby] | None) -> None:
+        """After a vote: take these for the standbys, or else bring the averages of the old ones up to date."""
+        if refreshed is not None:
+            self.standbys = refreshed
+            return
+        for owner, decays in enumerate(self.noted):
             for decay in decays:
                 for standby in self.standbys:
                     update_average(standby.share, owner, decay)
@@ -175,27 +179,16 @@ class Safe:
 
     # Going back.
 
-    @property
-    def is_detached(self) -> bool:
-        return bool(self._spares)
-
-    def noted(self) -> Decays:
-        return self._noted
-
     def detach(self, decays: Decays) -> list[Share]:
         """Every sound share of this rank's, free of the models, with these updates of the averages since the vote."""
         self.on_edit(None)
         own = self._live.detached(clone=False) if self._live is not None and self._is_intact() else self._backup
         others = [*self._spares, *(standby.share.detached(clone=False) for standby in self.standbys)]
-        for owner, (all_decays, made) in enumerate(zip(decays, self._noted, strict=True)):
+        for owner, (all_decays, made) in enumerate(zip(decays, self.noted, strict=True)):
             for index, decay in enumerate(all_decays):
                 for share in others if own is None or index < len(made) else [own, *others]:
                     update_average(share, owner, decay)
             self.ahead[owner] += len(all_decays)
         self._spares = others if own is None else [own, *others]
-        self._live, self._backup, self.standbys, self._noted = None, None, [], [[] for _ in decays]
+        self._live, self._backup, self.standbys, self.noted = None, None, [], [[] for _ in decays]
         return self._spares
-
-    def distrust_own(self) -> None:
-        """The live state is about to be replaced by other means."""
-        self._live = self._backup = None

@@ -21,7 +21,7 @@ def random_state(device: torch.device) -> dict[str, Any]:
 
 
 def random_digest(state: dict[str, Any]) -> int:
-    """Of torch's generator: the others are often left unseeded, and so differ though the program never meant them to."""
+    """Of torch's generator: the others are often left unseeded, and so differ by accident."""
     return zlib.crc32(state["cpu"].numpy().tobytes())
 
 

@@ -1,7 +1,7 @@
 """What `Elastic.run` gives to the user's functions, and what it returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -23,6 +23,15 @@ class Change:
     """More than 0 only after falling back to a checkpoint."""
     from_checkpoint: bool
     seconds: float
+
+    def after(self, earlier: "Change | None") -> "Change":
+        """Both as one."""
+        if earlier is None:
+            return self
+        sums = {
+            name: getattr(earlier, name) + getattr(self, name) for name in ("lost", "joined", "steps_lost", "seconds")
+        }
+        return replace(self, from_checkpoint=earlier.from_checkpoint or self.from_checkpoint, **sums)
 
     def __str__(self) -> str:
         events = [f"Lost {', '.join(self.lost)}."] if self.lost else []

@@ -32,3 +32,5 @@ def make_update(tracked: Tracked, slots: list[Slot], standbys: list[Standby]) ->
             optimizer.step()
     finally:
         coordinator.is_committed = False
+    for scheduler in tracked.schedulers:
+        scheduler.step()

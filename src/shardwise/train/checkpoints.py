@@ -16,13 +16,13 @@ from shardwise.train.settings import Settings
 
 
 class Checkpoints:
-    """Every method but `due` is collective. Rank 0 alone lists, renames and deletes."""
+    """Every method but `due` and `note_saved` is collective. Rank 0 alone lists, renames and deletes."""
 
     def __init__(self, folder: RunFolder, settings: Settings, learner: Learner, state: Mapping[str, Any]) -> None:
         self._folder = folder
         self._settings = settings
         self._learner = learner
-        self._state = dict(state)
+        self.state = dict(state) | ({"scaler": learner.scaler} if learner.scaler.is_enabled() else {})
         self._pending: Future[None] | None = None
         self._last_step = 0
         self._last_time = time.monotonic()
@@ -38,11 +38,11 @@ class Checkpoints:
         damaged = []
         for step in self._team.exchange(steps)[0]:
             try:
-                loaded = sw.load(
+                sw.load(
                     self._folder.checkpoint(step),
                     self._learner.model,
                     self._learner.optimizer,
-                    state=self._state,
+                    state=self.state,
                     trainable_only=bool(self._settings.lora_rank),
                 )
             except sw.CheckpointError as error:
@@ -50,8 +50,6 @@ class Checkpoints:
                 if self._team.rank == 0:
                     say(f"The checkpoint of step {step} is damaged, and is passed over: {error}")
                 continue
-            if loaded.extra["scaler"]:
-                self._learner.scaler.load_state_dict(loaded.extra["scaler"])
             with self._team.together():
                 if self._team.rank == 0:
                     self._set_aside(damaged)
@@ -76,11 +74,14 @@ class Checkpoints:
             self._folder.checkpoint(step),
             self._learner.model,
             self._learner.optimizer,
-            state=self._state,
-            extra={"step": step, "scaler": self._learner.scaler.state_dict()},
+            state=self.state,
+            extra={"step": step},
             trainable_only=bool(self._settings.lora_rank),
             wait=False,
         )
+        self.note_saved(step)
+
+    def note_saved(self, step: int) -> None:
         self._last_step, self._last_time = step, time.monotonic()
 
     @property

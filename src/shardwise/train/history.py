@@ -19,18 +19,22 @@ class History:
         self._folder = folder
         self._headline = headline
         self._last_evaluated = _truncate(folder.evaluations, resumed_step if resumed_step else -1)
-        _truncate(folder.metrics, resumed_step)
+        self._last_step = _truncate(folder.metrics, resumed_step)
         self._board: Any = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = SummaryWriter(folder.tensorboard, purge_step=resumed_step + 1 if resumed_step else 0)
 
+    def has_step(self, step: int) -> bool:
+        return self._last_step == step
+
     def has_evaluation(self, step: int) -> bool:
         return self._last_evaluated == step
 
     def add_step(self, step: int, **values: float) -> None:
         self._add(self._folder.metrics, "train", step, values)
+        self._last_step = step
 
     def add_evaluation(self, step: int, loss: float) -> None:
         self._add(self._folder.evaluations, "eval", step, {"loss": loss})

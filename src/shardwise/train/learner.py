@@ -1,5 +1,6 @@
 """The sharded model and its optimizer, and what is done with a batch: gradients, an update, or only the loss."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -86,6 +87,9 @@ class Learner:
         matrices.update(lr=lr, weight_decay=self._settings.weight_decay)
         vectors.update(lr=lr)
 
+    def has_overflowed(self, grad_norm: float) -> bool:
+        return self.scaler.is_enabled() and not math.isfinite(grad_norm)
+
     def update(self) -> None:
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -147,7 +151,7 @@ def _shard_options(settings: Settings, precision: str, ranks: int, device: torch
     }
     if settings.bucket_mib is not None:
         options["bucket_bytes"] = int(settings.bucket_mib * 2**20)
-    if settings.replicas > 1:
+    if settings.replicas > 1 and not sw.joining():
         shape = settings.replicas, ranks // settings.replicas
         options["mesh"] = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
     return options

@@ -50,20 +50,22 @@ class Loop:
                 with self._team.together():
                     if self._recipe is not None:
                         self._folder.record(self._recipe, finished=False)
+                        self._introduce(step)
                         self._open_reports(step, reports)
                 step, stopped_by = self._train(step)
-            if stopped_by:
-                again = (
-                    "Run the same command to carry on." if self._settings.keep else "With --keep 0 nothing is saved."
-                )
-                self._say(f"Stopped after step {step}. {again}")
-            else:
-                self._export()
-                self._say(f"Finished. The model is in {self._folder.model}")
-            self._team.barrier()  # Under torchrun, the first rank to exit with a code other than 0 ends the rest.
+            self._conclude(step, is_finished=not stopped_by)
         return 128 + stopped_by if stopped_by else 0
 
-    def _open_reports(self, step: int, reports: ExitStack) -> None:
+    def _conclude(self, step: int, *, is_finished: bool) -> None:
+        if is_finished:
+            self._export()
+            self._say(f"Finished. The model is in {self._folder.model}")
+        else:
+            again = "Run the same command to carry on." if self._settings.keep else "With --keep 0 nothing is saved."
+            self._say(f"Stopped after step {step}. {again}")
+        self._team.barrier()  # Under torchrun, the first rank to exit with a code other than 0 ends the rest.
+
+    def _introduce(self, step: int) -> None:
         learner, total, ranks = self._learner, self._job.total_steps, self._team.size
         where = f"{ranks} {self._device.type} rank{'s' * (ranks > 1)}"
         say(
@@ -72,9 +74,11 @@ class Loop:
         )
         if step:
             say(f"Resuming from step {step}.")
+
+    def _open_reports(self, step: int, reports: ExitStack) -> None:
         self._history = History(self._folder, step, self._objective.headline, tensorboard=self._settings.tensorboard)
         reports.callback(self._history.close)
-        self._progress = Progress(step, total, self._objective.headline, self._device)
+        self._progress = Progress(step, self._job.total_steps, self._objective.headline, self._device)
         reports.callback(self._progress.close)
 
     def _train(self, step: int) -> tuple[int, int]:
@@ -119,14 +123,14 @@ class Loop:
         return stopped_by
 
     def _report(self, step: int) -> None:
-        if self._history is not None and self._progress is not None:
+        if self._history is not None and self._progress is not None and not self._history.has_step(step):
             figures, seconds = self._figures, time.perf_counter() - self._step_began
             self._history.add_step(step, **figures, seconds=seconds, world_size=self._team.size)
             self._progress.advance(step, figures[self._objective.headline], figures["tokens"] / seconds)
 
     def _refuse_divergence(self, step: int, loss: float, grad_norm: float) -> None:
         fp16 = self._learner.scaler.is_enabled()
-        if math.isfinite(loss) and fp16 and not math.isfinite(grad_norm):
+        if math.isfinite(loss) and self._learner.has_overflowed(grad_norm):
             self._say(f"Step {step} overflowed in fp16, so it made no update, and the loss scale was lowered.")
         elif not (math.isfinite(loss) and math.isfinite(grad_norm)):
             self._checkpoints.wait()

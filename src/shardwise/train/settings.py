@@ -61,9 +61,16 @@ class Settings:
     lockstep: bool = False
     timeout: float = 600.0
 
+    copies: int = 1
+    copies_on_host: bool = False
+    min_ranks: int = 1
+    respawn: bool = False
+
     def check_ranks(self, ranks: int) -> None:
         if ranks % self.replicas:
             raise ShardwiseError(f"--replicas {self.replicas} does not divide the number of ranks, {ranks}.")
+        if ranks < self.min_ranks:
+            raise ShardwiseError(f"--min-ranks {self.min_ranks} is more than the number of ranks, {ranks}.")
 
     @property
     def peak_lr(self) -> float:

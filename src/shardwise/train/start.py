@@ -11,10 +11,12 @@ import torch
 
 import shardwise as sw
 from shardwise import comm
+from shardwise.launch import MOST_RESPAWNS
 from shardwise.launch.console import describe, say
 from shardwise.launch.environment import default_nproc, launched_world_size
 from shardwise.launch.processes import Program
 from shardwise.launch.supervisor import launch
+from shardwise.train.elastic_loop import ElasticLoop
 from shardwise.train.folder import Recipe, RunFolder
 from shardwise.train.job import BaseJob, Job
 from shardwise.train.loop import Loop
@@ -24,14 +26,17 @@ from shardwise.train.settings import Settings
 def train(settings: Settings, nproc: int | None = None, kind: type[BaseJob] = Job) -> int:
     """Run a job of this `kind` and return its exit code."""
     launched = launched_world_size()
-    if launched and nproc and nproc != launched:
+    if launched and nproc and nproc != launched and not sw.joining():
         raise sw.ShardwiseError(f"The launcher started {launched} ranks, not {nproc}. Leave out --nproc.")
     ranks = launched or nproc or default_nproc()
     if not launched and 0 < torch.cuda.device_count() < ranks:
         raise sw.ShardwiseError(
             f"--nproc {ranks} needs a GPU for each rank, and there are {torch.cuda.device_count()}."
         )
-    settings.check_ranks(ranks)
+    if not sw.joining():
+        settings.check_ranks(ranks)
+    if launched and settings.respawn:
+        raise sw.ShardwiseError("Only the launcher can start ranks. Give --respawn to `shardwise run` instead.")
     if launched:
         return _as_rank_of_another_launcher(settings, kind)
 
@@ -48,7 +53,7 @@ def train(settings: Settings, nproc: int | None = None, kind: type[BaseJob] = Jo
     del job
     arguments = [f"{kind.__module__}:{kind.__name__}", json.dumps(asdict(settings))]
     program = Program("function", f"{__name__}:{_as_our_rank.__name__}", arguments)
-    return launch(program, nproc=ranks, grace=settings.timeout)
+    return launch(program, nproc=ranks, grace=settings.timeout, respawns=MOST_RESPAWNS * settings.respawn)
 
 
 def _as_our_rank(kind_name: str, settings: str) -> int:
@@ -93,7 +98,7 @@ def run_rank(job: BaseJob) -> int:
     finished = False
     with ExitStack() as held:
         with team.together():
-            if team.rank == 0:
+            if team.rank == 0 and not sw.joining():
                 held.enter_context(folder.locked())
                 recipe = job.recipe()
                 verdict = folder.review(recipe)
@@ -102,4 +107,4 @@ def run_rank(job: BaseJob) -> int:
                     say(note)
         if any(team.exchange(finished)):
             return 0
-        return Loop(job, recipe, device).run()
+        return (ElasticLoop if job.settings.copies > 1 else Loop)(job, recipe, device).run()

@@ -6,8 +6,8 @@ from typing import Any
 
 from shardwise.cli import values
 from shardwise.errors import ShardwiseError
+from shardwise.launch import MOST_RESPAWNS
 
-MOST_RESPAWNS = 100
 _TORCHRUN_PORT = 29500
 
 

@@ -22,6 +22,7 @@ def add_parser(subparsers: Any) -> None:
     _evaluation(parser)
     training.add_saving(parser)
     training.add_engine(parser)
+    _recovery(parser)
     parser.set_defaults(handler=_train)
 
 
@@ -32,6 +33,14 @@ def _evaluation(parser: argparse.ArgumentParser) -> None:
     option(source, "--eval-fraction", values.fraction, "share of DATA to hold out", "F")
     option(group, "--eval-every", values.positive_int, "steps between evaluations, besides at start and end", "S")
     option(group, "--tensorboard", bool, "log to DIR/tensorboard too")
+
+
+def _recovery(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("losing ranks")
+    option(group, "--copies", values.positive_int, "ranks that hold each shard; with 2, the run outlives a rank", "N")
+    option(group, "--copies-on-host", bool, "keep the standby copies in host memory")
+    option(group, "--min-ranks", values.positive_int, "with fewer ranks than this, save and stop", "N")
+    option(group, "--respawn", bool, "start a new rank for each that dies")
 
 
 def _train(args: argparse.Namespace) -> int:

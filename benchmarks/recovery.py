@@ -1,0 +1,181 @@
+"""What a lost rank costs, and what the copies cost until then.
+
+Recovery: two real jobs of the same model, one under `shardwise run` and `Elastic`, the other under
+`torchrun --max-restarts` with FSDP2. The last rank kills itself with SIGKILL as a step starts. The figure is the time
+from that to the end of the first step after it, less one ordinary step: the median of the later ones, on the ranks that
+there are then. The peer has every advantage but one. It saved with DCP just before the kill, so it loses no step, and
+it reads that from the page cache into a model on the meta device. But its survivors get SIGTERM and start again.
+
+Copies: one model takes runs of steps in turn in a plain loop and under `Elastic(copies=2)`. The first two steps of each
+run are left out, and the figure is the ratio of the medians. Memory is the peak of the first run of each kind.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from transformers import AutoModelForCausalLM
+
+import shardwise as sw
+from benchmarks.contenders import Fsdp2, Shardwise
+from benchmarks.meters import PeakMemory, highest
+from benchmarks.processes import BenchmarkError, run_ranks
+from benchmarks.settings import Settings, batch, build_model, model_config
+from benchmarks.table import Table, mebibytes, ratio, seconds
+
+RECOVERY_LIMIT, STEP_LIMIT = 0.25, 1.15
+KILLED_IN, STEPS = 2, 6
+LAUNCHERS = {
+    "shardwise": ["shardwise", "run", "--nproc"],
+    "fsdp2": ["torch.distributed.run", "--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
+              "--local-addr=127.0.0.1", "--nproc-per-node"],
+}  # fmt: skip
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    if settings.ranks < 2:
+        print("skipping recovery, which needs 2 ranks", file=sys.stderr)
+        return
+    yield _compare_recoveries(settings)
+    yield _compare_steps(settings)
+
+
+def _compare_recoveries(settings: Settings) -> Table:
+    table = Table("From a kill to the next step", ["", "To the step's end", "A step", "Lost", "Against the peer"])
+    found = {name: _kill_and_time(name, settings) for name in LAUNCHERS}
+    for name, label in (("shardwise", "`Elastic`, in place"), ("fsdp2", "torchrun, FSDP2 and DCP")):
+        gap, step, _ = found[name]
+        limit = RECOVERY_LIMIT if name == "shardwise" and settings.has_limits else None
+        peer = found["fsdp2"][0] - found["fsdp2"][1]
+        table.rows.append([label, seconds(gap), seconds(step), seconds(gap - step), ratio(gap - step, peer, limit)])
+    table.samples = found
+    if any(
+        abs(ours - theirs) > 2e-3 * abs(theirs)
+        for ours, theirs in zip(found["shardwise"][2], found["fsdp2"][2], strict=True)
+    ):
+        table.failures.append(f"recovery: the losses differ: {found}")
+    return table
+
+
+def _kill_and_time(name: str, settings: Settings) -> tuple[float, float, list[float]]:
+    print(f"running the recovery of {name}", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
+        program = ["-m", "benchmarks.recovery", name, folder, json.dumps(asdict(settings))]
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        environment |= {"CUDA_VISIBLE_DEVICES": ""} if settings.device == "cpu" else {}
+        command = [sys.executable, "-m", *LAUNCHERS[name], str(settings.ranks), *program]
+        done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+        if done.returncode:
+            raise BenchmarkError(f"{name}: {done.stderr[-2000:]}")
+        ends, losses = zip(*map(json.loads, Path(folder, "steps").read_text().splitlines()), strict=True)
+        killed = float(Path(folder, "killed").read_text())
+    later = ends[KILLED_IN:]
+    return later[0] - killed, median(after - before for before, after in pairwise(later)), list(losses)
+
+
+def _gradients(contender: Fsdp2 | Shardwise, settings: Settings, index: int, folder: Path) -> float:
+    """The global batch is the same however many ranks are left."""
+    rank, ranks, device = dist.get_rank(), dist.get_world_size(), sw.init()
+    if index == KILLED_IN and rank == settings.ranks - 1 and not (folder / "killed").exists():
+        (folder / "killed").write_text(repr(time.time()))
+        os.kill(os.getpid(), signal.SIGKILL)
+    rows = [batch(max(settings.tokens), index, row, device) for row in range(settings.ranks)]
+    tokens = torch.cat(rows[rank::ranks])
+    loss = contender.model(input_ids=tokens, labels=tokens).loss * len(tokens) * ranks / len(rows)
+    loss.backward()
+    contender.clip()
+    dist.all_reduce(mean := loss.detach() / ranks)
+    return mean.item()
+
+
+def _record(folder: Path, loss: float) -> None:
+    if dist.get_rank() == 0:
+        with (folder / "steps").open("a") as file:
+            print(json.dumps([time.time(), loss]), file=file)
+
+
+def _shardwise_job(settings: Settings, folder: Path) -> None:
+    contender, losses = Shardwise(build_model(settings), sw.init()), []
+    sw.Elastic(contender.model, contender.optimizer).run(
+        lambda step: losses.append(_gradients(contender, settings, step.index, folder)),
+        steps=STEPS,
+        after_step=lambda _: _record(folder, losses[-1]),
+    )
+
+
+def _fsdp2_job(settings: Settings, folder: Path) -> None:
+    device, resumes = sw.init(), (folder / "killed").exists()
+    if resumes:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(model_config(settings), dtype=torch.float32)
+        model.config.use_cache = False
+    contender = Fsdp2(model if resumes else build_model(settings), device)
+    model, optimizer = contender.model, contender.optimizer
+    if resumes:
+        model.to_empty(device=device)
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.load(state | {"buffers": dict(model.named_buffers())}, checkpoint_id=folder / "saved")
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    for index in range(KILLED_IN * resumes, STEPS):
+        loss = _gradients(contender, settings, index, folder)
+        contender.update()
+        _record(folder, loss)
+        if index + 1 == KILLED_IN:
+            state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+            dcp.save(state | {"buffers": dict(model.named_buffers())}, checkpoint_id=folder / "saved")
+
+
+def _compare_steps(settings: Settings) -> Table:
+    results = run_ranks("steps with and without copies", _steps, settings)
+    table = Table(f"A step of {max(settings.tokens)} tokens with copies", ["", "Time", "Ratio", "Peak memory"])
+    times = {name: median(results[0][0][name]) for name in ("plain", "copies")}
+    for name, label in (("plain", "A plain loop"), ("copies", "`Elastic(copies=2)`")):
+        limit = STEP_LIMIT if name == "copies" and settings.has_limits else None
+        peak = highest([peaks[name] for _, peaks in results])
+        table.rows.append([label, seconds(times[name]), ratio(times[name], times["plain"], limit), mebibytes(peak)])
+    table.samples = results[0][0]
+    return table
+
+
+def _steps(settings: Settings, device: torch.device) -> tuple[dict[str, list[float]], dict[str, float | None]]:
+    Shardwise.import_library(device)
+    memory, contender = PeakMemory(device), Shardwise(build_model(settings), device)
+    tokens, count = batch(max(settings.tokens), 0, dist.get_rank(), device), 2 + settings.steps
+    times: dict[str, list[float]] = {"plain": [], "copies": []}
+    peaks: dict[str, float | None] = {}
+    for name in ("plain", "copies", "copies", "plain") * settings.rounds:
+        ends: list[float] = []
+        memory.restart()
+        if name == "plain":
+            for _ in range(count):
+                contender.step(tokens).item()
+                ends.append(time.perf_counter())
+        else:
+            elastic = sw.Elastic(contender.model, contender.optimizer)
+            elastic.run(
+                lambda _: contender.gradients(tokens).item(),
+                steps=count,
+                after_step=lambda _, ends=ends: ends.append(time.perf_counter()),
+            )
+        times[name] += [after - before for before, after in pairwise(ends[1:])]
+        peaks.setdefault(name, memory.peak())
+    return times, peaks
+
+
+if __name__ == "__main__":
+    job = {"shardwise": _shardwise_job, "fsdp2": _fsdp2_job}[sys.argv[1]]
+    job(Settings(**json.loads(sys.argv[3])), Path(sys.argv[2]))

@@ -1,0 +1,44 @@
+"""The small job as a script, for real launchers. Arguments: FOLDER, and JSON for what differs from the defaults."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import shardwise as sw
+from tests.elastic.training import Recipe, elastic_run
+
+folder, plan = Path(sys.argv[1]), json.loads(sys.argv[2])
+who = "joiner" if sw.joining() else os.environ["RANK"]
+is_first_try = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+
+
+def at(moment, step):
+    if moment != "commit":
+        return
+    with (folder / f"steps-{who}").open("a") as file:
+        print(step.index, step.world_size, file=file)
+    if is_first_try and plan.get("kill") == [who, step.index]:
+        os.kill(os.getpid(), getattr(signal, plan.get("signal", "SIGKILL")))
+    if plan.get("raise") == [who, step.index]:
+        raise ValueError("no such column")
+    if plan.get("pause") == step.index and is_first_try:  # Until the test has done its part.
+        (folder / f"paused-{who}").touch()
+        while not (folder / "go").exists():
+            time.sleep(0.01)
+    if plan.get("await joiner") == step.index and who != "joiner":
+        from shardwise.elastic import membership
+
+        while not membership._current[1].watcher.joiners:
+            time.sleep(0.01)
+    if plan.get("await signal") == step.index and is_first_try:
+        time.sleep(2)
+
+
+outcome = elastic_run(Recipe(elastic=plan.get("elastic", {})), folder, at)
+torch.save(outcome, folder / f"outcome-{who}")
+sys.exit(outcome["result"].exit_code)
