@@ -16,7 +16,11 @@ CASES += [(name, "gloo") for name in ("steps-full", "steps-none", "steps-mesh", 
 
 NOT_FOR_STREAMS = {
     "checkpoint.background.Snapshot.__init__: copied.wait()": "for a thread that copies from host memory",
+    "engine.relayout.vacate: model.wait_for_readers()": "a recovery has waited for the background save already",
     "checkpoint.folder._commit: keep staged": "files",
+    "comm.regrouping.trade: work.wait()": "the model of streams has no point-to-point NCCL",
+    "comm.severing._cut_gloo: backend.recv([torch.empty(1, device='cpu')], peer, _UNUSED_TAG)"
+    ".wait(timedelta(milliseconds=1))": "its timeout is what closes the connections",
     "comm.team.Team.run: self.wait(works, what)": "host memory",
     "comm.team.Team.wait: work.wait(timedelta(seconds=self.timeout))": "no rank can even join a team without it",
 }

@@ -60,6 +60,7 @@ class Stepper:
     def begin(self, step: int | None, checkpoints: Checkpoints | None) -> None:
         """Resume, unless an earlier run ended at `step`, and make the first standbys."""
         protocol, safe = self._protocol, self._safe
+        protocol.position.step = step or 0
         regrouping.open_trade(protocol.team)
         safe.choose_keepers(protocol.team, self._members.hosts)
         if step is None and checkpoints and (steps := checkpoints.steps()):
