@@ -19,6 +19,7 @@ from shardwise.checkpoint.folder import failing_together
 from shardwise.comm import joining
 from shardwise.engine import Inventory, full_tensors, inventory, meet
 from shardwise.errors import CheckpointError
+from shardwise.weights.wrappers import is_a, is_diffusers_model, is_transformers_model
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -107,7 +108,7 @@ def _plan(held: Inventory, dtype: torch.dtype | None, lora: str) -> _Plan:
     plan = _Plan(outline_of(held))
     plan.add(plan.outline, [rename(name, name) for name in plan.outline.tensors])
 
-    if any(_is_a(module, "peft", "BaseTunerLayer", "PeftModel") for module in held.module.modules()):
+    if any(map(_is_pefts, held.module.modules())):
         from shardwise.checkpoint import export_lora
 
         if lora == "adapter":
@@ -122,14 +123,14 @@ def _plan(held: Inventory, dtype: torch.dtype | None, lora: str) -> _Plan:
     model: Any = plan.outline.module
     if getattr(model, "hf_quantizer", None) is not None:
         raise CheckpointError("Quantized weights cannot be exported. Use lora='adapter', or its own save_pretrained.")
-    if _is_a(model, "transformers", "PreTrainedModel"):
+    if is_transformers_model(model):
         from shardwise.checkpoint import export_transformers
 
         outline = plan.outline
         plan.add(*export_transformers.as_saved(outline))
         plan.write_config = lambda folder: export_transformers.write_config(folder, outline, dtype)
         plan.keep_fp32 = export_transformers.fp32_patterns(model, dtype)
-    elif _is_a(model, "diffusers", "ModelMixin"):
+    elif is_diffusers_model(model):
         plan.stem, plan.write_config = huggingface.DIFFUSERS_MODEL, model.save_config
         plan.keep_fp32 = [rf"(^|\.){re.escape(name)}(\.|$)" for name in model._keep_in_fp32_modules or ()]
     return plan
@@ -144,7 +145,5 @@ def outline_of(held: Inventory) -> Outline:
     return Outline(stand_in(held.module, tensors), tensors)
 
 
-def _is_a(module: nn.Module, library: str, *classes: str) -> bool:
-    """`isinstance`, without importing the library."""
-    bases = type(module).__mro__
-    return any(base.__module__.startswith(f"{library}.") and base.__name__ in classes for base in bases)
+def _is_pefts(module: nn.Module) -> bool:
+    return is_a(module, "peft", "PeftModel") or is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
