@@ -14,7 +14,7 @@ import shardwise
 
 _ROOT = Path(shardwise.__file__).parent
 # These drive the library through its public calls, and wait only for processes and futures.
-_ABOVE_STREAMS = ("cli", "launch", "train")
+_ABOVE_STREAMS = ("cli", "launch", "lightning", "train")
 _WAITS = {"before_update", "record_stream", "synchronize", "wait", "wait_event", "wait_stream"}
 
 
