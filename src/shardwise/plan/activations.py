@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ def estimate(
     if (head := chunked_head(model)) is None:
         loss, fixed = tokens * len(model.get_input_embeddings().weight) * _WHOLE_LOGITS, 0
     else:
-        loss = loss_bytes(head, model.config.get_text_config(), compute[head.weight], tokens)
+        loss = loss_bytes(head, model.config.get_text_config(), compute[cast(nn.Parameter, head.weight)], tokens)
         fixed = loss - 4 * tokens * head.in_features
     return Activations(by_unit, inputs, loss, fixed, traced)
 
