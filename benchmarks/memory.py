@@ -65,7 +65,8 @@ def _import_checkpoint_modules() -> None:
     """They load on first use, which is not what is being measured."""
     package = import_module("shardwise.checkpoint")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        import_module(module.name)
+        with contextlib.suppress(ModuleNotFoundError):  # One that needs an absent extra is not used here either.
+            import_module(module.name)
 
 
 def _save_and_export(settings: Settings, device: torch.device, depth: int, folder: Path) -> float | None:
