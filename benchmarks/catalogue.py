@@ -14,6 +14,8 @@ class Benchmark:
     needs: tuple[str, ...] = ("transformers",)
 
 
+_TRAINING = ("transformers", "accelerate", "filelock", "matplotlib", "pyarrow", "tqdm")
+
 BENCHMARKS = {
     "step": Benchmark(90),
     "checkpoint": Benchmark(50),
@@ -22,8 +24,9 @@ BENCHMARKS = {
     "memory": Benchmark(170, alone=False),
     "state": Benchmark(170, alone=False),
     "offload": Benchmark(65),
-    "train": Benchmark(65, needs=("transformers", "accelerate", "filelock", "matplotlib", "pyarrow", "tqdm")),
+    "train": Benchmark(65, needs=_TRAINING),
     "kernel": Benchmark(30),
+    "growth": Benchmark(170, alone=False, needs=_TRAINING),
     "scale": Benchmark(170, alone=False),
 }
 

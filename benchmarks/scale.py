@@ -23,7 +23,9 @@ from benchmarks.table import Table, ratio, seconds
 from shardwise.checkpoint.contents import MODEL, OPTIMIZER, Catalogue, Key, Spec
 from shardwise.checkpoint.native import manifest
 from shardwise.layout.flat import Placement, lay_out
-from shardwise.layout.planner import Copy, Span, plan
+from shardwise.layout.keepers import choose_keepers
+from shardwise.layout.planner import Copy
+from shardwise.layout.transfers import Holding, Move, moves_of
 from shardwise.optim import MOMENTS
 
 SHAPES = {"70B": Shape(8192, 28672, 80), "405B": Shape(16384, 53248, 126)}
@@ -100,21 +102,29 @@ def plan_load(document: bytes, new: dict[Key, Placement], rank: int) -> list[Cop
     return [copy for key, cut in new.items() for copy in parsed.copies(key, *cut.range_on(rank))]
 
 
-def plan_recovery(old: dict[Key, Placement], new: dict[Key, Placement], rank: int) -> list[Copy]:
-    """What `rank` receives and sends after rank 0 is lost. Rank 1, which is rank 0 from then on, has its standby."""
-    copies = []
-    for key, before in old.items():
-        after = new[key]
-        own_before = [before.range_on(held) for held in ((0, 1) if rank == 0 else (rank + 1,))]
-        receivers = {rank, *(other for start, stop in own_before for other in after.ranks_holding(start, stop))}
-        targets = [Span(key, *after.range_on(other), other) for other in sorted(receivers)]
-        holders = {held for target in targets for held in before.ranks_holding(target.start, target.stop)}
-        sources = [Span(key, *before.range_on(held), max(held - 1, 0)) for held in sorted(holders)]
-        copies += [copy for copy in plan(sources, targets) if rank in (copy.source.holder, copy.target.holder)]
-    return copies
+def flat_sizes(shape: Shape) -> list[int]:
+    return [sum(param.numel() for param in unit.parameters()) for unit in llama(shape).children()]
 
 
-def _timed(function: Callable[..., list[Copy]], *args: Any) -> tuple[float, int]:
+def plan_recovery(sizes: list[int], ranks: int, rank: int) -> list[Move]:
+    """`Elastic`'s plan for `rank` after rank 0 is lost, on hosts of 8: keepers, then moves for each size of flat."""
+    hosts = [each // 8 for each in range(ranks)]
+    held, wanted = _holdings(hosts), _holdings(hosts[1:])
+    survivors = [holding._replace(rank=holding.rank - 1) for holding in held if holding.rank]
+    return [move for size in set(sizes) for move in moves_of(rank, size, survivors, wanted)]
+
+
+def _holdings(hosts: list[int]) -> list[Holding]:
+    size = len(hosts)
+    keepers = choose_keepers(hosts, size, 2)
+    return [
+        Holding(owner, index, size, shard)
+        for shard in range(size)
+        for index, owner in enumerate([shard, *keepers[shard]])
+    ]
+
+
+def _timed(function: Callable[..., list[Any]], *args: Any) -> tuple[float, int]:
     gc.collect()
     began = time.perf_counter()
     copies = function(*args)
@@ -129,7 +139,7 @@ def _measure(settings: Settings, device: torch.device, shape: Shape, ranks: int)
     document = manifest_for(old, ranks)
     results |= {"tensors": len(old), "manifest": len(document)}
     results |= {"load": _timed(plan_load, document, new, ranks // 2)}
-    results |= {"recovery": _timed(plan_recovery, old, new, ranks // 2)}
+    results |= {"recovery": _timed(plan_recovery, flat_sizes(shape), ranks, ranks // 2)}
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return results
 
@@ -154,6 +164,6 @@ def run(settings: Settings) -> Iterator[Table]:
             host.rows.append([*row, *map(seconds, steps), ratio(*steps), *operations, *setups])
             exchanges = ours["messages"] // (ranks - 1).bit_length()
             agreement.rows.append([*row, str(exchanges), str(ours["messages"]), f"{ours['message_bytes']:,}"])
-            plans = [f"{seconds(found[kind][0])} ({found[kind][1]:,} copies)" for kind in ("load", "recovery")]
+            plans = [seconds(found[kind][0]) for kind in ("load", "recovery")]
             state.rows.append([*row, f"{found['tensors']:,}", f"{found['manifest'] / 1e6:.2f} MB", *plans])
     yield from (traffic, host, agreement, state)

@@ -10,8 +10,6 @@ includes reading and tokenizing the data.
 """
 
 import json
-import os
-import random
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,11 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
 import transformers
 from transformers import Trainer, TrainingArguments
 
+from benchmarks.conversations import save_tokenizer, use_own_cache, write_conversations
 from benchmarks.meters import PeakMemory, highest
 from benchmarks.processes import run_ranks
 from benchmarks.settings import TINY, Settings, build_model
@@ -38,7 +36,6 @@ _OURS = "`shardwise train`"
 _PADDED, _FLATTENED, _SORTED = "Trainer, padded", "Trainer, padding-free", "Trainer, sorted by length"
 _TARGET = 1.5
 _SAMPLES_PER_RANK = {"cpu": 4, "cuda": 32}
-_WORDS = ["the", "a", "of", "and", "to", "in", "is", "it", "that", "for", "on", "with", "as", "at", "by", "from"]
 
 
 @dataclass
@@ -51,7 +48,7 @@ class Measured:
 def run(settings: Settings) -> Iterator[Table]:
     batch_size, steps = _SAMPLES_PER_RANK[settings.device] * settings.ranks, 1 + settings.steps
     with tempfile.TemporaryDirectory() as folder:
-        data = _write_conversations(Path(folder, "chat.jsonl"), batch_size * steps)
+        data = write_conversations(Path(folder, "chat.jsonl"), batch_size * steps)
         model = _model_folder(settings, Path(folder, "model"))
         ours = Run(model=model, data=str(data), out=f"{folder}/out", batch_size=batch_size, precision="fp32", keep=0)
         measured = {_OURS: run_ranks(f"Fine-tuning: {_OURS}", _shardwise, settings, ours)}
@@ -86,40 +83,18 @@ def _tabulate(settings: Settings, measured: dict[str, list[Measured]], batches: 
     return table
 
 
-def _write_conversations(path: Path, count: int) -> Path:
-    """Random words. Questions and answers have log-normal lengths, and a fifth of the conversations a second turn."""
-    pick = random.Random(0)
-
-    def message(role: str, log_words: float) -> dict[str, str]:
-        words = min(1 + int(pick.lognormvariate(log_words, 0.9)), 250)
-        return {"role": role, "content": " ".join(pick.choices(_WORDS, k=words))}
-
-    with path.open("w") as file:
-        for _ in range(count):
-            turns = [(message("user", 2.4), message("assistant", 3.3)) for _ in range(1 + (pick.random() < 0.2))]
-            print(json.dumps({"messages": [part for turn in turns for part in turn]}), file=file)
-    return path
-
-
 def _model_folder(settings: Settings, folder: Path) -> str:
     """Made-up weights come with a made-up tokenizer, so that nothing but a config has to be fetched."""
     if settings.model != TINY and not settings.random_weights:
         return settings.model
     build_model(settings).save_pretrained(folder)
-    vocabulary = {word: index for index, word in enumerate(["<end>", "<unk>", *_WORDS])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
+    save_tokenizer(folder)
     return str(folder)
-
-
-def _use_own_cache(ours: Run) -> None:
-    os.environ["HF_DATASETS_CACHE"] = str(Path(ours.out).with_name("cache"))
 
 
 def _list_batches(settings: Settings, device: torch.device, ours: Run) -> list[list[dict]]:
     """The samples of each of our steps, as the Trainer's collators take them."""
-    _use_own_cache(ours)
+    use_own_cache(ours)
     job = Job.prepare(ours, quiet=True)
     steps = [map(job.corpus.train.__getitem__, job.order.batch(step + 1)) for step in range(job.total_steps)]
     return [[{"input_ids": s.input_ids.tolist(), "labels": s.labels.tolist()} for s in step] for step in steps]
@@ -141,7 +116,7 @@ class _Meter(transformers.TrainerCallback):
 
 
 def _shardwise(settings: Settings, device: torch.device, ours: Run) -> Measured:
-    _use_own_cache(ours)
+    use_own_cache(ours)
     meter, update = _Meter(device), Learner.update
 
     def update_and_measure(learner: Learner) -> None:

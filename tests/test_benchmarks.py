@@ -18,13 +18,14 @@ def test_every_benchmark_runs_on_a_tiny_model(tmp_path):
 
     assert done.returncode == 0, done.stderr
     *tables, traffic, _, _, _ = json.loads(report.read_text())["tables"]
-    step, lockstep, checkpoint, recovery, copies, sync, memory, state, *offload, train, kernel = tables
+    step, lockstep, checkpoint, recovery, copies, sync, memory, state, *offload, train, kernel, growth = tables
     assert traffic["rows"][0][:4] == ["tiny", "8", "12", "13"]
     assert list(step["samples"]) == contenders
     assert "Losses agree" in done.stdout
     assert len(lockstep["samples"]["lockstep"]) == 2
     assert all("-" not in row for row in checkpoint["rows"])
     assert len(recovery["rows"]) == len(copies["rows"]) == 2
+    assert len(growth["rows"]) == 4
     assert len(sync["rows"]) == 3
     assert "`checkpoint verify`" in memory["samples"]
     assert all(result["agrees"] for result in kernel["samples"].values())

@@ -7,8 +7,6 @@ import pytest
 import torch.distributed as dist
 
 from benchmarks import scale
-from benchmarks.simulation import Shape
-from shardwise.layout.planner import Span, plan
 
 SHALLOW = replace(scale.SHAPES["405B"], depth=2)
 DEEP = replace(SHALLOW, depth=6)
@@ -67,8 +65,7 @@ def _manifest_and_plans(shape, size):
     old, new = scale.placements(shape, size), scale.placements(shape, size - 1)
     document = scale.manifest_for(old, size)
     _, loading = counting_calls(scale.plan_load, document, new, size // 2)
-    _, recovering = counting_calls(scale.plan_recovery, old, new, size // 2)
-    return len(document), loading, recovering
+    return len(document), loading
 
 
 def test_a_layer_adds_no_more_to_the_manifest_and_the_plans_in_a_large_job():
@@ -80,14 +77,9 @@ def test_a_layer_adds_no_more_to_the_manifest_and_the_plans_in_a_large_job():
         assert 0 < large < 1.5 * small  # The sizes of the files gain a digit, at most.
 
 
-@pytest.mark.parametrize("size", [2, 3, 8])
-def test_a_ranks_own_plan_for_a_recovery_is_its_part_of_the_whole_jobs(size):
-    shape = Shape(width=6, hidden=10, depth=1, key_width=2, vocabulary=7)
-    old, new = scale.placements(shape, size), scale.placements(shape, size - 1)
-    sources = [Span(key, *cut.range_on(rank), max(rank - 1, 0)) for key, cut in old.items() for rank in range(size)]
-    whole = plan(
-        sources, [Span(key, *cut.range_on(rank), rank) for key, cut in new.items() for rank in range(size - 1)]
-    )
-    for rank in range(size - 1):
-        own = [copy for copy in whole if rank in (copy.source.holder, copy.target.holder)]
-        assert own and scale.plan_recovery(old, new, rank) == own
+def test_a_recoverys_plan_grows_with_the_ranks_and_not_with_the_depth():
+    def calls(shape, size):
+        return counting_calls(scale.plan_recovery, scale.flat_sizes(shape), size, size // 2)[1]
+
+    assert calls(DEEP, 64) == calls(SHALLOW, 64)
+    assert calls(DEEP, 512) < 9 * calls(DEEP, 64)
