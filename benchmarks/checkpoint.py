@@ -51,6 +51,8 @@ ROWS = {
     "Held up, DCP's stager overlapping": ("held", "dcp-overlapping", None),
     "With the next step, DCP's stager overlapping": ("overlapped", "dcp-overlapping", None),
 }
+# In torch 2.11 a stager closes itself after one use, and fails on the next.
+_STAGER_IS_REUSABLE = torch.__version__ >= "2.13"
 
 
 class Native(Shardwise):
@@ -116,10 +118,11 @@ class OverlappingDcp(Dcp):
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__(model, device)
         gpu = device.type == "cuda"
-        options = StagingOptions(use_pinned_memory=gpu, use_shared_memory=False, use_non_blocking_copy=gpu)
-        self.stager = DefaultStager(options)
+        self.staging = StagingOptions(use_pinned_memory=gpu, use_shared_memory=False, use_non_blocking_copy=gpu)
 
     def start_save(self, path: Path) -> Any:
+        if self.stager is None or not _STAGER_IS_REUSABLE:
+            self.stager = DefaultStager(self.staging)
         self.response = super().start_save(path)
         return self.response.upload_completion
 
@@ -148,6 +151,8 @@ def run(settings: Settings) -> Iterator[Table]:
         compared = ratio(ours, theirs, limit if settings.has_limits else None)
         table.rows.append([label, seconds(theirs), seconds(ours), compared])
     table.notes.append("Every load gave back the saved weights and optimizer state, bit for bit.")
+    if not _STAGER_IS_REUSABLE:
+        table.notes.append("Before torch 2.13, DCP's overlapping stager is made anew for each save, with new memory.")
     yield table
 
 
