@@ -1,8 +1,9 @@
 """Time and memory at ten times the data, the depth and the steps.
 
-Each case is a whole `shardwise train` of a narrow Llama, in fresh processes, on conversations of random words. The model
-is small so that what is measured is the library's own work, which a large one would hide. Memory is a rank's peak
-resident set, or on a GPU torch's peak, net of imports. For steps, one run is read at a tenth of its length and at its end.
+Each case is a whole `shardwise train` of a narrow Llama, in fresh processes, on conversations of random words. The
+model is small so that what is measured is the library's own work, which a large one would hide. Memory is a rank's
+peak resident set, or on a GPU torch's peak, net of imports. For steps, one run is read at a tenth of its length and at
+its end.
 """
 
 import itertools

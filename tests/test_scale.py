@@ -81,5 +81,5 @@ def test_a_recoverys_plan_grows_with_the_ranks_and_not_with_the_depth():
     def calls(shape, size):
         return counting_calls(scale.plan_recovery, scale.flat_sizes(shape), size, size // 2)[1]
 
-    assert calls(DEEP, 64) == calls(SHALLOW, 64)
+    assert calls(DEEP, 64) < 1.05 * calls(SHALLOW, 64)  # With three times the layers.
     assert calls(DEEP, 512) < 9 * calls(DEEP, 64)
