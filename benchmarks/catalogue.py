@@ -17,17 +17,17 @@ class Benchmark:
 _TRAINING = ("transformers", "accelerate", "filelock", "matplotlib", "pyarrow", "tqdm")
 
 BENCHMARKS = {
-    "step": Benchmark(90),
-    "checkpoint": Benchmark(50),
-    "recovery": Benchmark(120),
-    "rollout": Benchmark(40),
-    "memory": Benchmark(170, alone=False),
-    "state": Benchmark(170, alone=False),
+    "step": Benchmark(80),
+    "checkpoint": Benchmark(45),
+    "recovery": Benchmark(110),
+    "rollout": Benchmark(35),
+    "memory": Benchmark(160, alone=False),
+    "state": Benchmark(160, alone=False),
     "offload": Benchmark(65),
     "train": Benchmark(65, needs=_TRAINING),
-    "kernel": Benchmark(30),
-    "growth": Benchmark(170, alone=False, needs=_TRAINING),
-    "scale": Benchmark(170, alone=False),
+    "kernel": Benchmark(25),
+    "growth": Benchmark(160, alone=False, needs=_TRAINING),
+    "scale": Benchmark(160, alone=False),
 }
 
 

@@ -17,7 +17,7 @@ from tests.gpu import budget
 from tests.gpu.budget import Part, Result
 
 ROOT = Path(__file__).resolve().parents[2]
-_TEST_SECONDS = 170
+_TEST_SECONDS = 160
 _FULL_SIZE = "--model benchmarks/smollm2-135m --random-weights --device cuda --tokens 2048 --warmup 2 --steps 3"
 _TOY_SIZE = "--model tiny --device cpu --tokens 8 --warmup 1 --steps 1 --pairs 2 --depths 1"
 # DeepSpeed compiles its collectives for the CPU on first use, which takes minutes.
