@@ -17,7 +17,7 @@ demo-grpo: $(VENV)/has-train
 	$(BIN)/python examples/grpo_demo.py
 
 test: $(VENV)/has-dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "not slow and not gpu" -n $(WORKERS) --dist loadfile $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "not slow and not gpu" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: $(VENV)/has-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "slow and not gpu" --timeout 3600 $(ARGS)
