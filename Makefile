@@ -5,16 +5,19 @@ export VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo demo-grpo test test-slow test-gpu test-vllm test-install install-vllm lint bench gpu
+.PHONY: demo demo-recovery demo-grpo test test-slow test-gpu test-vllm test-install install-vllm lint bench gpu
 
 demo: $(VENV)/has-train
 	$(BIN)/python examples/demo.py
+
+demo-recovery: $(VENV)/has-train
+	$(BIN)/python examples/recovery_demo.py
 
 demo-grpo: $(VENV)/has-train
 	$(BIN)/python examples/grpo_demo.py
 
 test: $(VENV)/has-dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "not slow and not gpu" -n $(WORKERS) --dist loadfile $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "not slow and not gpu" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: $(VENV)/has-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "slow and not gpu" --timeout 3600 $(ARGS)

@@ -14,17 +14,21 @@ class Benchmark:
     needs: tuple[str, ...] = ("transformers",)
 
 
+_TRAINING = ("transformers", "accelerate", "filelock", "matplotlib", "pyarrow", "tqdm")
+
 BENCHMARKS = {
-    "step": Benchmark(90),
-    "strategies": Benchmark(45),
-    "checkpoint": Benchmark(50),
-    "rollout": Benchmark(40),
-    "memory": Benchmark(170, alone=False),
-    "state": Benchmark(170, alone=False),
-    "offload": Benchmark(65),
-    "train": Benchmark(65, needs=("transformers", "accelerate", "filelock", "matplotlib", "pyarrow", "tqdm")),
-    "kernel": Benchmark(30),
-    "scale": Benchmark(170, alone=False),
+    "step": Benchmark(70),
+    "strategies": Benchmark(30),
+    "checkpoint": Benchmark(45),
+    "recovery": Benchmark(100),
+    "rollout": Benchmark(35),
+    "memory": Benchmark(160, alone=False),
+    "state": Benchmark(160, alone=False),
+    "offload": Benchmark(60),
+    "train": Benchmark(60, needs=_TRAINING),
+    "kernel": Benchmark(25),
+    "growth": Benchmark(160, alone=False, needs=_TRAINING),
+    "scale": Benchmark(160, alone=False),
 }
 
 

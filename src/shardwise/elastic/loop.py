@@ -1,0 +1,196 @@
+"""One call of `Elastic.run`: when to save, when to end, and what to do when anything is cut short."""
+
+import logging
+import time
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+from shardwise import comm
+from shardwise.comm import regrouping, severing
+from shardwise.elastic.checkpoints import Checkpoints
+from shardwise.elastic.faults import FinalError, is_broken_link, may_be_fault, without_frames
+from shardwise.elastic.membership import Membership, Roll, StoreLostError
+from shardwise.elastic.protocol import Protocol
+from shardwise.elastic.safe import Decays, Safe
+from shardwise.elastic.step import Change, Reason, Result
+from shardwise.elastic.stepper import Callbacks, Stepper
+from shardwise.elastic.tracked import Tracked
+from shardwise.errors import EchoedError, ShardwiseError
+from shardwise.launch.console import describe
+from shardwise.launch.signals import StopRequest
+
+_logger = logging.getLogger("shardwise")
+
+
+class Limits(NamedTuple):
+    steps: int | None
+    save_every: int | None
+    min_ranks: int
+    timeout: float
+
+
+class Loop:
+    def __init__(
+        self,
+        tracked: Tracked,
+        safe: Safe,
+        members: Membership,
+        checkpoints: Checkpoints | None,
+        callbacks: Callbacks,
+        limits: Limits,
+    ) -> None:
+        self._safe, self._members, self._checkpoints, self._limits = safe, members, checkpoints, limits
+        self._protocol = Protocol(tracked, safe, members, checkpoints)
+        self._stepper = Stepper(tracked, safe, members, self._protocol, callbacks)
+        self._stop = StopRequest(on_insist=_interrupt, on_first=self._stepper.hurry)
+        self._no_decays: Decays = [[] for _ in tracked.averages]
+        self._changes: list[Change] = []
+        self._false_alarm_at: int | None = None
+        """The step in which the ranks were last parted although none was lost."""
+        self._lost_store: StoreLostError | None = None
+
+    def run(self, step: int | None) -> Result:
+        """`step` is where an earlier run ended, if there was one."""
+        with ExitStack() as stack:
+            stack.enter_context(severing.recovering(self._limits.timeout))
+            stack.enter_context(self._members.taking_part(self._limits.timeout))
+            stack.enter_context(self._safe.following())
+            self._safe.mark()
+            if comm.joining() and not self._members.await_invitation():
+                return Result(self._limits.steps or 0, "finished", 0, 1)
+            with suppress(ValueError):  # Not the main thread.
+                stack.enter_context(self._stop)
+            try:
+                return self._outlive_faults(step)
+            except BaseException as error:
+                if self._lost_store is None:
+                    self._members.fail(f"Rank {self._members.rank} failed: {describe(error)}")
+                severing.sever()
+                raise
+
+    def _outlive_faults(self, step: int | None) -> Result:
+        fault: BaseException | None = None
+        needs_new_links = regrouping.calm_watchdog()
+        while True:
+            try:
+                if fault is not None or (needs_new_links and not comm.joining()):
+                    self._regroup(fault)
+                elif comm.joining():
+                    self._recover(self._no_decays, time.monotonic())
+                if not self._protocol.position.has_begun:
+                    self._stepper.begin(step, self._checkpoints)
+                return self._train()
+            except FinalError as final:
+                raise final.error from final.error.__cause__
+            except BaseException as error:
+                if not may_be_fault(error):
+                    raise
+                severing.sever()
+                self._stepper.is_computing, fault = False, without_frames(error)
+
+    def _train(self) -> Result:
+        stepper, every = self._stepper, self._limits.save_every
+        while True:
+            stepper.run_interlude()
+            has_joiners = stepper.close_interlude(self._stop.signal)
+            step, reason = self._protocol.position.step, self._reason()
+            if self._checkpoints and step and (reason or stepper.saves or (every and step % every == 0)):
+                self._checkpoints.save(step, self._members.watcher.confirm, prune=self._lost_store is None)
+            stepper.saves = False
+            if self._checkpoints and self._lost_store:
+                # An error, as the ranks that still reach the store may go on, and these must not pass for the job.
+                saved = f"Step {step} is saved in {self._checkpoints.path(step)}" if step else "No step was committed"
+                raise FinalError(ShardwiseError(f"{self._lost_store}, so these ranks stop. {saved}."))
+            if not (reason or has_joiners):
+                stepper.compute()
+            elif self._regroup(None, leaving=bool(reason), admit=not reason) and reason:
+                team = self._protocol.team
+                return Result(step, reason, team.rank, team.size, tuple(self._changes), stepper.signal)
+
+    def _reason(self) -> Reason | None:
+        protocol, limits = self._protocol, self._limits
+        reasons: dict[Reason, Any] = {
+            "finished": limits.steps is not None and protocol.position.step >= limits.steps,
+            "signal": self._stepper.signal,
+            "stopped": self._stepper.stops,
+            "min_ranks": protocol.team.size < limits.min_ranks,
+            "memory": protocol.is_parked,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _regroup(self, fault: BaseException | None, *, leaving: bool = False, admit: bool = False) -> bool:
+        """Meet through the store: after a `fault`, to take in joiners, or to leave. Returns whether all may leave."""
+        began, protocol, stepper = time.monotonic(), self._protocol, self._stepper
+        try:
+            roll = self._check_in(is_fault=fault is not None, leaving=leaving, admit=admit)
+        except EchoedError as echo:  # This rank may have come to the same error by itself.
+            raise FinalError(echo if fault is None or is_broken_link(fault) else fault) from None
+        except ShardwiseError as error:
+            raise FinalError(error) from None
+        if not roll.lost and all(report["leaving"] for report in roll.reports):
+            with suppress(ShardwiseError):  # One of the ranks may hold the store, which the others still read.
+                protocol.team.barrier()
+            return True
+        stepper.signal = max(report["signal"] for report in roll.reports)
+        decays = self._reconcile(roll)
+        if fault is not None and not (roll.lost or stepper.signal or self._lost_store):
+            if self._false_alarm_at == protocol.position.step:
+                raise FinalError(fault)
+            self._false_alarm_at = protocol.position.step
+        protocol.note_roll(roll)
+        self._recover(decays, began)
+        return False
+
+    def _check_in(self, *, is_fault: bool, leaving: bool, admit: bool) -> Roll:
+        protocol, members, stepper = self._protocol, self._members, self._stepper
+        members.watcher.rest()
+        report = {
+            "votes": protocol.position.votes,
+            "outcome": protocol.outcome,
+            "interlude": stepper.interlude,
+            "edited": stepper.interlude == "done" and self._safe.is_edited(),
+            "decays": self._safe.noted,
+            "signal": stepper.signal or self._stop.signal,
+            "leaving": leaving and not severing.severed.is_set(),
+        }
+        try:
+            return members.check_in(report, alarm=is_fault, admit=admit, patience=protocol.team.timeout)
+        except StoreLostError as error:
+            if self._checkpoints is None or self._lost_store:
+                raise
+            self._lost_store = error
+        members.move_to_files(self._checkpoints.folder)
+        return members.check_in(report | {"leaving": False}, alarm=True, admit=False, patience=protocol.team.timeout)
+
+    def _reconcile(self, roll: Roll) -> Decays:
+        """Local, and alike on all survivors: come to the latest vote. Returns the EMAs' updates since then."""
+        protocol, stepper = self._protocol, self._stepper
+        votes = max(report["votes"] for report in roll.reports)
+        leading = [report for report in roll.reports if report["votes"] == votes]
+        if protocol.position.votes < votes and protocol.pending is not None:
+            protocol.catch_up(leading[0]["outcome"])
+        interludes, is_edited = {report["interlude"] for report in leading}, any(each["edited"] for each in leading)
+        if stepper.owes_interlude and "done" in interludes and "running" not in interludes and not is_edited:
+            # It has ended on some rank, so if it has not begun here it needs no others. Nobody has to repeat it.
+            if stepper.interlude == "due":
+                stepper.run_interlude()
+            stepper.end_interlude(None)
+            protocol.position.votes = votes + 1
+            return self._no_decays
+        return [max(each, key=len) for each in zip(*(report["decays"] for report in leading), strict=True)]
+
+    def _recover(self, decays: Decays, began: float) -> None:
+        self._stepper.start_over()
+        park = len(self._members.members) < self._limits.min_ranks or self._lost_store is not None
+        self._protocol.recover(decays, began, park=park, then=self._announce)
+
+    def _announce(self, change: Change) -> None:
+        if (change.lost or change.joined) and self._lost_store is None:
+            self._changes.append(change)
+            self._stepper.unannounced = change.after(self._stepper.unannounced)
+            if self._protocol.team.rank == 0:
+                _logger.warning("%s", change)
+
+
+def _interrupt() -> None:
+    raise KeyboardInterrupt
