@@ -85,7 +85,7 @@ class ShardedModel:
         """Number the operations again, in the order of `shard`, and cut the flats for another mesh."""
         self.mesh, self.coordinator = mesh, Coordinator.of(mesh.team)
         self.on_host = self.options.offload or parked
-        self.after_forward, self.backwards = False, 0
+        self.after_forward, self.backwards, self._backwards_last_step = False, 0, 0  # As on a rank that joins.
         for flat in self.flats:
             if flat is flat.unit.flats[0]:
                 flat.unit.operation = self.coordinator.enrol(flat.unit)
