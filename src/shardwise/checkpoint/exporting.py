@@ -15,7 +15,7 @@ from torch import nn
 
 from shardwise.checkpoint import huggingface
 from shardwise.checkpoint.export_rules import Outline, Rule, Stream, follow, rename, stand_in
-from shardwise.checkpoint.folder import failing_together
+from shardwise.checkpoint.together import failing_together
 from shardwise.comm import joining
 from shardwise.engine import Inventory, full_tensors, inventory, meet
 from shardwise.errors import CheckpointError

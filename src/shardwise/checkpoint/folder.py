@@ -8,7 +8,6 @@ that readers open first, moves last.
   checkpoint while the files move; after a kill, `finish_interrupted` completes the move.
 """
 
-import errno
 import fcntl
 import json
 import os
@@ -16,13 +15,15 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardwise.errors import CheckpointError, ShardwiseError
+from shardwise.checkpoint.disk import patience, size_seen, sync, wait_until
+from shardwise.checkpoint.together import failing_together
+from shardwise.errors import CheckpointError
 
 if TYPE_CHECKING:
     from shardwise.comm import Team
@@ -75,76 +76,11 @@ def replacing(folder: Path, team: "Team", *, marker: str, owns: str) -> Iterator
                 _commit(staging, {name: size for report in reports for name, size in json.loads(report).items()}, owns)
 
 
-class _RankLostError(CheckpointError):
-    """The team can no longer agree on anything, so the blocks around this one must not try."""
-
-
-@contextmanager
-def failing_together(team: "Team", doing: str) -> Iterator[None]:
-    """Collective at exit: any error in the block, on any rank, is a `CheckpointError` on all that starts `doing`."""
-    failure = None
-    try:
-        yield
-    except _RankLostError:
-        raise
-    except Exception as error:
-        failure = error
-    try:
-        with team.together(CheckpointError):
-            if isinstance(failure, CheckpointError):
-                raise failure
-            if failure is not None:
-                full = isinstance(failure, OSError) and failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-                cure = ". Make room: the old files are deleted only once the new ones are whole." if full else ""
-                raise CheckpointError(f"{doing}: {type(failure).__name__}: {failure}{cure}") from failure
-    except CheckpointError as error:
-        # Each block around the one that failed would add a rank of its own, and blame rank 0.
-        error.args = (re.sub(r"( \(on rank \d+\))( \(on rank \d+\))+$", r"\1", str(error)),)
-        raise
-    except ShardwiseError as error:
-        raise _RankLostError(f"{doing}: {error}") from error
-    finally:
-        failure = None  # Its traceback refers to this frame, and the cycle would keep the caller's tensors alive.
-
-
 def finish_interrupted(folder: Path) -> None:
     """Complete a replacement that was killed after its commit. Call it before reading the folder."""
     if any((staged / _JOURNAL).exists() for staged in _staging_folders(folder)):
         with _locked(folder):
             _clear_leftovers(folder)
-
-
-def patience() -> float:
-    """How many seconds a file that another rank can see may take to show up on this one."""
-    given = os.environ.get("SHARDWISE_FILE_TIMEOUT") or "60"
-    with suppress(ValueError):
-        if float(given) >= 0:
-            return float(given)
-    raise CheckpointError(f"SHARDWISE_FILE_TIMEOUT is {given!r}. Set it to a number of seconds, 0 or more.")
-
-
-def wait_until(condition: Callable[[], bool], deadline: float) -> bool:
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.02)
-    return True
-
-
-def size_seen(path: Path) -> int | None:
-    """The size of a file, or None if it is absent, asked in a way that gets past the caches of NFS clients."""
-    for _ in range(2):
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except FileNotFoundError:
-            with suppress(OSError):
-                os.scandir(path.parent).close()
-            continue
-        try:
-            return os.fstat(descriptor).st_size
-        finally:
-            os.close(descriptor)
-    return None
 
 
 def _begin(staging: Staging, cleanup: ExitStack) -> None:
@@ -289,16 +225,3 @@ def _try_lock(descriptor: int) -> bool:
     except OSError:
         pass  # This file system has no locks. One save at a time needs none.
     return True
-
-
-def sync(path: Path) -> int:
-    """Make a file, or a folder's list of names, durable. Returns the size."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
-            raise
-    finally:
-        os.close(descriptor)
-    return path.stat().st_size

@@ -13,10 +13,10 @@ import torch
 from shardwise.checkpoint import formats
 from shardwise.checkpoint.background import finish_earlier_saves
 from shardwise.checkpoint.contents import Catalogue, Key
-from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.matching import Fill, Match, Matcher, ParameterState
 from shardwise.checkpoint.saving import require_agreement
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects, is_sharded, stored_dtype
+from shardwise.checkpoint.together import failing_together
 from shardwise.comm import joining
 from shardwise.engine import as_slice, give_master, local, meet, settle
 from shardwise.engine.residual import split

@@ -9,8 +9,8 @@ from typing import Any
 from shardwise.checkpoint import formats
 from shardwise.checkpoint.background import SaveFuture, Snapshot, finish_earlier_saves
 from shardwise.checkpoint.collect import Collected, Collector
-from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects
+from shardwise.checkpoint.together import failing_together
 from shardwise.comm import Team, joining
 from shardwise.engine import meet
 from shardwise.errors import CheckpointError

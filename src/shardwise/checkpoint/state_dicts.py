@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.collect import Collector
 from shardwise.checkpoint.contents import Catalogue, Key, OptimizerData, Plain, Spec, bytes_of
 from shardwise.checkpoint.dcp.tree import EXTRA_STATE
-from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.subjects import Subjects
+from shardwise.checkpoint.together import failing_together
 from shardwise.engine import meet
 from shardwise.engine.discovery import plain_name
 from shardwise.engine.optimizers import COUNTERS

@@ -11,8 +11,8 @@ import torch
 
 from shardwise.checkpoint import formats, huggingface, single_file
 from shardwise.checkpoint.contents import MODEL, Catalogue, Contents, Key, Part, Plain, Spec
-from shardwise.checkpoint.folder import failing_together
 from shardwise.checkpoint.state_dicts import state_dicts
+from shardwise.checkpoint.together import failing_together
 from shardwise.checkpoint.weight_files import WeightsReader
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError

@@ -10,10 +10,11 @@ from typing import Any
 
 from shardwise import comm
 from shardwise.checkpoint import load, save
-from shardwise.checkpoint.folder import failing_together, sync
+from shardwise.checkpoint.disk import sync
 from shardwise.checkpoint.formats import format_in
+from shardwise.checkpoint.together import failing_together
 from shardwise.comm.severing import severed
-from shardwise.elastic.snapshot import random_digest, random_state, set_random_state
+from shardwise.elastic.randomness import RandomState, common_part, digests, random_state, set_random_state
 from shardwise.elastic.tracked import Tracked
 from shardwise.errors import CheckpointError
 
@@ -60,8 +61,7 @@ class Checkpoints:
                     raise
                 errors.append(error)
                 continue
-            if random := _random_state_for(team.rank, loaded.per_rank):
-                set_random_state(random, tracked.device)
+            set_random_state(_random_state_for(team.rank, loaded.per_rank), tracked.device)
             with failing_together(team, f"Could not set damaged checkpoints in {self.folder} aside"):
                 for damaged, reason in zip(steps, errors if team.rank == 0 else (), strict=False):
                     _logger.warning("The checkpoint of step %d is passed over, and set aside: %s", damaged, reason)
@@ -101,9 +101,8 @@ class Checkpoints:
             shutil.rmtree(self.path(old).rename(self.folder / f"{_DRAFT}{old}"), ignore_errors=True)
 
 
-def _random_state_for(rank: int, per_rank: list[Any]) -> dict[str, Any] | None:
-    """A rank that did not save gets the others' state only if they all had one, as it must not repeat a stream."""
+def _random_state_for(rank: int, per_rank: list[Any]) -> RandomState:
     states = [each["random"] for each in per_rank if isinstance(each, dict) and "random" in each]
     if rank < len(states):
         return states[rank]
-    return states[0] if len(set(map(random_digest, states))) == 1 else None
+    return common_part(states[0], list(map(digests, states))) if states else {}

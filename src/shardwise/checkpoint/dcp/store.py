@@ -16,7 +16,8 @@ from shardwise.checkpoint.dcp import metadata
 from shardwise.checkpoint.dcp.archive import Archive, StoredTensor
 from shardwise.checkpoint.dcp.metadata import METADATA, Chunk, Extent, TensorItem
 from shardwise.checkpoint.dcp.seal import Seal, checksum, seal_name, token_of
-from shardwise.checkpoint.folder import failing_together, patience, size_seen, wait_until
+from shardwise.checkpoint.disk import patience, size_seen, wait_until
+from shardwise.checkpoint.together import failing_together
 from shardwise.errors import CheckpointError
 from shardwise.layout.boxes import Box, boxes_of
 

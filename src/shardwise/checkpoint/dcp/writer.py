@@ -18,7 +18,8 @@ from shardwise.checkpoint.dcp import metadata
 from shardwise.checkpoint.dcp.archive import ArchiveWriter
 from shardwise.checkpoint.dcp.metadata import METADATA, Chunk, Extent, Index, TensorItem, TreePath
 from shardwise.checkpoint.dcp.seal import OWNED, Place, Seal, checksum, data_name, plain_name, seal_name
-from shardwise.checkpoint.folder import Staging, failing_together, replacing
+from shardwise.checkpoint.folder import Staging, replacing
+from shardwise.checkpoint.together import failing_together
 from shardwise.errors import CheckpointError
 from shardwise.layout.boxes import Box, boxes_of, tiles
 

@@ -12,9 +12,10 @@ import torch
 
 from shardwise.checkpoint import plain
 from shardwise.checkpoint.contents import Catalogue, Key, Plain, bytes_of
-from shardwise.checkpoint.folder import failing_together, patience, size_seen, wait_until
+from shardwise.checkpoint.disk import patience, size_seen, wait_until
 from shardwise.checkpoint.native import manifest
 from shardwise.checkpoint.native.manifest import CHECKSUM_CHARS, Manifest, Place, checksum
+from shardwise.checkpoint.together import failing_together
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
 from shardwise.layout.planner import Span

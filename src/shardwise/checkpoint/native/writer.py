@@ -12,9 +12,10 @@ from typing import Any
 
 from shardwise.checkpoint import plain
 from shardwise.checkpoint.contents import Contents, Key, Part, Spec, bytes_of
-from shardwise.checkpoint.folder import failing_together, replacing
+from shardwise.checkpoint.folder import replacing
 from shardwise.checkpoint.native import manifest
 from shardwise.checkpoint.native.cuts import agree_on_cuts
+from shardwise.checkpoint.together import failing_together
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
 
