@@ -99,9 +99,10 @@ def _rank(who, environment, recipe, faults, joins, folder, waits_for):
     while waits_for is not None and not (folder / f"join-{waits_for}").exists():
         time.sleep(0.005)
     try:
+        getattr(recipe, "start", lambda folder: None)(folder)
         sw.init()
         saboteur = _Saboteur(who, faults, joins, folder)
-        outcome = elastic_run(recipe, folder, saboteur.at)
+        outcome = getattr(type(recipe), "run", elastic_run)(recipe, folder, saboteur.at)
     except Exception as error:
         outcome = {"error": error, "traceback": traceback.format_exc()}
     torch.save(outcome, folder / f"outcome-{who}.draft")
@@ -110,7 +111,10 @@ def _rank(who, environment, recipe, faults, joins, folder, waits_for):
 
 
 class Job:
-    """`size` ranks, and a joiner for each step in `joins`, which asks to join just after that step."""
+    """`size` ranks, and a joiner for each step in `joins`, which asks to join just after that step.
+
+    `recipe` is a `Recipe`, or a program of the test's own: it has `run(folder, at)`, and may have `start(folder)`.
+    """
 
     def __init__(self, folder, size, recipe, faults=(), joins=(), hosts=None, timeout=60):
         self.folder, self.recipe, self.faults = folder, recipe, faults

@@ -173,7 +173,7 @@ class Loop:
         if stepper.owes_interlude and "done" in interludes and "running" not in interludes and not is_edited:
             # It has ended on some rank, so if it has not begun here it needs no others. Nobody has to repeat it.
             if stepper.interlude == "due":
-                stepper.run_interlude()
+                stepper.run_interlude(alone=True)
             stepper.end_interlude(None)
             protocol.position.votes = votes + 1
             return self._no_decays

@@ -24,11 +24,13 @@ from shardwise.checkpoint.background import finish_earlier_saves
 from shardwise.comm import regrouping, return_memory
 from shardwise.comm.joining import note_joined
 from shardwise.elastic.checkpoints import Checkpoints
+from shardwise.elastic.faults import FinalError, is_broken_link
 from shardwise.elastic.membership import Membership, Roll, note_group
+from shardwise.elastic.randomness import common_part, digests
 from shardwise.elastic.resharding import NoRoomError, OwnShare, empty_models, make_room, require_room
 from shardwise.elastic.safe import Safe
 from shardwise.elastic.shares import Share
-from shardwise.elastic.snapshot import random_digest, restore_snapshot
+from shardwise.elastic.snapshot import restore_snapshot
 from shardwise.elastic.standby import cuts_of
 from shardwise.elastic.step import Change
 from shardwise.elastic.tracked import Tracked
@@ -36,6 +38,11 @@ from shardwise.elastic.transfer import agree_on_outline, is_covered, transfer
 from shardwise.elastic.watcher import leave
 from shardwise.engine.relayout import relayout
 from shardwise.errors import CheckpointError, ShardwiseError
+
+_NEEDED_OTHERS = (
+    "A rank was lost while an optimizer, a scheduler or a hook of theirs waited for it, so the update is half made. "
+    "Under Elastic each rank must be able to finish it alone. Move that collective to after_step."
+)
 
 
 @dataclass
@@ -77,7 +84,14 @@ class Protocol:
         action, self.pending, self.outcome = self.pending, None, outcome
         assert action is not None
         self.position.votes += 1
-        action(outcome)
+        try:
+            action(outcome)
+        except Exception as error:  # Half an update can be neither finished nor taken back, so this is never a fault.
+            if not is_broken_link(error):
+                raise FinalError(error) from None
+            refusal = ShardwiseError(_NEEDED_OTHERS)
+            refusal.__cause__ = error
+            raise FinalError(refusal) from None
 
     def note_roll(self, roll: Roll) -> None:
         self._lost += roll.lost
@@ -101,10 +115,10 @@ class Protocol:
 
     def _rebuild(self, sources: list[Share], began: float, *, park: bool, then: Callable[[Change], None]) -> None:
         tracked, safe, team = self._tracked, self._safe, self.team
-        random = None if comm.joining() else random_digest(safe.snapshot["random"])
+        random = None if comm.joining() else digests(safe.snapshot["random"])
         reports = team.exchange({"cuts": [share.cuts for share in sources], "random": random})
         held = [report["cuts"] for report in reports]
-        promoted = self._brief_joiners(same_random=len({report["random"] for report in reports} - {None}) == 1)
+        promoted = self._brief_joiners([report["random"] for report in reports if report["random"]])
         restore_snapshot(tracked, safe.snapshot)
         outline = agree_on_outline(team, len(tracked.slots), sources)
         is_whole, before = is_covered(tracked, held), self.position.step
@@ -155,7 +169,7 @@ class Protocol:
 
         self.vote([0], adopt, "to finish a recovery")
 
-    def _brief_joiners(self, *, same_random: bool) -> list[bool]:
+    def _brief_joiners(self, random_digests: list[dict[str, int]]) -> list[bool]:
         """Rank 0 has been here longest. Returns which flats have masters."""
         tracked, safe, team = self._tracked, self._safe, self.team
         if team.rank == 0 and comm.joining():
@@ -172,8 +186,7 @@ class Protocol:
                     leave("its model, optimizers or state are not those of the job")
                 own_random = safe.snapshot["random"]
                 safe.snapshot = plain.loads(data, "What rank 0 sent")
-                if not same_random:  # Each rank has a stream of its own, so this one must not repeat rank 0's.
-                    safe.snapshot["random"] = own_random
+                safe.snapshot["random"] = own_random | common_part(safe.snapshot["random"], random_digests)
                 _, self._rows, position, safe.average_updates, safe.ahead, self._joined, _ = facts
                 self.position = Position(**position)
         if vars(self.position) != facts[2]:

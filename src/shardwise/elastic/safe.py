@@ -10,6 +10,7 @@ import torch
 from shardwise.comm import Team
 from shardwise.comm.regrouping import Parcel, trade
 from shardwise.elastic import drift
+from shardwise.elastic.leftovers import mark_leftovers, refusing_leftovers
 from shardwise.elastic.shares import Share, is_same, live_share, read, versions
 from shardwise.elastic.snapshot import take_snapshot
 from shardwise.elastic.standby import Standby, cuts_of, update_average
@@ -53,9 +54,12 @@ class Safe:
         for owner, average in enumerate(self._tracked.averages):
             average.on_update = partial(self._note_update, owner)
         try:
-            yield
+            with refusing_leftovers(self._tracked):
+                yield
         finally:
             self.on_edit(None)
+            # A fault's traceback may keep this object until the next garbage collection.
+            self.standbys, self._spares, self._live, self._backup, self.snapshot = [], [], None, None, {}
             for average in self._tracked.averages:
                 average.on_update = None
 
@@ -66,6 +70,7 @@ class Safe:
     def mark(self) -> None:
         """The live state is the one to come back to, and the standbys equal it."""
         self.snapshot = take_snapshot(self._tracked)
+        mark_leftovers(self._tracked)
         self.average_updates = [average.updates for average in self._tracked.averages]
         self.ahead = [0 for _ in self.ahead]
         self.mark_shares()

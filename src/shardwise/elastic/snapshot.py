@@ -1,36 +1,14 @@
 """All that is not sharded: what is put back before a redo, and what a joiner is sent."""
 
 import copy
-import random
-import zlib
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
+from shardwise.elastic.randomness import random_state, set_random_state
 from shardwise.elastic.tracked import Tracked
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    """As plain data."""
-    kind, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
-    state = {"python": random.getstate(), "numpy": [kind, keys.tolist(), *rest], "cpu": torch.get_rng_state()}
-    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
-
-
-def random_digest(state: dict[str, Any]) -> int:
-    """Of torch's generator: the others are often left unseeded, and so differ by accident."""
-    return zlib.crc32(state["cpu"].numpy().tobytes())
-
-
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(tuple(state["numpy"]))
-    torch.set_rng_state(state["cpu"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
 
 
 def take_snapshot(tracked: Tracked) -> dict[str, Any]:
@@ -44,6 +22,7 @@ def take_snapshot(tracked: Tracked) -> dict[str, Any]:
             [copy.deepcopy(group | {"params": [places[param] for param in group["params"]]}) for group in groups]
             for groups in (optimizer.param_groups for optimizer in tracked.optimizers)
         ],
+        "decays": [average.decay for average in tracked.averages],
         "trained": trained,
         "training": [module.training for module in tracked.modules],
         "buffers": {
@@ -73,6 +52,8 @@ def restore_snapshot(tracked: Tracked, snapshot: dict[str, Any]) -> None:
             optimizer.state.pop(param, None)
             if state:
                 optimizer.state[param] = placed_scalars(state, param, optimizer)
+    for average, decay in zip(tracked.averages, snapshot["decays"], strict=True):
+        average.decay = decay
     for param, is_trained in zip(tracked.params, snapshot["trained"], strict=True):
         with torch._C.DisableTorchFunctionSubclass():
             param.requires_grad_(is_trained)
@@ -106,10 +87,14 @@ def _restore_buffer(buffers: dict[str, Any], name: str, saved: Tensor | None, de
     live = buffers.get(name)
     if saved is None:
         buffers[name] = None
-    elif live is None or (live.shape, live.dtype) != (saved.shape, saved.dtype) or not live.is_contiguous():
+    elif live is None or (live.shape, live.dtype) != (saved.shape, saved.dtype) or not _is_writable(live):
         buffers[name] = saved.to(device if live is None else live.device, copy=True)
     else:
         live.data.copy_(saved)
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    return buffer.is_contiguous() and not buffer.is_inference()
 
 
 def placed_scalars(state: dict[str, Any], weight: Tensor, optimizer: torch.optim.Optimizer) -> dict[str, Any]:

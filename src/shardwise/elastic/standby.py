@@ -108,8 +108,12 @@ def _twin(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
     for name, value in vars(optimizer).items():
         if name != "step":
             vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
-    if group["params"][0].is_cpu and group.get("capturable"):
+    is_cpu = group["params"][0].is_cpu
+    if is_cpu and group.get("capturable"):
         group["capturable"] = False
+    for name, value in group.items():
+        if isinstance(value, Tensor):  # A rate on the ward's device, or a count that the step adds to in place.
+            group[name] = value.to("cpu" if is_cpu else value.device, copy=True)
     vars(twin).update(param_groups=[group], state=defaultdict(dict))
     if isinstance(twin, AdamW):
         twin.host_share = 0.0

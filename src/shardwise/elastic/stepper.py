@@ -45,7 +45,7 @@ class Stepper:
         self._tracked, self._safe, self._members, self._protocol = tracked, safe, members, protocol
         self._callbacks = callbacks
         self.unannounced: Change | None = None
-        self._owes_start = not comm.joining()
+        self._owes_start, self._is_hurried = not comm.joining(), False
         self.stops, self.saves, self.signal = False, False, 0
         """What has been asked for and not yet done. After a vote, it is what any rank has asked for."""
         self.start_over()
@@ -80,6 +80,8 @@ class Stepper:
         # Without its watchdog, nothing else would end a wait for a GPU that has stopped.
         watcher.deadline = time.monotonic() + protocol.team.timeout if self._members.nccl else math.inf
         self.is_computing = True
+        if self._is_hurried:  # The signal came too late for the last vote, during a save for example.
+            self.hurry()
         self._callbacks.gradients(step)
         slots = agree_on_update(tracked)
         refreshed = self._refreshed_standbys()
@@ -102,6 +104,7 @@ class Stepper:
         self._is_stale = self._needs_refresh()
 
     def hurry(self) -> None:
+        self._is_hurried = True
         if self.is_computing:
             self._members.watcher.deadline = time.monotonic() + _PATIENCE_AFTER_SIGNAL
 
@@ -109,7 +112,8 @@ class Stepper:
     def owes_interlude(self) -> bool:
         return bool(self._protocol.position.owes_after_step or self.unannounced or self._owes_start)
 
-    def run_interlude(self) -> None:
+    def run_interlude(self, *, alone: bool = False) -> None:
+        """`alone` is for a rank that makes up for it after a fault, without the others."""
         position, callbacks = self._protocol.position, self._callbacks
         self.interlude = "running"
         if self._owes_start:
@@ -118,6 +122,8 @@ class Stepper:
             self._call(callbacks.on_resize, self._step(position.step, change=self.unannounced))
         if position.owes_after_step:
             self._call(callbacks.after_step, self._step(position.step - 1, skipped=position.skipped))
+        if self._members.nccl and not alone:  # An aborted collective gave the user garbage, and raised nothing.
+            regrouping.settle_device(self._tracked.device, "at the end of a step")
         self.interlude = "done"
 
     def close_interlude(self, signal: int) -> bool:

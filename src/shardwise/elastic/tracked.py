@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shardwise import comm
 from shardwise.checkpoint import plain
@@ -42,7 +43,11 @@ class Tracked:
         self.models = sorted(models_of(slots_in(self.params)), key=lambda each: each.flats[0].operation)
         self.slots = [slot for each in self.models for slot in each.slots]
         self.numbers = {slot: number for number, slot in enumerate(self.slots)}
-        self.plain_params = [param for param in self.params if not slot_of(param)]
+        self.stepped_by_user = [
+            each for each in self.state.values() if isinstance(each, Optimizer) and each not in self.stepped
+        ]
+        loose = (param for optimizer in self.stepped_by_user for param in stepped_by(optimizer))
+        self.plain_params = [param for param in dict.fromkeys([*self.params, *loose]) if not slot_of(param)]
         self._check(subjects)
         self.device: torch.device = next(
             (each.mesh.device for each in self.models if each.mesh.device.type != "cpu"), torch.device("cpu")
@@ -53,6 +58,11 @@ class Tracked:
             raise ShardwiseError("Elastic takes a sharded model. Call shardwise.shard first, even in a single process.")
         if not self.stepped:
             raise ShardwiseError("Elastic steps the optimizer, so it needs one. Pass it as the second argument.")
+        if any(isinstance(each, ReduceLROnPlateau) for each in self.schedulers):
+            raise ShardwiseError(
+                "ReduceLROnPlateau needs a metric, so Elastic cannot step it. Pass it in state={'plateau': scheduler}, "
+                "and step it in after_step."
+            )
         if any(each.mesh.team is not comm.world() for each in self.models):
             raise ShardwiseError("Elastic needs models that are sharded over all ranks of the job. Leave out mesh=.")
         if not {slot.param for slot in self.slots} <= set(self.params):
