@@ -85,7 +85,11 @@ def _leaves_alone(convert: Callable[[Tensor], Tensor], dtype: torch.dtype, devic
 def guard_process() -> None:
     """The guards that cannot be set on the model itself. They do nothing to plain models."""
     nn.modules.module.register_module_module_registration_hook(_check_new_child)
+    _apply_function.__name__ = "apply"  # By which torch.compile knows an alias, as in `fused = Fused.apply`.
     _SingleLevelFunction.apply = classmethod(_apply_function)  # type: ignore[attr-defined]
+    # From torch 2.14, Function names its C base's `apply` directly, which would pass over the class between them.
+    if vars(torch.autograd.Function).get("apply") is vars(torch._C._FunctionBase)["apply"]:
+        del torch.autograd.Function.apply
     for name in ("step", "unscale_"):
         setattr(GradScaler, name, _starting_scaler(getattr(GradScaler, name)))
 
@@ -124,4 +128,5 @@ def _apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
     """An autograd.Function takes its inputs without consulting them, and a fused kernel would read a slice as whole."""
     if not torch.compiler.is_compiling():
         args = tuple([whole_or_refuse(arg, cls.__name__) if isinstance(arg, Slice) else arg for arg in args])
+        kwargs = {k: whole_or_refuse(arg, cls.__name__) if isinstance(arg, Slice) else arg for k, arg in kwargs.items()}
     return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
