@@ -41,7 +41,7 @@ def _kinds_of(module: nn.Module) -> list[tuple[str, str]]:
 
 def is_a(module: nn.Module, library: str, class_name: str) -> bool:
     """`isinstance`, without importing a library that the program does not use."""
-    return library in sys.modules and isinstance(module, getattr(sys.modules[library], class_name))
+    return sys.modules.get(library) is not None and isinstance(module, getattr(sys.modules[library], class_name))
 
 
 def is_transformers_model(module: nn.Module) -> bool:
