@@ -13,8 +13,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import shardwise as sw
-from shardwise.comm.severing import severed
+from shardwise.comm.severing import SeveredError, sever, severed
 from shardwise.elastic import Step, stepper
+from shardwise.elastic.protocol import Protocol
 from shardwise.elastic.standby import Standby
 from tests.elastic.jobs import Fault, run_job
 from tests.elastic.test_usage import small
@@ -75,6 +76,7 @@ def check(folder, size, program, faults, survivors, **options):
     expected = program.expected()
     for outcome in outcomes.values():
         torch.testing.assert_close(outcome["weights"], expected)
+    return outcomes
 
 
 def layers(count):
@@ -246,6 +248,50 @@ def test_an_update_that_is_cut_short_is_not_made_twice(tmp_path):
     assert "the update is half made" in str(outcomes[1]["error"])
 
 
+class LateForItsEvaluation(Program):
+    """Rank 0 misses the end of a commit. By then rank 1, which evaluates nothing, has finished its `after_step`."""
+
+    def __init__(self, evaluates):
+        self.evaluates, self.calls = evaluates, 0
+
+    def build(self):
+        torch.manual_seed(0)
+        self.models = [self.shard(layers(2))]
+        return self.models, [torch.optim.SGD(self.models[0].parameters(), lr=0.1)], {}
+
+    def gradients(self, step):
+        self.models[0](step.share(rows(step.index, 4))).square().mean().backward()
+        if not self.is_plain and (step.index, step.rank) == (1, 0):
+            catch_up = Protocol.catch_up
+
+            def miss_it(*_):
+                Protocol.catch_up = catch_up
+                self.at("missed", step)
+                raise SeveredError
+
+            Protocol.catch_up = miss_it
+
+    def after_step(self, step):
+        self.calls += 1
+        if self.evaluates and step.rank == 0:
+            with torch.no_grad():
+                self.models[0](rows(0, 1))
+
+    def run(self, folder, at):
+        return super().run(folder, at) | {"calls": self.calls}
+
+
+def sever_later():
+    time.sleep(0.2)  # For rank 1 to be in its next wait, and not in the last of the commit's.
+    sever()
+
+
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_after_step_is_repeated_only_if_a_late_rank_needs_the_others(tmp_path, evaluates):
+    outcomes = check(tmp_path, 2, LateForItsEvaluation(evaluates), [Fault(0, 1, "missed", sever_later)], [0, 1])
+    assert [each["calls"] for each in outcomes.values()] == [STEPS + evaluates] * 2
+
+
 def _refusals():
     (model, optimizer), (other, own) = small(), small()
     state = {"other": other, "own": own}
@@ -284,4 +330,4 @@ class SignalledInASave:
 
 def test_a_long_step_is_given_up_after_a_signal_and_the_copies_are_freed(tmp_path):
     outcomes = run_job(tmp_path, 2, SignalledInASave(), [Fault(0, 0, "publishing", signal.SIGTERM)])
-    assert outcomes == dict.fromkeys([0, 1], {"ending": (1, "signal"), "standbys": 0})
+    assert list(outcomes.values()) == [{"ending": (1, "signal"), "standbys": 0}] * 2

@@ -207,6 +207,8 @@ def team_of(ranks: Sequence[int], timeout: float | None = None) -> Team:
 
 def forget_teams() -> None:
     global _job
+    for team in _job.teams.values() if _job else ():
+        team.shared.clear()  # Links refer to their team, so their threads and buffers would wait for the collector.
     _job = None
 
 

@@ -1,4 +1,4 @@
-"""A recovery drops all gradients. So one that outlives a vote must never reach an update, or a fault would change it."""
+"""A recovery drops all gradients. So one that outlives a vote must not reach an update, or a fault would change it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

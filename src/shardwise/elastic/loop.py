@@ -121,25 +121,32 @@ class Loop:
     def _regroup(self, fault: BaseException | None, *, leaving: bool = False, admit: bool = False) -> bool:
         """Meet through the store: after a `fault`, to take in joiners, or to leave. Returns whether all may leave."""
         began, protocol, stepper = time.monotonic(), self._protocol, self._stepper
-        try:
-            roll = self._check_in(is_fault=fault is not None, leaving=leaving, admit=admit)
-        except EchoedError as echo:  # This rank may have come to the same error by itself.
-            raise FinalError(echo if fault is None or is_broken_link(fault) else fault) from None
-        except ShardwiseError as error:
-            raise FinalError(error) from None
+        roll = self._call_roll(fault, leaving=leaving, admit=admit)
         if not roll.lost and all(report["leaving"] for report in roll.reports):
             with suppress(ShardwiseError):  # One of the ranks may hold the store, which the others still read.
                 protocol.team.barrier()
             return True
+        has_lost = bool(roll.lost)
+        protocol.note_roll(roll)
+        while (decays := self._reconcile(roll)) is None:
+            roll = self._call_roll(fault, leaving=False, admit=False)
+            has_lost |= bool(roll.lost)
+            protocol.note_roll(roll)
         stepper.signal = max(report["signal"] for report in roll.reports)
-        decays = self._reconcile(roll)
-        if fault is not None and not (roll.lost or stepper.signal or self._lost_store):
+        if fault is not None and not (has_lost or stepper.signal or self._lost_store):
             if self._false_alarm_at == protocol.position.step:
                 raise FinalError(fault)
             self._false_alarm_at = protocol.position.step
-        protocol.note_roll(roll)
         self._recover(decays, began)
         return False
+
+    def _call_roll(self, fault: BaseException | None, *, leaving: bool, admit: bool) -> Roll:
+        try:
+            return self._check_in(is_fault=fault is not None, leaving=leaving, admit=admit)
+        except EchoedError as echo:  # This rank may have come to the same error by itself.
+            raise FinalError(echo if fault is None or is_broken_link(fault) else fault) from None
+        except ShardwiseError as error:
+            raise FinalError(error) from None
 
     def _check_in(self, *, is_fault: bool, leaving: bool, admit: bool) -> Roll:
         protocol, members, stepper = self._protocol, self._members, self._stepper
@@ -162,8 +169,11 @@ class Loop:
         members.move_to_files(self._checkpoints.folder)
         return members.check_in(report | {"leaving": False}, alarm=True, admit=False, patience=protocol.team.timeout)
 
-    def _reconcile(self, roll: Roll) -> Decays:
-        """Local, and alike on all survivors: come to the latest vote. Returns the EMAs' updates since then."""
+    def _reconcile(self, roll: Roll) -> Decays | None:
+        """Local, and alike on all survivors: come to the latest vote.
+
+        Returns the EMAs' updates since then, or None if the ranks must check in once more.
+        """
         protocol, stepper = self._protocol, self._stepper
         votes = max(report["votes"] for report in roll.reports)
         leading = [report for report in roll.reports if report["votes"] == votes]
@@ -171,9 +181,12 @@ class Loop:
             protocol.catch_up(leading[0]["outcome"])
         interludes, is_edited = {report["interlude"] for report in leading}, any(each["edited"] for each in leading)
         if stepper.owes_interlude and "done" in interludes and "running" not in interludes and not is_edited:
-            # It has ended on some rank, so if it has not begun here it needs no others. Nobody has to repeat it.
-            if stepper.interlude == "due":
-                stepper.run_interlude(alone=True)
+            # It has ended on some rank. That need not repeat it, if those that have not begun can do it alone.
+            if "due" in interludes or len(leading) < len(roll.reports):
+                if stepper.interlude == "due":
+                    with suppress(Exception):  # It stays "running", so all repeat it, and an error comes again then.
+                        stepper.run_interlude(alone=True)
+                return None
             stepper.end_interlude(None)
             protocol.position.votes = votes + 1
             return self._no_decays
