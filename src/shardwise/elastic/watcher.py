@@ -15,7 +15,7 @@ from shardwise.elastic.liveness import Member, Pulses, beat
 from shardwise.launch import board
 from shardwise.launch.console import say
 
-_SHORTEST_PAUSE = 0.05
+_SHORTEST_PAUSE = 0.25  # Each look takes the GIL several times. A closed socket tells of most deaths sooner.
 _LOOKS_PER_SECOND = 2000  # By all ranks together, which is what the store has to bear.
 
 
@@ -32,7 +32,7 @@ class Watcher:
         self._pulses = Pulses(store, timeout)
         self._lock = threading.Lock()
         self._watched: tuple[int, Member] | None = None
-        self._pause = _SHORTEST_PAUSE
+        self._pause = min(_SHORTEST_PAUSE, timeout / 8)
         self._ended = threading.Event()
         self._looked_at = time.monotonic()
         self._on_continue: Any = None
