@@ -43,7 +43,9 @@ def add_parser(subparsers: Any) -> None:
 
     elastic = parser.add_argument_group("for a script that uses shardwise.Elastic")
     elastic.add_argument("--respawn", action="store_true", help="start a new rank for each that dies")
-    elastic.add_argument(*_spellings("--max-restarts"), type=int, metavar="N", help="the same, at most N times")
+    elastic.add_argument(
+        *_spellings("--max-restarts"), type=values.count, metavar="N", help="the same, at most N times"
+    )
     elastic.add_argument("--join", action="store_true", help="add these ranks to the job at --master-addr and -port")
     # One positional that takes the rest: with two, argparse would swallow a `--` meant for the script.
     parser.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, then its arguments")
