@@ -6,8 +6,8 @@ from that to the end of the first step after it, less one ordinary step: the med
 there are then. The peer has every advantage but one. It saved with DCP just before the kill, so it loses no step, and
 it reads that from the page cache into a model on the meta device. But its survivors get SIGTERM and start again.
 
-Copies: one model takes runs of steps in turn in a plain loop and under `Elastic(copies=2)`. The first two steps of each
-run are left out, and the figure is the ratio of the medians. Memory is the peak of the first run of each kind.
+Copies: a plain loop and `Elastic(copies=2)` take turns, and the figure is the ratio of their median steps after the
+warm-up. Each turn has fresh processes, or a plain loop would be spared its page faults by the heap that copies leave.
 """
 
 import json
@@ -38,6 +38,7 @@ from benchmarks.table import Table, mebibytes, ratio, seconds
 
 RECOVERY_LIMIT, STEP_LIMIT = 0.25, 1.15
 KILLED_IN, STEPS = 2, 6
+_PLAIN, _COPIES = "A plain loop", "`Elastic(copies=2)`"
 LAUNCHERS = {
     "shardwise": ["shardwise", "run", "--nproc"],
     "fsdp2": ["torch.distributed.run", "--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
@@ -140,40 +141,38 @@ def _fsdp2_job(settings: Settings, folder: Path) -> None:
 
 
 def _compare_steps(settings: Settings) -> Table:
-    results = run_ranks("steps with and without copies", _steps, settings)
     table = Table(f"A step of {max(settings.tokens)} tokens with copies", ["", "Time", "Ratio", "Peak memory"])
-    times = {name: median(results[0][0][name]) for name in ("plain", "copies")}
-    for name, label in (("plain", "A plain loop"), ("copies", "`Elastic(copies=2)`")):
-        limit = STEP_LIMIT if name == "copies" and settings.has_limits else None
-        peak = highest([peaks[name] for _, peaks in results])
-        table.rows.append([label, seconds(times[name]), ratio(times[name], times["plain"], limit), mebibytes(peak)])
-    table.samples = results[0][0]
+    times: dict[str, list[float]] = {_PLAIN: [], _COPIES: []}
+    peaks: dict[str, list[float | None]] = {_PLAIN: [], _COPIES: []}
+    for label in (_PLAIN, _COPIES, _COPIES, _PLAIN) * settings.rounds:
+        by_rank, peak_by_rank = zip(*run_ranks(f"steps: {label}", _steps, settings, label), strict=True)
+        times[label] += by_rank[0]
+        peaks[label] += peak_by_rank
+    for label, samples in times.items():
+        limit = STEP_LIMIT if label == _COPIES and settings.has_limits else None
+        against = ratio(median(samples), median(times[_PLAIN]), limit)
+        table.rows.append([label, seconds(median(samples)), against, mebibytes(highest(peaks[label]))])
+    table.samples = times
     return table
 
 
-def _steps(settings: Settings, device: torch.device) -> tuple[dict[str, list[float]], dict[str, float | None]]:
+def _steps(settings: Settings, device: torch.device, label: str) -> tuple[list[float], float | None]:
     Shardwise.import_library(device)
     memory, contender = PeakMemory(device), Shardwise(build_model(settings), device)
-    tokens, count = batch(max(settings.tokens), 0, dist.get_rank(), device), 2 + settings.steps
-    times: dict[str, list[float]] = {"plain": [], "copies": []}
-    peaks: dict[str, float | None] = {}
-    for name in ("plain", "copies", "copies", "plain") * settings.rounds:
-        ends: list[float] = []
-        memory.restart()
-        if name == "plain":
-            for _ in range(count):
-                contender.step(tokens).item()
-                ends.append(time.perf_counter())
-        else:
-            elastic = sw.Elastic(contender.model, contender.optimizer)
-            elastic.run(
-                lambda _: contender.gradients(tokens).item(),
-                steps=count,
-                after_step=lambda _, ends=ends: ends.append(time.perf_counter()),
-            )
-        times[name] += [after - before for before, after in pairwise(ends[1:])]
-        peaks.setdefault(name, memory.peak())
-    return times, peaks
+    tokens, count = batch(max(settings.tokens), 0, dist.get_rank(), device), settings.warmup + settings.steps
+    ends: list[float] = []
+    memory.restart()
+    if label == _PLAIN:
+        for _ in range(count):
+            contender.step(tokens).item()
+            ends.append(time.perf_counter())
+    else:
+        sw.Elastic(contender.model, contender.optimizer).run(
+            lambda _: contender.gradients(tokens).item(),
+            steps=count,
+            after_step=lambda _: ends.append(time.perf_counter()),
+        )
+    return [after - before for before, after in pairwise(ends[settings.warmup - 1 :])], memory.peak()
 
 
 if __name__ == "__main__":
