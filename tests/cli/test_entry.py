@@ -28,7 +28,7 @@ def test_help_answers_without_torch(argv, expected):
         ("", "COMMAND"),
         ("trian", "invalid choice"),
         ("run", "SCRIPT"),
-        ("run --nproc 0 x.py", "--nproc: expected a whole number above 0"),
+        ("run --nproc 0 x.py", "--nproc_per_node: expected a whole number above 0"),
         ("run absent.py", "no script absent.py"),
         ("train m d", "--out"),
         ("train m d --out o --lr nan", "--lr: expected"),
