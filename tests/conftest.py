@@ -1,9 +1,16 @@
+import os
+
 import pytest
 import torch
 
 from tests.support.pool import RankPool
 
 torch.set_num_threads(1)
+
+# With more ranks than cores, a gloo thread that wakes and takes the core spins on a lock that the thread it displaced
+# holds. Under this policy a thread that wakes waits its turn. Every process that a test starts inherits it.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session")

@@ -9,21 +9,32 @@ from benchmarks.step import check_losses, median_interval
 from benchmarks.table import Table
 
 
-def test_every_benchmark_runs_on_a_tiny_model(tmp_path):
-    options = "--model tiny --device cpu --tokens 8 --steps 1 --pairs 2 --depths 1"
-    contenders = ["shardwise", "lockstep", "fsdp2", "no-communication"]
-    report = tmp_path / "report.json"
+def on_a_tiny_model(benchmark, contenders, folder):
+    """Gives what was printed, and the tables."""
+    options = f"{benchmark} --model tiny --device cpu --tokens 8 --steps 1 --pairs 2 --depths 1"
+    report = folder / "report.json"
     command = [sys.executable, "-m", "benchmarks", *options.split(), "--contenders", *contenders, "--json", report]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-
     assert done.returncode == 0, done.stderr
-    *tables, traffic, _, _, _ = json.loads(report.read_text())["tables"]
+    return done.stdout, json.loads(report.read_text())["tables"]
+
+
+def test_a_step_is_timed_beside_fsdp2(tmp_path):
+    printed, (step,) = on_a_tiny_model("step", ["shardwise", "fsdp2"], tmp_path)
+    assert list(step["samples"]) == ["shardwise", "fsdp2"]
+    assert "Losses agree" in printed
+
+
+@pytest.mark.slow
+def test_every_benchmark_runs(tmp_path):
+    contenders = ["shardwise", "lockstep", "fsdp2", "no-communication"]
+    printed, (*tables, traffic, _, _, _) = on_a_tiny_model("all", contenders, tmp_path)
     step, lockstep, strategies, checkpoint, recovery, copies, *tables = tables
     sync, memory, state, *offload, train, kernel, growth = tables
     assert traffic["rows"][0][:4] == ["tiny", "8", "12", "13"]
     assert list(step["samples"]) == contenders
     assert list(strategies["samples"]) == ["grads", "optimizer", "none", "ddp"]
-    assert "Losses agree" in done.stdout
+    assert "Losses agree" in printed
     assert len(lockstep["samples"]["lockstep"]) == 2
     assert all("-" not in row for row in checkpoint["rows"])
     assert len(recovery["rows"]) == len(copies["rows"]) == 2

@@ -36,8 +36,9 @@ def test_only_the_open_step_is_redone(tmp_path, who, moment):
 
 @pytest.mark.parametrize("moment", IN_A_RECOVERY)
 def test_a_second_death_during_the_recovery(tmp_path, moment):
-    outcomes = run_job(tmp_path, 4, Recipe(), [Fault(2, 2, "backward"), Fault(0, 2, moment)])
-    assert_undisturbed(outcomes, Recipe(), tmp_path, survivors=[1, 3])
+    recipe = Recipe(elastic={"timeout": 6})  # Which ranks that are still connecting wait out.
+    outcomes = run_job(tmp_path, 4, recipe, [Fault(2, 2, "backward"), Fault(0, 2, moment)])
+    assert_undisturbed(outcomes, recipe, tmp_path, survivors=[1, 3])
 
 
 @pytest.mark.parametrize("moment", ["save", "publishing"])

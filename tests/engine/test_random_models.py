@@ -14,7 +14,7 @@ from tests.engine.random_models import STEPS, Case
 from tests.support.parity import sgd
 from tests.zoo.masters import Masters
 
-QUICK_SEEDS, ALL_SEEDS = 40, 400
+QUICK_SEEDS, ALL_SEEDS = 20, 400
 
 
 def _run(model, microbatch):

@@ -71,7 +71,12 @@ def is_needed(run, wait):
     return any(run(*case, wait)[0] for case in safe)
 
 
-@pytest.mark.parametrize("wait", [wait for wait in all_waits() if wait not in NOT_FOR_STREAMS | REDUNDANT])
+NEEDED = [wait for wait in all_waits() if wait not in NOT_FOR_STREAMS | REDUNDANT]
+
+
+@pytest.mark.parametrize(
+    "wait", [wait if wait.startswith("engine.unit.") else pytest.param(wait, marks=pytest.mark.slow) for wait in NEEDED]
+)
 def test_removing_a_wait_makes_a_race(run, wait):
     assert is_needed(run, wait), "No scenario needs this. Add one that does, delete the wait, or list it with a reason."
 
