@@ -192,6 +192,12 @@ def whole_tensors(trainer):
     trainer.note((name, param.grad) for name, param in trainer.model.named_parameters())
 
 
+def forward_only(trainer):
+    """Leaves the compute stream busy and the masters as they were, so that they can be compared exactly."""
+    with torch.no_grad():
+        trainer.loss(0)
+
+
 def _while_saving(trainer, change):
     trainer.train()
     finish = trainer.save()
@@ -365,7 +371,7 @@ SCENARIOS = {
     "edit-after-failure-grads": Scenario(edit_after_failure, {"strategy": "grads"}),
     "whole-tensors-full": Scenario(whole_tensors),
     "whole-tensors-grads": Scenario(whole_tensors, {"strategy": "grads"}),
-    "whole-tensors-piece-with-residual": Scenario(lambda trainer: None, {"precision": sw.Precision(residual=True)}),
+    "whole-tensors-piece-with-residual": Scenario(forward_only, {"precision": sw.Precision(residual=True)}),
     "background-save-full": Scenario(save_then_step),
     "background-save-grads": Scenario(save_then_step, {"strategy": "grads"}),
     "save-then-local-stepping": Scenario(save_then_local_step),
