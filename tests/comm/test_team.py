@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 
@@ -54,6 +56,15 @@ def _collectives(native):
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_gathers_and_reduces_land_in_place(ranks, size, native):
     ranks.run(size, _collectives, native)
+
+
+def test_a_pool_that_may_not_grow_lends_what_is_idle_and_keeps_nothing_new():
+    pool = BufferPool(torch.device("cpu"))
+    address = pool.take(1000, torch.float32).data_ptr()
+    lent = pool.take(1000, torch.float32, grow=False)
+    assert lent.data_ptr() == address
+    extra = weakref.ref(pool.take(1000, torch.float32, grow=False).untyped_storage())
+    assert extra() is None
 
 
 def test_a_buffer_is_reused_only_when_nothing_views_it():

@@ -6,9 +6,12 @@ from functools import partial
 import pytest
 import torch
 
+import shardwise as sw
+from tests.engine.test_products import Stack, inputs
 from tests.gpu.layouts import NCCL_ALONE, NEEDS_GPU, delaying, every_layout
 from tests.streams.scenarios import SCENARIOS
 from tests.streams.waits import all_waits, without
+from tests.support.parity import seeded, sgd
 
 
 def compare(device, name, slow, folder):
@@ -22,6 +25,29 @@ def test_parity_under_delays(ranks, layout, name, slow, tmp_path):
     if layout.size == 1 and "mesh" in SCENARIOS[name].options:
         pytest.skip("a 2-D mesh needs several ranks")
     layout.run(ranks, SCENARIOS[name].ranks, compare, name, slow, tmp_path)
+
+
+def compare_products(device, slow):
+    batches = [inputs(step).to(device) for step in range(4)]
+
+    def losses(model):
+        optimizer, seen = sgd(model.parameters()), []
+        for batch in batches:
+            seen.append(model(batch))
+            seen[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return seen
+
+    expected = losses(seeded(Stack).to(device))
+    with delaying(slow, device):
+        torch.testing.assert_close(losses(sw.shard(seeded(Stack), device=device)), expected)
+
+
+@every_layout
+@pytest.mark.parametrize("slow", ["compute", "lanes"])
+def test_products_computed_in_the_reduce_buffer_under_delays(ranks, layout, slow):
+    layout.run(ranks, 2, compare_products, slow)
 
 
 def compare_without(device, wait, slow, folder):

@@ -42,7 +42,8 @@ class BufferPool:
         self._storages: list[torch.UntypedStorage] = []  # Least recently used first.
         self._peak = 0
 
-    def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+    def take(self, numel: int, dtype: torch.dtype, *, grow: bool = True) -> torch.Tensor:
+        """Without `grow`, memory that has to be allocated does not join the pool."""
         if stream_api(self._device) is not None:
             if self._on_host:
                 return host_empty(numel, dtype, self._device)
@@ -53,9 +54,11 @@ class BufferPool:
             storage = min(reversed(fitting), key=lambda s: s.nbytes())
             self._storages = [s for s in self._storages if s is not storage]
             storage.__dict__.clear()  # Whatever its last user noted on it.
-        else:
+        elif grow:
             self._make_room(size)
             storage = torch.UntypedStorage(size, device="cpu")
+        else:
+            return torch.empty(numel, dtype=dtype, device="cpu")
         self._storages.append(storage)
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (numel,), (1,))
 

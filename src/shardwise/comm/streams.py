@@ -26,6 +26,12 @@ def stream_api(device: torch.device) -> Any:
     return torch.cuda if device.type == "cuda" else None
 
 
+def current_stream(device: torch.device) -> object:
+    """For comparing. It is None on a device without streams."""
+    api = stream_api(device)
+    return api.current_stream(device) if api else None
+
+
 class Pending(Protocol):
     def wait(self) -> None:
         """Order all later computation after the job."""

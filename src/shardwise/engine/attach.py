@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from shardwise.comm.streams import current_stream
 from shardwise.engine.flat import Flat, Slot
 from shardwise.errors import ShardwiseError
 
@@ -18,6 +19,34 @@ class Rows(NamedTuple):
     slot: Slot
     ids: Tensor
     values: Tensor
+
+
+class Draft:
+    """An inbox that one backward pass begins to fill before all of a flat's gradients are there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, current_stream(device)
+        self._buffer: Tensor | None = None
+        self._task = -1
+        self._claimed: set[Slot] = set()
+
+    def claim(self, slot: Slot) -> Tensor | None:
+        """The place of `slot`'s gradient. Only the first use of a weight gets it, as a second would overwrite that."""
+        # Nothing orders a side stream of the model's after the earlier users of this memory.
+        if current_stream(self._device) != self._stream:
+            return None
+        task = torch._C._current_graph_task_id()
+        if self._buffer is None or task != self._task:
+            # The weights are still held, so a pool that grew here would keep the largest unit twice over.
+            self._buffer, self._task, self._claimed = slot.flat.new_inbox(grow=False), task, set()
+        if slot in self._claimed:
+            return None
+        self._claimed.add(slot)
+        return slot.view_in(self._buffer)
+
+    def take(self) -> Tensor | None:
+        buffer, self._buffer = self._buffer, None
+        return buffer if self._task == torch._C._current_graph_task_id() else None
 
 
 def refuse_edit(name: str) -> NoReturn:
@@ -119,6 +148,7 @@ class _Attach(torch.autograd.Function):
     def forward(ctx: Any, slots: list[Slot], base: list[Tensor], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.slots, ctx.is_watched = slots, False
+        ctx.draft = Draft(base[0].device)
         ctx.rows = {}  # By backward pass, so that those of one that failed are never counted.
         return tuple([slot.view_in(base[0]) for slot in slots])
 
@@ -134,6 +164,7 @@ class _Attach(torch.autograd.Function):
             rows = [
                 part for part in ctx.rows.pop(torch._C._current_graph_task_id(), ()) if part.slot.param.requires_grad
             ]
+        draft = ctx.draft.take()
         if wanted and torch.is_grad_enabled():
             raise ShardwiseError(
                 "backward(create_graph=True) cannot keep a graph for sharded gradients. For a penalty on the gradient "
@@ -141,8 +172,14 @@ class _Attach(torch.autograd.Function):
             )
         if wanted or rows:
             flat = ctx.slots[0].flat
-            flat.model.coordinator.receive(flat, wanted, rows)
+            flat.model.coordinator.receive(flat, wanted, rows, draft)
         return (None,) * (2 + len(grads))
+
+
+def is_shown(attached: Any, slot: Slot) -> bool:
+    """Whether the running backward may show `slot`'s gradient to a hook or a caller. `attached` is its node."""
+    is_hooked = bool(slot.hooks) or attached.is_watched
+    return is_hooked or torch.is_grad_enabled() or not torch.autograd._is_checkpoint_valid()
 
 
 def slot_attached_by(node: Any, index: int) -> Slot | None:

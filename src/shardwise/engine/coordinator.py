@@ -136,7 +136,7 @@ class Coordinator:
         assert flat.unit.held is not None
         return flat.unit.held.buffers[flat]
 
-    def receive(self, flat: Flat, grads: dict[Slot, Tensor], rows: Sequence[Rows]) -> None:
+    def receive(self, flat: Flat, grads: dict[Slot, Tensor], rows: Sequence[Rows], draft: Tensor | None) -> None:
         """Take whole gradients from autograd."""
         flat.model.require_sharded()
         running = self._contact(flat.unit)
@@ -147,7 +147,7 @@ class Coordinator:
         ready = running.apply_hooks(grads)
         if not ready and not rows:
             return
-        self.ledger.deposit(flat, ready, rows)
+        self.ledger.deposit(flat, ready, rows, draft)
         if not flat.model.defers:
             running.trace.append(flat.operation)
             self.channel.need(running.phase, flat.operation)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.engine.attach import Rows, slot_attached_by
+from shardwise.engine.attach import Rows, is_shown, slot_attached_by
 from shardwise.engine.saved import can_unpack_twice
 
 _LOOKUP = torch._C._functions.EmbeddingBackward0  # type: ignore[attr-defined]
@@ -26,8 +26,7 @@ def _divert(grads: tuple[Tensor | None, ...]) -> tuple[None] | None:
     (grad,), (attached, index) = grads, node.next_functions[0]
     slot = attached.slots[index]
     # Whoever is shown this gradient must be shown all of it.
-    is_shown = slot.hooks or attached.is_watched or torch.is_grad_enabled() or not torch.autograd._is_checkpoint_valid()
-    if grad is None or is_shown or not can_unpack_twice(node._raw_saved_indices):
+    if grad is None or is_shown(attached, slot) or not can_unpack_twice(node._raw_saved_indices):
         return None
     ids = node._saved_indices.reshape(-1).contiguous()
     if not 0 < len(ids) < slot.shape[0]:

@@ -133,6 +133,13 @@ class Flat:
     def gradient_dtype(self) -> torch.dtype:
         return self.model.options.precision.gradient_dtype(self.stored)
 
+    @property
+    def inbox_dtype(self) -> torch.dtype:
+        return self.model.options.precision.reduce_dtype(self.stored)
+
+    def new_inbox(self, *, grow: bool = True) -> Tensor:
+        return self.model.pool.take(self.layout.numel, self.inbox_dtype, grow=grow)
+
     def resident(self) -> Tensor:
         """The whole buffer, under a strategy that keeps one. Where it can be, `shard` is a view of it."""
         if self._resident is None:

@@ -34,21 +34,24 @@ class Ledger:
         self._reduced: dict[Flat, None] = {}
         self._in_flight: _Reduce | None = None
 
-    def deposit(self, flat: Flat, grads: dict[Slot, Tensor], rows: Sequence[Rows] = ()) -> None:
+    def deposit(
+        self, flat: Flat, grads: dict[Slot, Tensor], rows: Sequence[Rows] = (), draft: Tensor | None = None
+    ) -> None:
+        """`draft` is a buffer that can become the inbox, and in which some of `grads` may already be in place."""
         with torch.no_grad():
             grads = {slot: grad if grad.layout is torch.strided else grad.to_dense() for slot, grad in grads.items()}
-            if rows and min(flat.compute.itemsize, _inbox_dtype(flat).itemsize) < 4:
+            if rows and min(flat.compute.itemsize, flat.inbox_dtype.itemsize) < 4:
                 rows = _fold_rows(grads, rows)
-            dense = list(grads.values())
             if flat.inbox is None:
-                inbox = _new_inbox(flat)
-                if grads:
-                    torch._foreach_copy_([slot.view_in(inbox) for slot in grads], dense)
+                inbox = flat.new_inbox() if draft is None else draft
+                places = {slot: slot.view_in(inbox) for slot in grads}
+                if elsewhere := [slot for slot in grads if draft is None or not places[slot].is_set_to(grads[slot])]:
+                    torch._foreach_copy_([places[slot] for slot in elsewhere], [grads[slot] for slot in elsewhere])
                 absent = [slot.view_in(inbox) for slot in flat.slots if slot not in grads]
                 torch._foreach_zero_([inbox[flat.layout.used :], *absent])
                 flat.inbox = inbox
             elif grads:
-                torch._foreach_add_([slot.view_in(flat.inbox) for slot in grads], dense)
+                torch._foreach_add_([slot.view_in(flat.inbox) for slot in grads], list(grads.values()))
             for slot, ids, values in rows:
                 slot.view_in(flat.inbox).index_add_(0, ids, values.to(flat.inbox.dtype))
         flat.in_inbox.update(grads, (part.slot for part in rows))
@@ -58,7 +61,7 @@ class Ledger:
         """Every rank calls this for the same flats in one order. One with nothing in its inbox sends zeros."""
         self._finish_reduce()
         model = flat.model
-        whole = _new_inbox(flat).zero_() if flat.inbox is None else flat.inbox
+        whole = flat.new_inbox().zero_() if flat.inbox is None else flat.inbox
         for slot in flat.in_inbox - self._used:
             self._used.add(slot)
             self.usage ^= hash((flat.operation, slot.offset, slot.shape.numel())) >> 2
@@ -145,14 +148,6 @@ def _fold_rows(grads: dict[Slot, Tensor], rows: Sequence[Rows]) -> list[Rows]:
         else:
             alone.append(part)
     return alone
-
-
-def _inbox_dtype(flat: Flat) -> torch.dtype:
-    return flat.model.options.precision.reduce_dtype(flat.stored)
-
-
-def _new_inbox(flat: Flat) -> Tensor:
-    return flat.model.pool.take(flat.layout.numel, _inbox_dtype(flat))
 
 
 def _has_no_gradients(flat: Flat) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise.engine.attach import slot_attached_by
 from shardwise.engine.flat import Flat, Slot, Stamp
+from shardwise.engine.products import redirecting
 from shardwise.engine.unit import LABEL
 
 _CAST = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
@@ -84,7 +85,7 @@ def _unpack(packed: Any) -> Tensor:
     tensor, version = packed
     if tensor._version != version:  # Hooks turn off autograd's own check.
         _refuse_modified(f"[{tensor.type()} {list(tensor.shape)}]", tensor._version, version)
-    return tensor
+    return redirecting(tensor)
 
 
 @torch.compiler.disable
@@ -94,7 +95,7 @@ def _pack_for(outer: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 
 @torch.compiler.disable
 def _unpack_for(outer: Callable[[Any], Tensor], packed: Any) -> Tensor:
-    return _weight(packed) if type(packed) is _Note else outer(packed)
+    return _weight(packed) if type(packed) is _Note else redirecting(outer(packed))
 
 
 def _weight(note: _Note) -> Tensor:
