@@ -5,6 +5,7 @@ import torch
 
 from shardwise import CheckpointError
 from shardwise.comm import BufferPool, Mesh, Team, finish, grid_of, world
+from shardwise.comm.buffers import LARGEST_HEAP_BLOCK
 
 
 def _talk():
@@ -58,13 +59,14 @@ def test_gathers_and_reduces_land_in_place(ranks, size, native):
     ranks.run(size, _collectives, native)
 
 
-def test_a_pool_that_may_not_grow_lends_what_is_idle_and_keeps_nothing_new():
+@pytest.mark.parametrize("size", [LARGEST_HEAP_BLOCK, LARGEST_HEAP_BLOCK + 1])
+def test_without_keep_large_a_pool_lends_what_is_idle_and_keeps_only_heap_blocks(size):
     pool = BufferPool(torch.device("cpu"))
-    address = pool.take(1000, torch.float32).data_ptr()
-    lent = pool.take(1000, torch.float32, grow=False)
+    address = pool.take(size, torch.uint8).data_ptr()
+    lent = pool.take(size, torch.uint8, keep_large=False)
     assert lent.data_ptr() == address
-    extra = weakref.ref(pool.take(1000, torch.float32, grow=False).untyped_storage())
-    assert extra() is None
+    extra = weakref.ref(pool.take(size, torch.uint8, keep_large=False).untyped_storage())
+    assert (extra() is None) == (size > LARGEST_HEAP_BLOCK)
 
 
 def test_a_buffer_is_reused_only_when_nothing_views_it():

@@ -7,6 +7,9 @@ import torch
 
 from shardwise.comm.streams import host_empty, stream_api
 
+LARGEST_HEAP_BLOCK = 32 << 20
+"""In bytes. glibc unmaps a larger block when it is freed, and may keep a smaller one as a hole in its heap."""
+
 
 def holders(storage: torch.UntypedStorage) -> int:
     """How many tensors view `storage`."""
@@ -42,8 +45,8 @@ class BufferPool:
         self._storages: list[torch.UntypedStorage] = []  # Least recently used first.
         self._peak = 0
 
-    def take(self, numel: int, dtype: torch.dtype, *, grow: bool = True) -> torch.Tensor:
-        """Without `grow`, memory that has to be allocated does not join the pool."""
+    def take(self, numel: int, dtype: torch.dtype, *, keep_large: bool = True) -> torch.Tensor:
+        """Without `keep_large`, new memory that the system would get back when it is freed does not join the pool."""
         if stream_api(self._device) is not None:
             if self._on_host:
                 return host_empty(numel, dtype, self._device)
@@ -54,7 +57,7 @@ class BufferPool:
             storage = min(reversed(fitting), key=lambda s: s.nbytes())
             self._storages = [s for s in self._storages if s is not storage]
             storage.__dict__.clear()  # Whatever its last user noted on it.
-        elif grow:
+        elif keep_large or size <= LARGEST_HEAP_BLOCK:
             self._make_room(size)
             storage = torch.UntypedStorage(size, device="cpu")
         else:

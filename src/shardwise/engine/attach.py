@@ -38,7 +38,7 @@ class Draft:
         task = torch._C._current_graph_task_id()
         if self._buffer is None or task != self._task:
             # The weights are still held, so a pool that grew here would keep the largest unit twice over.
-            self._buffer, self._task, self._claimed = slot.flat.new_inbox(grow=False), task, set()
+            self._buffer, self._task, self._claimed = slot.flat.new_inbox(keep_large=False), task, set()
         if slot in self._claimed:
             return None
         self._claimed.add(slot)

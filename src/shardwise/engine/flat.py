@@ -137,8 +137,8 @@ class Flat:
     def inbox_dtype(self) -> torch.dtype:
         return self.model.options.precision.reduce_dtype(self.stored)
 
-    def new_inbox(self, *, grow: bool = True) -> Tensor:
-        return self.model.pool.take(self.layout.numel, self.inbox_dtype, grow=grow)
+    def new_inbox(self, *, keep_large: bool = True) -> Tensor:
+        return self.model.pool.take(self.layout.numel, self.inbox_dtype, keep_large=keep_large)
 
     def resident(self) -> Tensor:
         """The whole buffer, under a strategy that keeps one. Where it can be, `shard` is a view of it."""
