@@ -47,6 +47,21 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self._record = self.path / "run.json"
 
+    @property
+    def outputs(self) -> list[Path]:
+        """All that a run may write here, besides its record."""
+        logs = self.metrics, self.evaluations, *self.plots.values(), self.tensorboard
+        return [self.model, self.adapter, self.checkpoints, *logs]
+
+    def wrote(self, name: str) -> bool:
+        """Whether this folder holds a run, and `name` is one of the files or folders that a run writes in it."""
+        if self.path / name not in (self._record, *self.outputs):
+            return False
+        try:
+            return self._read() is not None
+        except (ShardwiseError, OSError):
+            return False
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
 
@@ -58,18 +73,8 @@ class RunFolder:
     def check_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise ShardwiseError(f"--out {self.path} is a file, not a folder.")
-        if self._read() is None:
-            ours = (
-                self.model,
-                self.adapter,
-                self.checkpoints,
-                self.metrics,
-                self.evaluations,
-                *self.plots.values(),
-                self.tensorboard,
-            )
-            if taken := [path.name for path in ours if os.path.lexists(path)]:
-                raise self._refusal(f"holds {', '.join(taken)}, which no run of `shardwise train` is on record for")
+        if self._read() is None and (taken := [path.name for path in self.outputs if os.path.lexists(path)]):
+            raise self._refusal(f"holds {', '.join(taken)}, which no run of `shardwise train` is on record for")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

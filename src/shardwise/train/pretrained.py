@@ -154,10 +154,15 @@ def check_causal(name: str, config: Any) -> None:
         raise ShardwiseError(f"{name} is a {config.model_type} model, not a causal language model.")
 
 
-def sequence_length(settings: Settings, config: Any) -> int:
-    """The most tokens in a sequence: as asked, or a default that the model has positions for."""
+def position_limit(config: Any) -> int | None:
+    """The most tokens that the model takes at once, or None if it has no such limit."""
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-    limit = positions if positions and positions > 0 else None
+    return positions if positions and positions > 0 else None
+
+
+def sequence_length(settings: Settings, config: Any) -> int:
+    """The tokens in a window of plain text: as asked, or a default that the model has positions for."""
+    limit = position_limit(config)
     if settings.seq_len and limit and settings.seq_len > limit:
         raise ShardwiseError(f"--seq-len {settings.seq_len} is more than the {limit} positions the model has.")
     return settings.seq_len or min(limit or _DEFAULT_SEQ_LEN, _DEFAULT_SEQ_LEN)
