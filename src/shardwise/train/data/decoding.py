@@ -73,7 +73,7 @@ class TextFile:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextFile]:
+def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
     opener = DECOMPRESSORS.get(path.suffix.lower(), open)
     with opener(path, "rb") as binary:
         head = binary.read(_SNIFFED_BYTES)
@@ -81,7 +81,7 @@ def open_text(path: Path) -> Iterator[TextFile]:
         for magic, kind in _FOREIGN_FORMATS.items():
             if head.startswith(magic):
                 raise Place(str(path)).error(f"this is {kind}. Unpack it, or save it as text, CSV or JSON Lines.")
-        with io.TextIOWrapper(binary, encoding=_encoding_of(head), errors=_MARK_UNDECODABLE) as stream:
+        with io.TextIOWrapper(binary, encoding=encoding or _encoding_of(head), errors=_MARK_UNDECODABLE) as stream:
             yield TextFile(str(path), stream)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwise.train.data.columns import Columns
 from shardwise.train.data.files import ARROW_BATCH_ROWS, arrow_rows
 from shardwise.train.data.rows import Place, Row, Tally, listed, printable, quoted
 
@@ -18,12 +19,13 @@ _CARD_WITH_CONFIGS = re.compile(rb"\s*---\s*\n((?!---).*\n)*?configs:")
 class HubSource:
     name: str
     dataset: Any  # a `datasets.Dataset`, memory-mapped from that library's cache
+    columns: Columns
 
     @classmethod
-    def load(cls, name: str, config: str | None, split: str | None, hint: str = "") -> "HubSource":
+    def load(cls, name: str, config: str | None, split: str | None, columns: Columns, hint: str) -> "HubSource":
         with _quiet_datasets() as datasets:
             try:
-                return cls(name, datasets.load_dataset(name, config, split=split or "train"))
+                return cls(name, datasets.load_dataset(name, config, split=split or "train"), columns)
             except Exception as error:  # HTTP clients, Arrow and each format's parser all raise their own
                 raise Place(name).error(
                     f"no such file or folder, and the hub did not give a data set of this name ({_reason(error)})."
@@ -32,10 +34,10 @@ class HubSource:
 
     def identity(self) -> str:
         # The fingerprint covers the repository's revision, the config and the split.
-        return f"{self.name} {self.dataset._fingerprint}"
+        return f"{self.name} {self.dataset._fingerprint} {sorted(self.columns.renamed.items())}"
 
     def rows(self, tally: Tally) -> Iterator[Row]:
-        return arrow_rows(self.name, self.dataset.with_format("arrow").iter(ARROW_BATCH_ROWS))
+        return arrow_rows(self.name, self.dataset.with_format("arrow").iter(ARROW_BATCH_ROWS), self.columns)
 
 
 def card_files(folder: Path, config: str | None, split: str | None) -> list[Path] | None:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardwise.errors import ShardwiseError
+from shardwise.train.data.columns import COLUMNS, Columns
 from shardwise.train.data.decoding import BYTE_ORDER_MARK, TextFile
-from shardwise.train.data.rows import COLUMNS, MAX_ROW_CHARS, Place, Row, Tally, column_name, listed, quoted
+from shardwise.train.data.rows import MAX_ROW_CHARS, Place, Row, Tally, listed, quoted
 
 _BLOCK_CHARS = 1 << 16
 # A value that is cut off by the end of the buffer fails at most this far from the end (`-Infinity`, `\ud83d\ude00`).
@@ -40,17 +41,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(parse_float=_SpelledFloat, object_pairs_hook=_without_repeats)
 
 
-def read_json(file: TextFile, tally: Tally) -> Iterator[Row]:
+def read_json(file: TextFile, columns: Columns, tally: Tally) -> Iterator[Row]:
     scanner = _Scanner(file, tally)
     while first := scanner.peek():
         if first == "[":
-            yield from _array_rows(scanner)
+            yield from _array_rows(scanner, columns)
         else:
             place = scanner.place
-            yield from _object_rows(place, scanner.value(place), tally)
+            yield from _object_rows(place, scanner.value(place), columns, tally)
 
 
-def _array_rows(scanner: "_Scanner") -> Iterator[Row]:
+def _array_rows(scanner: "_Scanner", columns: Columns) -> Iterator[Row]:
     opening = scanner.place
     scanner.advance(1)
     number = 0
@@ -59,16 +60,16 @@ def _array_rows(scanner: "_Scanner") -> Iterator[Row]:
             raise opening.error("the array that opens here has no closing `]`. The file may be cut short.")
         number += 1
         place = scanner.place._replace(row=number)
-        yield _row(place, scanner.value(place))
+        yield _row(place, scanner.value(place), columns)
     scanner.advance(1)
 
 
-def _object_rows(place: Place, value: Any, tally: Tally) -> Iterator[Row]:
+def _object_rows(place: Place, value: Any, columns: Columns, tally: Tally) -> Iterator[Row]:
     """The row that `value` is, or the rows in it if it is a wrapper such as `{"data": [...]}`."""
     if isinstance(value, str):
         raise place.error(f'{quoted(value)} is a bare string. Write each row as an object: {{"text": "..."}}')
-    row = _row(place, value)
-    lists = [] if _has_columns(row.fields) else [key for key, member in row.fields.items() if _holds_rows(member)]
+    row = _row(place, value, columns)
+    lists = [] if COLUMNS & row.fields.keys() else [key for key in row.fields if _holds_rows(row.fields[key], columns)]
     if not lists:
         yield row
     elif len(lists) > 1:
@@ -76,20 +77,17 @@ def _object_rows(place: Place, value: Any, tally: Tally) -> Iterator[Row]:
     else:
         tally.count(f"Took the rows under {quoted(lists[0])} in {{}}", place, noun="JSON object")
         for number, member in enumerate(row.fields[lists[0]], 1):
-            yield _row(place._replace(row=number), member)
+            yield _row(place._replace(row=number), member, columns)
 
 
-def _has_columns(value: Any) -> bool:
-    return isinstance(value, dict) and any(column_name(key) in COLUMNS for key in value)
+def _holds_rows(value: Any, columns: Columns) -> bool:
+    members = value if isinstance(value, list) else []
+    return any(isinstance(member, dict) and COLUMNS & set(map(columns.name_of, member)) for member in members)
 
 
-def _holds_rows(value: Any) -> bool:
-    return isinstance(value, list) and any(map(_has_columns, value))
-
-
-def _row(place: Place, value: Any) -> Row:
+def _row(place: Place, value: Any, columns: Columns) -> Row:
     if isinstance(value, dict):
-        return Row.of(place, value.items())
+        return Row.of(place, value.items(), columns)
     if value is None or isinstance(value, str):
         return Row(place, {"text": value})
     raise place.error(f'{quoted(value)} is not a row. Write each row as an object: {{"text": "..."}}')

@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardwise.errors import ShardwiseError
+from shardwise.train.data.columns import COLUMNS, EXPECTED_COLUMNS, SHAPES, Columns, column_name  # noqa: F401
 
 MAX_ROW_CHARS = 10_000_000
 
-# The sets of columns that make a row trainable, in order of precedence.
-SHAPES = (("messages",), ("conversations",), ("prompt", "completion"), ("text",))
-COLUMNS = frozenset(column for shape in SHAPES for column in shape)
-EXPECTED_COLUMNS = "`text`, or `prompt` and `completion`, or `messages`"
+
+class _Unread:
+    def __repr__(self) -> str:
+        return "(not read)"
+
+
+UNREAD = _Unread()
+"""The value of a column that is not needed. Its name stays in the row, so that an error can list what there is."""
 
 
 def printable(text: object, limit: int = 300) -> str:
@@ -59,25 +64,22 @@ class Document:
 
 @dataclass(frozen=True)
 class Row:
-    """One record, with its column names in lower case and trimmed."""
+    """One record, keyed by `Columns.name_of`."""
 
     place: Place
     fields: dict[str, Any]
 
     @classmethod
-    def of(cls, place: Place, cells: Iterable[tuple[str, Any]]) -> "Row":
+    def of(cls, place: Place, cells: Iterable[tuple[str, Any]], columns: Columns) -> "Row":
         fields: dict[str, Any] = {}
         for spelling, value in cells:
-            name = column_name(spelling)
+            if (name := columns.name_of(spelling)) is None:
+                continue
             if fields.get(name) is None:
                 fields[name] = value
             elif name in COLUMNS and value is not None:
                 raise place.error(f"there are two columns named `{name}`. Remove or rename one.")
         return cls(place, fields)
-
-
-def column_name(spelling: str) -> str:
-    return spelling.strip().lower()
 
 
 class Tally:
@@ -98,6 +100,15 @@ class Tally:
             f"({'first: ' if number > 1 else ''}{self._first[sentence, noun]})."
             for (sentence, noun), number in self._counts.items()
         ]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a source's files, and where to count what was skipped or assumed."""
+
+    tally: Tally
+    columns: Columns
+    encoding: str | None
 
 
 def counted(number: int, noun: str) -> str:

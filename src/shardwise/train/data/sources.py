@@ -5,15 +5,16 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 import xxhash
 
+from shardwise.train.data.columns import Columns
 from shardwise.train.data.files import FORMATS, format_by_name, read_file, unreadable
 from shardwise.train.data.hub import HubSource, card_files
-from shardwise.train.data.rows import Place, Row, Tally, listed, quoted
+from shardwise.train.data.rows import Place, Reading, Row, Tally, listed, quoted
 
 # Up to this size in all, files are told apart by content. Past it every rank would spend long reading them at each
 # start, so the file system's change time, which an edit cannot keep or set, stands in.
@@ -45,9 +46,13 @@ class Source(Protocol):
 class FileSource:
     files: list[Path]
     skipped: dict[Path, str] = field(default_factory=dict)  # with the reason
+    columns: Columns = field(default_factory=Columns)
+    encoding: str | None = None
 
     def identity(self) -> str:
-        digest = xxhash.xxh3_128(ascii((self.files, self.skipped)).encode())
+        needed = self.columns.needed
+        options = sorted(self.columns.renamed.items()), needed if needed is None else sorted(needed), self.encoding
+        digest = xxhash.xxh3_128(ascii((self.files, self.skipped, options)).encode())
         try:
             stats = [path.stat() for path in self.files]
             by_content = sum(stat.st_size for stat in stats) <= _HASHED_BYTES
@@ -68,7 +73,7 @@ class FileSource:
         for path, reason in self.skipped.items():
             tally.count(f"Skipped {{}} {reason}", Place(str(path)), noun="file")
         for path in self.files:
-            yield from read_file(path, tally)
+            yield from read_file(path, Reading(tally, self.columns, self.encoding))
 
 
 def without_held_out(source: Source, held_out: Source) -> Source | None:
@@ -78,7 +83,7 @@ def without_held_out(source: Source, held_out: Source) -> Source | None:
     reserved = set(map(os.path.realpath, held_out.files))
     shared = {path: "held out for evaluation" for path in source.files if os.path.realpath(path) in reserved}
     files = [path for path in source.files if path not in shared]
-    return FileSource(files, source.skipped | shared) if files else None
+    return replace(source, files=files, skipped=source.skipped | shared) if files else None
 
 
 def _content_digest(path: Path) -> bytes:
@@ -89,7 +94,7 @@ def _content_digest(path: Path) -> bytes:
     return digest.digest()
 
 
-def open_source(source: str) -> Source:
+def open_source(source: str, *, columns: Columns = Columns(), encoding: str | None = None) -> Source:
     """`source` is a path, or `NAME[:CONFIG][@SPLIT]` where NAME is a folder or a hub data set."""
     selector = _SELECTOR.fullmatch(source)
     if selector is None:
@@ -99,9 +104,9 @@ def open_source(source: str) -> Source:
     path = Path(os.path.expanduser(name))
     try:
         if path.is_dir():
-            return _open_folder(path, config, split)
+            return replace(_open_folder(path, config, split), columns=columns, encoding=encoding)
         if path.is_file() and is_path:
-            return FileSource([path])
+            return FileSource([path], {}, columns, encoding)
         if path.is_file():
             raise Place(source).error("only a folder or a hub data set has configs and splits. Give the file alone.")
         if path.exists():
@@ -111,7 +116,7 @@ def open_source(source: str) -> Source:
         raise unreadable(error.filename or path, error) from error
     hint = f" Did you mean {quoted(similar)}?" if similar else ""
     if _HUB_NAME.fullmatch(name) and format_by_name(path) is None:
-        return HubSource.load(name, config, split, hint)
+        return HubSource.load(name, config, split, columns, hint)
     raise Place(source).error(f"no such file or folder.{hint or ' Check the path; a hub data set is OWNER/NAME.'}")
 
 

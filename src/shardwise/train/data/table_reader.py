@@ -5,18 +5,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from shardwise.train.data.columns import COLUMNS, EXPECTED_COLUMNS, SHAPES, Columns, column_name
 from shardwise.train.data.decoding import TextFile
-from shardwise.train.data.rows import (
-    COLUMNS,
-    EXPECTED_COLUMNS,
-    MAX_ROW_CHARS,
-    SHAPES,
-    Place,
-    Row,
-    Tally,
-    column_name,
-    quoted,
-)
+from shardwise.train.data.rows import MAX_ROW_CHARS, Place, Row, Tally, quoted
 
 _DELIMITERS = ",;\t|"
 # In a table of one column a comma is part of the text. `TextFile` lets no NUL through, so this splits nothing.
@@ -29,17 +20,18 @@ _LONGEST_HEADER = 100_000
 
 class Header(NamedTuple):
     names: list[str]
+    ours: set[str | None]
     delimiter: str
     padded: bool  # typed as `a, b`: the space after a delimiter is not part of a cell
 
     @property
     def is_complete(self) -> bool:
-        return any(set(shape) <= set(self.names) for shape in SHAPES)
+        return any(set(shape) <= self.ours for shape in SHAPES)
 
     @property
     def may_be_prose(self) -> bool:
         """A sentence such as "Text, like speech, ..." also begins with a column's name and a comma."""
-        return self.padded and not any(len(shape) > 1 and set(shape) <= set(self.names) for shape in SHAPES)
+        return self.padded and not any(len(shape) > 1 and set(shape) <= self.ours for shape in SHAPES)
 
     @property
     def is_unmistakable(self) -> bool:
@@ -51,19 +43,20 @@ class Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
-def parse_header(line: str) -> Header | None:
+def parse_header(line: str, columns: Columns) -> Header | None:
     """`line` as a header, if it names a column that we know. That also settles the delimiter, with no guessing."""
     if len(line) > _LONGEST_HEADER:
         return None
     readings = []
     for delimiter in _DELIMITERS:
         names = [column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-        if COLUMNS.intersection(names):
-            readings.append(Header(names, delimiter if len(names) > 1 else _NO_DELIMITER, f"{delimiter} " in line))
+        if COLUMNS & (ours := set(map(columns.name_of, names))):
+            splitter = delimiter if len(names) > 1 else _NO_DELIMITER
+            readings.append(Header(names, ours, splitter, f"{delimiter} " in line))
     return max(readings, key=lambda header: len(header.names), default=None)
 
 
-def read_table(file: TextFile, tally: Tally) -> Iterator[Row]:
+def read_table(file: TextFile, columns: Columns, tally: Tally) -> Iterator[Row]:
     # The limit is the process's. It is only ever raised here, and `_records` enforces ours.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
     lines = file.lines()
@@ -71,7 +64,7 @@ def read_table(file: TextFile, tally: Tally) -> Iterator[Row]:
     filled = [(place, line) for place, line in top if line.strip(_DELIMITERS + ' "\n')]
     if not filled and len(top) < _HEADER_SEARCH_LINES:
         return
-    titles, header = _find_header(file.name, filled)
+    titles, header = _find_header(file.name, filled, columns)
     if titles:
         tally.count("Skipped {} above the header", filled[0][0], noun="line", times=titles)
     header_line = filled[titles][0].line
@@ -83,12 +76,12 @@ def read_table(file: TextFile, tally: Tally) -> Iterator[Row]:
             tally.count("Skipped {}", place, noun="repeated header")
             continue
         _check_width(place, cells, header)
-        yield Row.of(place, ((name, cell) for name, cell in zip(header.names, cells, strict=False) if name))
+        yield Row.of(place, ((name, cell) for name, cell in zip(header.names, cells, strict=False) if name), columns)
 
 
-def _find_header(name: str, filled: list[tuple[Place, str]]) -> tuple[int, Header]:
+def _find_header(name: str, filled: list[tuple[Place, str]], columns: Columns) -> tuple[int, Header]:
     """The header, and its index in `filled`."""
-    headers = {index: header for index, (_, line) in enumerate(filled) if (header := parse_header(line))}
+    headers = {index: header for index, (_, line) in enumerate(filled) if (header := parse_header(line, columns))}
     if not headers:
         place, line = filled[0] if filled else (Place(name, 1), "")
         raise place.error(
@@ -103,7 +96,7 @@ def _find_header(name: str, filled: list[tuple[Place, str]]) -> tuple[int, Heade
             index += 1
         index = next((at for at, header in headers.items() if header.is_unmistakable and at <= _MOST_TITLES), index)
     header = headers[index]
-    Row.of(filled[index][0], ((name, "") for name in header.names))  # refuses a repeated column, at the header's line
+    Row.of(filled[index][0], ((name, "") for name in header.names), columns)  # refuses a repeated column
     return index, header
 
 
