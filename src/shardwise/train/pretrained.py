@@ -1,6 +1,5 @@
 """Finding, checking and loading the Hugging Face model that a run starts from."""
 
-import json
 import os
 import warnings
 from copy import deepcopy
@@ -13,22 +12,16 @@ import transformers
 import xxhash
 from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
-from transformers.utils import cached_file
 
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.launch.console import describe
+from shardwise.train.model_files import ModelFiles
 from shardwise.train.settings import Settings
 from shardwise.weights.files import CHUNK, read_entries
 from shardwise.weights.matching import kept_in_fp32, match
 from shardwise.weights.meta import as_if_on_cpu, replace_data
 from shardwise.weights.sources import Tied
 
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _DEFAULT_SEQ_LEN = 2048
 _HASHED_BLOCKS, _BLOCK_BYTES = 1024, 64 * 1024
 
@@ -42,18 +35,14 @@ class Pretrained:
     config: Any
     tokenizer: Any
     weight_files: list[Path]
+    revision: str | None = None
+    """The commit that all files are from, or None for a folder."""
 
     @staticmethod
-    def find(name: str, *, offline: bool = False) -> "Pretrained":
+    def find(name: str, *, revision: str | None = None, offline: bool = False) -> "Pretrained":
         """`name` is a folder or a hub name; what is missing from the hub's cache is downloaded unless `offline`."""
-        name = os.path.expanduser(name)
-        if os.path.isdir(name):
-            if not Path(name, "config.json").exists():
-                raise ShardwiseError(f"{name} has no config.json. MODEL must be a folder written by save_pretrained.")
-        elif os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1:
-            raise ShardwiseError(f"There is no model folder {name}. MODEL must be a folder or a name on the hub.")
         try:
-            return _fetch(name, offline)
+            return _open(ModelFiles(name, revision, offline=offline))
         except ShardwiseError:
             raise
         except Exception as error:  # The hub client, the tokenizers and the file formats share no root.
@@ -122,29 +111,28 @@ class Pretrained:
         return add_lora(model, settings) if settings.lora_rank else model
 
 
-def _fetch(name: str, offline: bool) -> Pretrained:
-    def fetch(file: str, *, required: bool = True) -> Any:
-        return cached_file(name, file, local_files_only=offline, _raise_exceptions_for_missing_entries=required)
+def pinned_revision(name: str, revision: str | None) -> str | None:
+    """The commit that a hub name stands for now, or None for a folder. A full commit hash needs no network."""
+    return ModelFiles(name, revision).commit
 
-    folder = Path(fetch("config.json")).parent
+
+def _open(files: ModelFiles) -> Pretrained:
+    name, folder = files.name, files.folder()
     # Left unset, trust_remote_code would have every rank ask at the terminal.
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     check_causal(name, config)
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=offline, trust_remote_code=False)
+    files.fetch_tokenizer()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer.name_or_path = name
     if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens):  # What transformers makes of no files.
         raise ShardwiseError(f"{name} has no tokenizer. Save one into that folder with tokenizer.save_pretrained.")
-    fetch("generation_config.json", required=False)
 
-    first = next((file for file in _WEIGHT_FILES if fetch(file, required=False)), None)
-    if first is None:
-        raise ShardwiseError(f"{name} has no weights: none of {', '.join(_WEIGHT_FILES)}.")
-    files = set(json.loads((folder / first).read_text())["weight_map"].values()) if first.endswith(".json") else {first}
-    weight_files = [Path(fetch(file)) for file in sorted(files)]
+    weight_files = files.weights()
     for path in weight_files:
         if path.suffix == ".safetensors":
             safe_open(path, "pt")  # Refuses a file that was cut short.
-    return Pretrained(name, folder, config, tokenizer, weight_files)
+    return Pretrained(name, folder, config, tokenizer, weight_files, files.commit)
 
 
 def check_causal(name: str, config: Any) -> None:
