@@ -96,6 +96,8 @@ class Catalogue:
     """Models first, in `state_dict` order with buffers after parameters. Tensors with no elements are listed too."""
     config: dict[str, Any] | None = None
     """What `config.json` would hold, if the first model is from transformers."""
+    generation_config: dict[str, Any] | None = None
+    """What `generation_config.json` would hold, if that model generates."""
 
 
 @dataclass

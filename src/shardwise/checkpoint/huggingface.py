@@ -39,15 +39,18 @@ def write_folder(
     *,
     max_file_bytes: int = MAX_FILE_BYTES,
     config: dict[str, Any] | None = None,
+    generation_config: dict[str, Any] | None = None,
 ) -> None:
     """Write `model.safetensors`, or numbered files and their index, in place of those in the folder `path`.
 
     `tensors` gives each tensor of `specs` once, in any order, on any device; it is cast to its spec's dtype and is not
-    used after the next is asked for. `config`, if given, becomes `config.json`. On an error the folder stays as it was.
+    used after the next is asked for. Each config that is given becomes its JSON file. An error leaves the folder be.
     """
     with replacing_weights(Path(path), MODEL) as staging:
         if config is not None:
             staging.file("config.json").write_text(_json(config))
+        if generation_config is not None:
+            staging.file("generation_config.json").write_text(_json(generation_config))
         write_weights(staging, MODEL, specs, tensors, max_file_bytes)
 
 

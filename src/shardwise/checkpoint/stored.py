@@ -97,7 +97,7 @@ def convert(
         if format == LIGHTNING:  # `load_from_checkpoint` needs the hyperparameters, and every key of the `state_dict`.
             kept.extra = single_file.weights_part(plain.extra)
             kept.objects = {name: state for name, state in plain.objects.items() if name.startswith(f"{MODEL}:")}
-        catalogue, plain = Catalogue(specs, catalogue.config), kept
+        catalogue, plain = replace(catalogue, specs=specs), kept
     meter = _Meter(catalogue.specs, progress)
 
     def fetch(key: Key) -> torch.Tensor:
@@ -164,7 +164,14 @@ def _write_hugging_face(
             tensor = fetch(key).view(spec.shape)
             yield from ((name, tensor) for name in names[key])
 
-    huggingface.write_folder(folder, specs, tensors(), max_file_bytes=max_file_bytes, config=config)
+    huggingface.write_folder(
+        folder,
+        specs,
+        tensors(),
+        max_file_bytes=max_file_bytes,
+        config=config,
+        generation_config=catalogue.generation_config,
+    )
 
 
 def _is_tied_on_loading(spec: Spec, config: dict[str, Any] | None) -> bool:

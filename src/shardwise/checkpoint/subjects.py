@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -96,7 +97,8 @@ class Subjects:
                 spec = Spec(piece.shape, dtype, tuple(piece.names[1:]), None if piece.dtype == dtype else piece.dtype)
                 specs[Key(section, piece.names[0])] = spec
             specs |= {Key(section, name): Spec(buffer.shape, buffer.dtype) for name, buffer in model.buffers.items()}
-        return Catalogue(specs, _config_of(self.models[MODEL].module))
+        first = self.models[MODEL].module
+        return Catalogue(specs, _config_of(first), _generation_config_of(first))
 
     def require_values(self) -> None:
         for section, model in self.models.items():
@@ -150,6 +152,19 @@ def _config_of(module: nn.Module) -> dict[str, Any] | None:
     except (TypeError, ValueError):
         return None  # Resuming does not need the config, so an attribute that is not JSON must not stop a save.
     return fields | {"architectures": fields.get("architectures") or [type(module).__name__]}
+
+
+def _generation_config_of(module: nn.Module) -> dict[str, Any] | None:
+    """Not by `save_pretrained`, which refuses leftovers that load well, such as a temperature without sampling."""
+    generation: Any = getattr(module, "generation_config", None)
+    if not hasattr(generation, "to_json_string"):
+        return None
+    generation = copy(generation)
+    generation.compile_config = None
+    try:
+        return json.loads(generation.to_json_string())
+    except (TypeError, ValueError):
+        return None
 
 
 def _numbered(section: str, given: Any, kind: type) -> dict[str, Any]:

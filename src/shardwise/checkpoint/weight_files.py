@@ -12,8 +12,8 @@ class WeightsReader:
     def __init__(self, path: Path) -> None:
         self._entries = read_entries(weight_files(path))
         specs = {Key(MODEL, name): Spec(entry.shape, entry.dtype) for name, entry in self._entries.items()}
-        config = path / "config.json"
-        self.catalogue = Catalogue(specs, read_json(config) if config.is_file() else None)
+        configs = path / "config.json", path / "generation_config.json"
+        self.catalogue = Catalogue(specs, *(read_json(file) if file.is_file() else None for file in configs))
 
     def plain(self) -> Plain:
         return Plain(per_rank=[None])

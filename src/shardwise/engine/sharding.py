@@ -19,7 +19,7 @@ from shardwise.engine.model import ShardedModel
 from shardwise.engine.options import Options
 from shardwise.engine.precision import Precision
 from shardwise.engine.resting import put_to_rest
-from shardwise.engine.start import Start, WeightsChoice
+from shardwise.engine.start import Start, WeightsChoice, at_one_commit
 from shardwise.engine.stepping import watch_optimizers
 from shardwise.errors import ShardwiseError
 from shardwise.layout.strategies import MegatronStrategy, Strategy, strategy_named
@@ -76,6 +76,7 @@ def shard(
     team = team_of(grid.ranks, None if timeout is None else as_seconds(timeout))
     coordinator = Coordinator.of(team)
     coordinator.meet("shard")
+    weights = at_one_commit(weights, team)
     with team.together():
         options = Options(
             strategy=strategy_named(strategy),

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -26,14 +27,24 @@ from shardwise.weights.sources import Source
 WeightsChoice = str | os.PathLike[str] | Weights | None
 
 
+def at_one_commit(weights: WeightsChoice, team: Team) -> Weights | None:
+    """Only rank 0 asks the hub where a branch points, as it could move between two ranks' questions. Collective."""
+    with team.together():
+        chosen = weights if weights is None or isinstance(weights, Weights) else Weights(weights)
+        asked = repr(chosen)
+        commit = chosen.commit() if chosen and team.rank == 0 else None
+    first_asked, commit = json.loads(team.broadcast_bytes(json.dumps([asked, commit]).encode()))
+    return replace(chosen, revision=commit) if chosen and commit and asked == first_asked else chosen
+
+
 class Start:
     """Making one reads only the files' headers. No parameter gets values before all ranks have all their pieces."""
 
-    def __init__(self, model: nn.Module, weights: WeightsChoice, init: Initialiser | None) -> None:
+    def __init__(self, model: nn.Module, weights: Weights | None, init: Initialiser | None) -> None:
         if init is not None and not callable(init):
             raise ShardwiseError(f"init= takes a function of one module, not a {type(init).__name__}.")
         self._model, self._init = model, init
-        self._weights = weights if weights is None or isinstance(weights, Weights) else Weights(weights)
+        self._weights = weights
         self._match = Match({}, set(), [])
         self._names = {tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
         self._saved = set(saved_tensors(model).values())

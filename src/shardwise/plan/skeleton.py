@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import cached_file
 
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import describe, say
-from shardwise.train.pretrained import add_lora, check_causal
+from shardwise.train.causality import check_causal
+from shardwise.train.pretrained import add_lora
 from shardwise.train.settings import Settings
+from shardwise.weights.hub import Snapshot
 from shardwise.weights.matching import kept_in_fp32
 from shardwise.weights.meta import replace_data
 
@@ -19,11 +20,11 @@ from shardwise.weights.meta import replace_data
 _MOST_LAYERS = 2000
 
 
-def build(settings: Settings) -> Any:
+def build(settings: Settings, revision: str | None = None) -> Any:
     """`settings.model` is a hub name, a folder or a config file. No weights are read or downloaded."""
     name = os.path.expanduser(settings.model)
     try:
-        config = transformers.AutoConfig.from_pretrained(_config_file(name), trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(_config_file(name, revision), trust_remote_code=False)
         check_causal(name, config)
         layers = getattr(config.get_text_config(), "num_hidden_layers", 1)
         if not 0 < layers <= _MOST_LAYERS:
@@ -43,7 +44,9 @@ def build(settings: Settings) -> Any:
         raise ShardwiseError(f"Cannot build a model from the config of {name}: {cause[:300]}") from error
 
 
-def _config_file(name: str) -> str:
+def _config_file(name: str, revision: str | None) -> str:
+    if revision is not None and os.path.exists(name):
+        raise ShardwiseError(f"{name} is on this host, and only a hub name has revisions. Leave out --revision.")
     if os.path.isdir(name):
         if not Path(name, "config.json").is_file():
             raise ShardwiseError(f"{name} has no config.json.")
@@ -52,4 +55,4 @@ def _config_file(name: str) -> str:
         return name
     if not name or name.startswith((".", "/")) or name.endswith(".json") or name.count("/") > 1:
         raise ShardwiseError(f"There is no file or folder {name!r}. MODEL is one of those, or a name on the hub.")
-    return cached_file(name, "config.json")
+    return str(Snapshot.of(name, revision).required("config.json"))

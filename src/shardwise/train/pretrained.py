@@ -11,10 +11,10 @@ import torch
 import transformers
 import xxhash
 from safetensors import safe_open
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.launch.console import describe
+from shardwise.train.causality import check_causal
 from shardwise.train.model_files import ModelFiles
 from shardwise.train.settings import Settings
 from shardwise.weights.files import CHUNK, read_entries
@@ -133,13 +133,6 @@ def _open(files: ModelFiles) -> Pretrained:
         if path.suffix == ".safetensors":
             safe_open(path, "pt")  # Refuses a file that was cut short.
     return Pretrained(name, folder, config, tokenizer, weight_files, files.commit)
-
-
-def check_causal(name: str, config: Any) -> None:
-    # BERT has a causal class too, but unless it is set up as a decoder it would see the tokens it has to predict.
-    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder or encoder:
-        raise ShardwiseError(f"{name} is a {config.model_type} model, not a causal language model.")
 
 
 def position_limit(config: Any) -> int | None:

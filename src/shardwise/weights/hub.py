@@ -16,6 +16,8 @@ from huggingface_hub.utils import validate_repo_id
 from shardwise.errors import CheckpointError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_CHECK = "Check the name, subfolder and revision"
+_GO_ONLINE = f"{_CHECK}, or run once without HF_HUB_OFFLINE."
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Snapshot:
     def lacks(self, what: str) -> CheckpointError:
         if self.offline:
             return CheckpointError(f"The cache has no {what} of {self}, and the hub is not asked offline. {_GO_ONLINE}")
-        return CheckpointError(f"{self} has no {what}.")
+        return CheckpointError(f"{self} has no {what}. {_CHECK}.")
 
     def listing(self, folder: str = "") -> list[str]:
         """The paths in a folder. Offline, and on a mirror that only serves files, there are none."""
@@ -98,9 +100,6 @@ class Snapshot:
             return None
 
 
-_GO_ONLINE = "Check the name, subfolder and revision, or run once without HF_HUB_OFFLINE."
-
-
 def _resolve(name: str, revision: str, offline: bool, probes: Sequence[str]) -> str:
     ref = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]), "refs", revision)
     last = ref.read_text().strip() if ref.is_file() else None
@@ -118,7 +117,7 @@ def _resolve(name: str, revision: str, offline: bool, probes: Sequence[str]) -> 
         warnings.warn(f"The hub did not answer for {name}, so its cached commit {last[:12]} is used.", stacklevel=1)
         return last
     if commit is None:
-        raise CheckpointError(f"{name} has no {probes[0]}. Check the name, subfolder and revision.")
+        raise CheckpointError(f"{name} has no {probes[0]}. {_CHECK}.")
     if commit != last:
         with suppress(OSError):  # The cache may be read-only.
             ref.parent.mkdir(parents=True, exist_ok=True)

@@ -2,10 +2,14 @@
 
 import os
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from shardwise.errors import CheckpointError, require_extra
 from shardwise.weights.files import FIRST_FILES, indexed_names, weight_files
+
+if TYPE_CHECKING:
+    from shardwise.weights.hub import Snapshot
 
 _ONLY_SAFETENSORS = "weights= reads only safetensors: load other formats into the model before shard."
 
@@ -17,7 +21,7 @@ class Weights:
     Args:
         source: A safetensors file, an index of such files, a Hugging Face folder, or a name on the hub.
         subfolder: The part of a folder or hub repository, such as a pipeline's "transformer".
-        revision: A branch, tag or commit on the hub.
+        revision: A branch, tag or commit on the hub. All ranks read the commit that it stands for on rank 0.
     """
 
     source: str | os.PathLike[str]
@@ -36,11 +40,11 @@ class Weights:
 
     def files(self) -> list[Path]:
         """Downloads what the hub's cache lacks."""
+        if self._is_on_hub():
+            return self._download()
         path = Path(self.source).expanduser()
         if not path.exists():
-            if not (isinstance(self.source, str) and _could_be_on_hub(self.source)):
-                raise CheckpointError(f"There is no file or folder {path}.")
-            return self._download(self.source)
+            raise CheckpointError(f"There is no file or folder {path}.")
         if self.revision is not None:
             raise CheckpointError(f"{path} is on this host, and only a name on the hub has revisions. Leave it out.")
         path /= self.subfolder or ""
@@ -55,33 +59,31 @@ class Weights:
             )
         raise CheckpointError(f"{path} holds no model.safetensors, nor an index of such files. {_ONLY_SAFETENSORS}")
 
-    def _download(self, name: str) -> list[Path]:
+    def commit(self) -> str | None:
+        """What a name on the hub stands for now. Anything on this host has none."""
+        return self._snapshot().commit if self._is_on_hub() else None
+
+    def _is_on_hub(self) -> bool:
+        name = self.source
+        if not isinstance(name, str) or Path(name).expanduser().exists():
+            return False
+        is_path = name.startswith((".", "/", "~")) or name.endswith((".safetensors", ".json"))
+        return name.count("/") <= 1 and not is_path
+
+    def _snapshot(self) -> "Snapshot":
         require_extra("train", "huggingface_hub")
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
+        from shardwise.weights.hub import Snapshot
 
-        def fetch(file: str) -> Path:
-            return Path(hf_hub_download(name, file, subfolder=self.subfolder, revision=self.revision))
+        return Snapshot.of(os.fspath(self.source), self.revision, probes=[*map(self._within, FIRST_FILES)])
 
-        absence = None
-        try:
-            for file in FIRST_FILES:
-                try:
-                    found = fetch(file)
-                except EntryNotFoundError as error:
-                    absence = error
-                    continue
-                return [fetch(part) for part in indexed_names(found)] if file.endswith(".json") else [found]
-        except CheckpointError:
-            raise
-        except Exception as error:  # The hub's client and the HTTP library under it share no root.
-            raise CheckpointError(f"{self} is not on this host, and the hub did not give it: {error}") from error
-        raise CheckpointError(
-            f"{self} is not on this host, and the hub gave no safetensors weights for it. Check the name, subfolder "
-            f"and revision. The last answer was: {absence}"
-        )
+    def _within(self, file: str) -> str:
+        return str(PurePosixPath(self.subfolder or "", file))
 
-
-def _could_be_on_hub(name: str) -> bool:
-    is_path = name.startswith((".", "/", "~")) or name.endswith((".safetensors", ".json"))
-    return name.count("/") <= 1 and not is_path
+    def _download(self) -> list[Path]:
+        snapshot = self._snapshot()
+        first = next(filter(None, (snapshot.optional(self._within(file)) for file in FIRST_FILES)), None)
+        if first is None:
+            raise snapshot.lacks(f"{self._within(FIRST_FILES[0])} or index of such files")
+        if first.suffix != ".json":
+            return [first]
+        return [snapshot.required(self._within(part)) for part in indexed_names(first)]

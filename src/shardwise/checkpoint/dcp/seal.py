@@ -67,6 +67,7 @@ class Seal:
             for key, spec in self.catalogue.specs.items()
         ]
         fields = {"tensors": tensors, "config": self.catalogue.config, "files": self.files, "archives": self.archives}
+        fields["generation_config"] = self.catalogue.generation_config
         body = json.dumps({"version": _VERSION} | fields).encode()
         return checksum(body).encode() + b"\n" + body
 
@@ -79,7 +80,8 @@ class Seal:
             fields = json.loads(body)
             if fields["version"] != _VERSION:
                 raise CheckpointError(f"{source} has version {fields['version']}. Upgrade Shardwise to read it.")
-            seal = cls(Catalogue({}, fields["config"]), {}, dict(fields["files"]), dict(fields["archives"]))
+            catalogue = Catalogue({}, fields["config"], fields.get("generation_config"))
+            seal = cls(catalogue, {}, dict(fields["files"]), dict(fields["archives"]))
             for entry in fields["tensors"]:
                 seal._add(index, *entry)
         except (ValueError, TypeError, KeyError, RecursionError) as error:

@@ -100,7 +100,7 @@ def _respelled(reader: StoreReader, wanted: list[str]) -> StoreReader:
         found.objects = {spell_object(name): value for name, value in found.objects.items()}
         return found
 
-    respelled = StoreReader(reader.store, Catalogue({}, reader.catalogue.config), {}, read_plain)
+    respelled = StoreReader(reader.store, replace(reader.catalogue, specs={}), {}, read_plain)
     for key, spec in specs.items():
         new_key = key._replace(name=spell(key.name)) if key.slot or key.section == MODEL else key
         aliases = tuple(map(spell, spec.aliases)) if key.section == MODEL else spec.aliases

@@ -100,6 +100,8 @@ def render(
             entry["cut"] = cuts[key].offset, cuts[key].piece
         tensors.append(entry)
     body = {"chunk_bytes": CHUNK_BYTES, "config": catalogue.config, "tensors": tensors, "files": files, "plain": plain}
+    if catalogue.generation_config is not None:
+        body["generation_config"] = catalogue.generation_config
     return seal({"format": "shardwise", "version": VERSION, **body})
 
 
@@ -140,6 +142,8 @@ def _seal_for(rest: bytes) -> bytes:
 def _parse_body(document: dict[str, Any]) -> Manifest:
     chunk_bytes = integer(document["chunk_bytes"], "chunk_bytes", 1, 64 << 20)
     config = None if document["config"] is None else typed(document["config"], dict, "the config")
+    generation = document.get("generation_config")
+    generation = None if generation is None else typed(generation, dict, "the generation config")
     entries = [typed(entry, dict, "a tensor") for entry in typed(document["tensors"], list, "tensors")]
     tensors = [_parse_tensor(entry) for entry in entries]
     names = [key._replace(name=name) for key, spec in tensors for name in (key.name, *spec.aliases)]
@@ -148,7 +152,7 @@ def _parse_body(document: dict[str, Any]) -> Manifest:
     plain = typed(document["plain"], dict, "plain")
     plain_file, plain_bytes = _file_name(plain["name"]), integer(plain["size"], "a size", 1)
     files = {plain_file: File(plain_bytes, plain_bytes, _checksums(plain["checksum"], 1))}
-    parsed = Manifest(Catalogue(dict(tensors), config), chunk_bytes, files, plain_file, tensors)
+    parsed = Manifest(Catalogue(dict(tensors), config, generation), chunk_bytes, files, plain_file, tensors)
     listed: list[Span] = []
     for entry in typed(document["files"], list, "files"):
         listed += _add_file(parsed, typed(entry, dict, "a file"), document["version"])

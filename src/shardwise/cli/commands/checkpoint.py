@@ -63,6 +63,10 @@ def _opened(args: argparse.Namespace) -> Iterator["Stored"]:
 
     config = args.config and read_json(args.config / "config.json" if args.config.is_dir() else args.config)
     with open_stored(args.path, config) as stored:
+        catalogue = stored.reader.catalogue
+        # The checkpoint's own comes first, as training may have added stop tokens to it.
+        if args.config and catalogue.generation_config is None and (args.config / "generation_config.json").is_file():
+            catalogue.generation_config = read_json(args.config / "generation_config.json")
         yield stored
 
 

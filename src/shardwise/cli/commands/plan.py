@@ -23,6 +23,7 @@ def add_parser(subparsers: Any) -> None:
     number = values.positive_int
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, a folder, or a config.json")
+    add("--revision", metavar="REV", help="a branch, tag or commit of a name on the hub (default: main)")
     add("--ranks", required=True, type=number, metavar="N", help="devices, over all hosts")
     add("--memory", type=_size, metavar="SIZE", help="of one device, such as 80GB or 24GiB")
     add("--host-memory", type=_size, metavar="SIZE", help="that one rank may fill by offloading (default: no limit)")
@@ -56,7 +57,8 @@ def _plan(args: argparse.Namespace) -> int:
     from shardwise.plan import report, skeleton
     from shardwise.plan.search import Limits, Planner
 
-    planner = Planner(skeleton.build(settings), settings, microbatches=args.microbatches, strategy=args.strategy)
+    model = skeleton.build(settings, args.revision)
+    planner = Planner(model, settings, microbatches=args.microbatches, strategy=args.strategy)
     limits = Limits(args.memory, args.host_memory)
     print(printable(report.overview(planner, args.ranks, limits)), end="\n\n", flush=True)
     print(report.advice(planner, args.ranks, limits))
