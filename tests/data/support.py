@@ -10,6 +10,9 @@ from transformers import PreTrainedTokenizerFast
 from shardwise import ShardwiseError
 from shardwise.train.data import prepare
 
+PARAMETERS = {"type": "object", "properties": {"length": {"type": "string", "description": "With its unit"}}}
+TOOLS = [{"type": "function", "function": {"name": "convert", "description": "Converts", "parameters": PARAMETERS}}]
+
 
 def byte_tokenizer(chat_template=None, markers=()):
     """One token per byte, and `</s>`."""
@@ -36,6 +39,22 @@ def table(rows, **dialect):
 def chat(*contents):
     """Messages that alternate between the user and the assistant."""
     return [{"role": ("user", "assistant")[turn % 2], "content": content} for turn, content in enumerate(contents)]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content="", calls=None, **more):
+    return {"role": "assistant", "content": content, **({"tool_calls": calls} if calls else {}), **more}
+
+
+def call(length):
+    return {"type": "function", "function": {"name": "convert", "arguments": {"length": length}}}
+
+
+def result(content):
+    return {"role": "tool", "name": "convert", "content": content}
 
 
 def marked(tokenizer, samples):

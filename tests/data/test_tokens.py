@@ -153,12 +153,13 @@ TEMPLATES = {
             "<a>",
         ),
         chat("q", "why|a", "r", "so|b"),
-        "<u>q<a>«a<end>»<u>r<a>«<think>so</think>b<end>»",
+        "<u>q<a>«<think>why</think>a<end>»||<u>q<a>a<end><u>r<a>«<think>so</think>b<end>»",
     ),
     "writes tool calls": (
         turns(
             "<u>{{ m.content }}",
-            "<a>{% if m.tool_calls is defined %}<tool>{{ m.tool_calls[0].name }}<end-call>"
+            "<a>{% if m.tool_calls is defined %}<tool>{{ m.tool_calls[0].name }}"
+            "{{ m.tool_calls[0].arguments | tojson }}<end-call>"
             "{% else %}{{ m.content }}<end>{% endif %}",
             "<a>",
         ),
@@ -168,7 +169,7 @@ TEMPLATES = {
             {"role": "tool", "content": "3"},
             {"role": "assistant", "content": "three", "tool_calls": None},
         ],
-        "<u>q<a>«<tool>add<end-call>»<u>3<a>«three<end>»",
+        "<u>q<a>«<tool>add{}<end-call>»<u>3<a>«three<end>»",
     ),
 }
 
@@ -177,14 +178,14 @@ TEMPLATES = {
 def test_a_template_that(kind, samples):
     template, messages, expected = TEMPLATES[kind]
     tokenizer = byte_tokenizer(template, MARKERS)
-    assert marked(tokenizer, samples(tokenizer, {"messages": messages})) == [expected]
+    assert marked(tokenizer, samples(tokenizer, {"messages": messages})) == expected.split("||")
 
 
 def test_a_templates_refusal_names_the_line(write):
-    tokenizer = byte_tokenizer(turns("{{ raise_exception('No system') if m.role == 'system' }}", "{{ m.content }}"))
-    rows = [{"messages": chat("q", "a")}, {"system": "Be brief.", "messages": chat("q", "a")}]
+    tokenizer = byte_tokenizer(turns("{{ raise_exception('No') if m.content == '!' else m.content }}", "{{ m.content }}"))
+    rows = [{"messages": chat("q", "a")}, {"messages": chat("!", "a")}]
     assert refusal(write("a.jsonl", json_lines(rows)), tokenizer).startswith(
-        "a.jsonl, line 2: the model's chat template refuses this conversation (No system)"
+        "a.jsonl, line 2: the model's chat template refuses this conversation (No)"
     )
 
 

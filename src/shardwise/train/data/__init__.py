@@ -1,15 +1,17 @@
 """Training data: from files or a hub data set to memory-mapped token sequences.
 
-`sources` finds the files, the readers turn them into `Row`s, `examples` gives a row its meaning, `tokenizing` makes
-samples of it and `store` caches those. `prompts` takes the same rows as questions to answer.
+`sources` finds the files, the readers turn them into `Row`s, and `examples` gives a row its meaning. `chat` finds the
+answers in what a `template` renders, `tokenizing` makes samples and `store` caches those. `prompts` takes the same rows
+as questions to answer.
 """
 
-from shardwise.train.data.chat import PLAIN_CHAT_TEMPLATE
 from shardwise.train.data.corpus import Corpus, prepare
 from shardwise.train.data.prompts import Prompt, Prompts, read_prompts
 from shardwise.train.data.rows import MAX_ROW_CHARS, Row, Tally
 from shardwise.train.data.sources import open_source
-from shardwise.train.data.store import NO_LOSS, Sample, Samples
+from shardwise.train.data.store import Sample, Samples
+from shardwise.train.data.template import PLAIN_CHAT_TEMPLATE
+from shardwise.train.data.token_rows import NO_LOSS
 
 __all__ = [
     "MAX_ROW_CHARS",

@@ -14,18 +14,15 @@ SHAPES = (
     ("input_ids",),
 )
 COLUMNS = frozenset(column for shape in SHAPES for column in shape)
-EXPECTED_COLUMNS = "`text`, or `prompt` and `completion`, or `messages`"
+EXPECTED_COLUMNS = "`text`, or `prompt` and `completion`, or `messages`, or `instruction` and `output`"
 
 CONTEXT_COLUMNS = ("system", "system_prompt", "input", "context", "history", "tools", "functions", "documents")
 TEMPLATE_OPTIONS = "chat_template_kwargs"
 MASK_COLUMNS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
 TOKEN_COLUMNS = (*MASK_COLUMNS, "attention_mask", "position_ids", "seq_lengths")
-VERDICT_COLUMNS = ("label", "kto_tag", "loss", "train", "weight")
-PREFERENCE_COLUMNS = ("chosen", "rejected", "rejected_response", "rejected_messages")
+VERDICT_COLUMNS = ("label", "kto_tag", "chosen", "loss", "train", "weight")
 MEDIA_COLUMNS = ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos", "pixel_values")
-TRAINING_COLUMNS = COLUMNS.union(
-    CONTEXT_COLUMNS, [TEMPLATE_OPTIONS], TOKEN_COLUMNS, VERDICT_COLUMNS, PREFERENCE_COLUMNS, MEDIA_COLUMNS
-)
+TRAINING_COLUMNS = COLUMNS.union(CONTEXT_COLUMNS, [TEMPLATE_OPTIONS], TOKEN_COLUMNS, VERDICT_COLUMNS, MEDIA_COLUMNS)
 """No other column changes what `train` does with a row."""
 
 

@@ -1,8 +1,8 @@
 """`prepare`: from the name of some data to the samples that a run trains and evaluates on."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ import xxhash
 from tqdm import tqdm
 
 from shardwise.errors import ShardwiseError
-from shardwise.train.data.examples import Example, example_of
+from shardwise.train.data.columns import TRAINING_COLUMNS, Columns
+from shardwise.train.data.examples import Conversation, Example, examples_of
 from shardwise.train.data.rows import Place, Tally, counted, printable
 from shardwise.train.data.sources import Source, open_source, without_held_out
-from shardwise.train.data.store import Samples, Stored, load_or_build
-from shardwise.train.data.tokenizing import Encoder, Sequence
+from shardwise.train.data.store import Samples, Stored, Summary, load_or_build
+from shardwise.train.data.tokenizing import Encoder, Lengths, Sequence
+from shardwise.train.data_source import DataSource, Sources, sources_of
 
 
 @dataclass(frozen=True)
@@ -25,67 +27,109 @@ class Corpus:
     held_out: Samples
     notes: list[str]  # sentences for the user: what was read, truncated and dropped
     fingerprint: str  # of the tokens and their split, not of the files
+    sizes: list[int]  # the samples of each source, which follow one another in `train`
+    held_out_parts: dict[str, Samples]  # by source
+    stop_tokens: list[int]  # those that end the assistant's turns
+    has_conversations: bool
+    has_prompts: bool  # whether `train` has tokens that are read and not learned
 
 
 def prepare(
-    source: str,
+    source: Sources,
     tokenizer: Any,
     *,
-    seq_len: int,
-    eval_source: str | None = None,
+    seq_len: int | None = None,
+    positions: int | None = None,
+    eval_source: Sources | None = None,
     eval_fraction: float = 0.0,
     seed: int = 0,
+    today: date | None = None,
 ) -> Corpus:
     """Read, check and tokenize `source`, or find that done in the cache. Any number of processes may call this at once.
 
-    Held-out samples come from `eval_source`, or are the `eval_fraction` of the samples that `seed` picks.
+    Rows are truncated to `seq_len`. Without it they stay whole, and one past the model's `positions` is refused.
+    Held-out samples come from `eval_source`, or are the `eval_fraction` of each source's samples that `seed` picks.
+    `today` is for the chat templates that write a date.
     """
-    if seq_len < 2:
+    if seq_len is not None and seq_len < 2:
         raise ShardwiseError(f"--seq-len is {seq_len}. It must be at least 2: one token to read and one to predict.")
     if not 0 <= eval_fraction < 1:
         raise ShardwiseError(f"The held-out fraction is {eval_fraction}. It must be at least 0 and less than 1.")
-    if eval_source is not None and eval_fraction:
+    if eval_source and eval_fraction:
         raise ShardwiseError("Give either held-out data or a fraction to hold out, not both.")
-    # Both are found before either is read, so that a mistyped name does not wait for the other's tokenizing.
-    names = [os.fspath(name) for name in (source, eval_source) if name is not None]
-    sources = [open_source(name) for name in names]
-    unseen = sources[0] if eval_source is None else without_held_out(*sources)
-    sources[0] = unseen or sources[0]
-    recipe = f"{seq_len} {_tokenizer_digest(tokenizer)} {_code_digest()}"
-    stored = [_Job(name, opened, tokenizer, seq_len).run(recipe) for name, opened in zip(names, sources, strict=True)]
+    lengths, today = Lengths(seq_len, positions), today or date.today()
+    dated = today if "strftime_now" in str(getattr(tokenizer, "chat_template", None)) else None
+    recipe = f"{lengths} {dated} {_tokenizer_digest(tokenizer)} {_code_digest()}"
 
-    samples, notes = stored[0].samples, [note for part in stored for note in part.notes]
-    chosen = _choose_held_out(names[0], len(samples), eval_fraction, seed)
-    train, held_out = samples.select(np.flatnonzero(~chosen)), samples.select(np.flatnonzero(chosen))
-    if eval_source is not None:
-        held_out = stored[1].samples
-        if unseen is None:
-            notes.append("The held-out data includes the training data, so its loss will not show overfitting.")
-    elif eval_fraction:
-        notes.append(f"Held out {len(held_out):,} of {counted(len(samples), 'sequence')} for evaluation.")
-    content = " ".join(part.digest for part in stored).encode() + np.packbits(chosen).tobytes()
-    return Corpus(train, held_out, notes, xxhash.xxh3_128_hexdigest(content))
+    def store(named: DataSource, opened: Source) -> Stored:
+        return _Job(named, opened, tokenizer, lengths, today).run(recipe)
+
+    # All are found before any is read, so that a mistyped name does not wait for another's tokenizing.
+    training, evaluation = sources_of(source), sources_of(eval_source or ())
+    opened, opened_held_out = [*map(_open, training)], [*map(_open, evaluation)]
+    unseen = [without_held_out(each, opened_held_out) for each in opened]
+    stored = [store(named, left or whole) for named, left, whole in zip(training, unseen, opened, strict=True)]
+    stored_held_out = list(map(store, evaluation, opened_held_out))
+    notes = [note for part in stored + stored_held_out for note in part.summary.notes]
+    if None in unseen:
+        notes.append("The held-out data includes the training data, so its loss will not show overfitting.")
+
+    pairs = list(zip(training, (part.samples for part in stored), strict=True))
+    chosen = [_choose_held_out(named.path, len(samples), eval_fraction, seed) for named, samples in pairs]
+    train = [samples.select(np.flatnonzero(~mask)) for (_, samples), mask in zip(pairs, chosen, strict=True)]
+    held_out = [part.samples for part in stored_held_out] or [
+        samples.select(np.flatnonzero(mask)) for (_, samples), mask in zip(pairs, chosen, strict=True)
+    ]
+    every_choice = np.concatenate(chosen)
+    if eval_fraction:
+        notes.append(f"Held out {every_choice.sum():,} of {counted(len(every_choice), 'sequence')} for evaluation.")
+    content = " ".join(part.digest for part in stored + stored_held_out).encode() + np.packbits(every_choice).tobytes()
+    names = _distinct_names(evaluation or training)
+    return Corpus(
+        train=Samples.joined(train),
+        held_out=Samples.joined(held_out),
+        notes=notes,
+        fingerprint=xxhash.xxh3_128_hexdigest(content),
+        sizes=list(map(len, train)),
+        held_out_parts={name: samples for name, samples in zip(names, held_out, strict=True) if len(samples)},
+        stop_tokens=list(dict.fromkeys(token for part in stored for token in part.summary.stop_tokens)),
+        has_conversations=any(part.summary.has_conversations for part in stored),
+        has_prompts=any(part.summary.has_prompts for part in stored),
+    )
+
+
+def _open(source: DataSource) -> Source:
+    return open_source(source.path, columns=Columns(source.columns, TRAINING_COLUMNS), encoding=source.encoding)
+
+
+def _distinct_names(sources: tuple[DataSource, ...]) -> list[str]:
+    """One file may be given twice, with other columns."""
+    paths = [source.path for source in sources]
+    return [path if paths.count(path) == 1 else f"{path} ({number})" for number, path in enumerate(paths, 1)]
 
 
 class _Job:
     """The tokenizing of one source. Nothing is read if the cache has the result."""
 
-    def __init__(self, name: str, source: Source, tokenizer: Any, seq_len: int) -> None:
-        self._name = name
+    def __init__(self, named: DataSource, source: Source, tokenizer: Any, lengths: Lengths, today: date) -> None:
+        self._name = named.path
+        self._columns = Columns(named.columns)
         self._source = source
         self._identity = source.identity()
         self._tally = Tally()
-        self._encoder = Encoder(tokenizer, seq_len, self._tally)
+        self._encoder = Encoder(tokenizer, lengths, self._tally, today)
         self._rows = self._samples = self._tokens = self._learned = 0
+        self._has_conversations = False
 
     def run(self, recipe: str) -> Stored:
         key = xxhash.xxh3_128_hexdigest(ascii((self._name, self._identity, recipe)).encode())
-        return load_or_build(key, self._sequences(), self._notes)
+        return load_or_build(key, self._sequences(), self._summary)
 
     def _examples(self) -> Iterator[Example]:
         for row in self._source.rows(self._tally):
             self._rows += 1
-            if example := example_of(row, self._tally):
+            for example in examples_of(row, self._tally, self._columns):
+                self._has_conversations |= isinstance(example, Conversation)
                 yield example
 
     def _sequences(self) -> Iterator[Sequence]:
@@ -103,12 +147,13 @@ class _Job:
             cure = "Raise --seq-len." if "--seq-len" in reasons else "Check that this is the data you meant."
             raise Place(self._name).error(f"there is nothing to train on. {reasons} {cure}")
 
-    def _notes(self) -> list[str]:
-        summary = (
+    def _summary(self) -> Summary:
+        counts = (
             f"Read {counted(self._rows, 'row')} from {printable(self._name)}: {counted(self._samples, 'sequence')}, "
             f"{counted(self._tokens, 'token')}, loss on {self._learned:,}."
         )
-        return [summary, *self._tally.notes()]
+        has_prompts = self._learned < self._tokens - self._samples
+        return Summary([counts, *self._tally.notes()], self._encoder.stop_tokens, self._has_conversations, has_prompts)
 
 
 def _choose_held_out(name: str, samples: int, fraction: float, seed: int) -> np.ndarray:

@@ -1,42 +1,28 @@
-"""What a row means: plain text, a prompt with its completion, or a conversation."""
+"""What a row means: plain text, a prompt with its completion, a conversation, or tokens."""
 
-import ast
-import math
-import re
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from decimal import Decimal
+from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Any
 
-from shardwise.train.data.json_reader import DECODER
-from shardwise.train.data.rows import (
+from shardwise.train.data.cells import deserialized, flag_of, is_empty, text_of
+from shardwise.train.data.columns import (
     EXPECTED_COLUMNS,
-    MAX_ROW_CHARS,
+    MASK_COLUMNS,
+    MEDIA_COLUMNS,
     SHAPES,
-    Document,
-    Place,
-    Row,
-    Tally,
-    column_name,
-    listed,
-    printable,
-    quoted,
+    TEMPLATE_OPTIONS,
+    Columns,
 )
+from shardwise.train.data.messages import CONTEXT_ONLY, Message, has_writing, is_chat, messages_of, tools_of
+from shardwise.train.data.rows import MAX_ROW_CHARS, Document, Place, Row, Tally, listed, quoted
+from shardwise.train.data.token_rows import Tokens, tokens_of
 
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    "human": "user",
-    **dict.fromkeys(("gpt", "ai", "bot", "model"), "assistant"),
-    **dict.fromkeys(("function", "ipython"), "tool"),
-}
-_SERIALIZED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
-# NumPy prints an array with no commas between its items. Strings are matched so as to be passed over.
-_STRING_OR_MISSING_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}(?=\s+\{)""")
-_MESSAGE_FORM = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
-
-Message = dict[str, Any]
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+_TOOL_COLUMNS = ("tools", "functions")
+_INPUT_COLUMNS = ("input", "context")
+_CHAT_COLUMNS = (*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, "history", "documents")
+_RENAME = "Rename some, or name them with `columns` in a --config file."
 
 
 @dataclass(frozen=True)
@@ -58,167 +44,209 @@ class Conversation:
     messages: list[Message]
     answers: list[int]  # the indices of the messages to learn
     tools: Any = None
+    documents: Any = None
+    options: dict[str, Any] = field(default_factory=dict)  # of the chat template
 
 
-Example = Text | Completion | Conversation
+Example = Text | Completion | Conversation | Tokens
 
 
-def example_of(row: Row, tally: Tally) -> Example | None:
+def examples_of(row: Row, tally: Tally, columns: Columns = Columns()) -> Iterator[Example]:
     """None, and an entry in the tally, if the row has nothing to learn from."""
-    shapes = [shape for shape in SHAPES if all(column in row.fields for column in shape)]
-    if not shapes and not all(map(_is_empty, row.fields.values())):
-        raise row.place.error(f"a row needs {EXPECTED_COLUMNS}, but this has {listed(row.fields)}. Rename or add some.")
-    filled = [shape for shape in shapes if not _is_empty(row.fields[shape[-1]])]
-    if not filled:
-        tally.count(f"Dropped {{}} with an empty `{shapes[0][-1]}`" if shapes else "Dropped {} with no data", row.place)
-        return None
-    shape = filled[0]
-    if len(filled) > 1:
-        tally.count(f"Used `{shape[-1]}` and not `{filled[1][-1]}` in {{}} with both", row.place)
-    if shape == ("text",):
+    _refuse_media(row)
+    shape = _shape_of(row, tally, columns)
+    if shape is None or not _is_wanted(row, shape, tally):
+        return
+    if shape == ("input_ids",):
+        yield from tokens_of(row)
+    elif shape == ("text",):
         text = row.fields["text"]
-        return Text(row.place, text.parts if isinstance(text, Document) else iter([_text(row.place, "text", text)]))
-    if len(shape) == 1:
-        return _conversation(row, messages_of(row.place, shape[0], row.fields[shape[0]]), 0, tally)
-    return _completion(row, tally)
+        if not isinstance(text, Document):
+            _require_within(row, _SYSTEM_COLUMNS, "`text`", text := text_of(row.place, "text", text))
+        yield Text(row.place, text.parts if isinstance(text, Document) else iter([text]))
+    elif len(shape) == 1:
+        yield from _conversation(row, [], messages_of(row.place, shape[0], row.fields[shape[0]]), tally)
+    elif _is_bare_prompt(row, shape[0]) and not is_chat(row.fields["completion"]):
+        if is_empty(row.fields["prompt"]):
+            tally.count("Kept {} with an empty `prompt`", row.place)
+        yield Completion(row.place, _prompt_text(row), text_of(row.place, "completion", row.fields["completion"]))
+    else:
+        yield from _conversation(row, _question(row, shape[0]), _said(row, shape[1], "assistant"), tally)
 
 
 def prompts_of(row: Row, tally: Tally) -> Iterator[Completion | Conversation]:
     """What a row asks, without any answer. Each line of a plain text file is a prompt of its own."""
-    place, columns = row.place, [shape[0] for shape in SHAPES if shape[0] in row.fields]
-    if not columns and not all(map(_is_empty, row.fields.values())):
-        raise place.error(f"a row needs `prompt` or `messages`, but this has {listed(row.fields)}. Rename or add one.")
+    _refuse_media(row)
     # Beside `prompt`, `messages` usually holds the same and a model answer.
-    filled = sorted((column for column in columns if not _is_empty(row.fields[column])), key="prompt".__ne__)
-    value = row.fields[filled[0]] if filled else ""
-    if isinstance(value, Document):
+    present = [name for name in ("prompt", "messages", "conversations", "instruction", "text") if name in row.fields]
+    if not present and not all(map(is_empty, row.fields.values())):
+        raise row.place.error(f"a row needs `prompt` or `messages`, but this has {listed(row.fields)}. {_RENAME}")
+    column = next((name for name in present if not is_empty(row.fields[name])), None)
+    if column is None:
+        tally.count("Dropped {} with no prompt", row.place)
+    elif isinstance(value := row.fields[column], Document):
         lines = enumerate("".join(value.parts).split("\n"), 1)
-        yield from (Completion(Place(place.file, at), line.strip(), "") for at, line in lines if line.strip())
-    elif not filled:
-        tally.count("Dropped {} with no prompt", place)
-    elif filled[0] in ("prompt", "text") and not _is_chat(value):
-        yield Completion(place, _text(place, filled[0], value), "")
+        yield from (Completion(Place(row.place.file, at), line.strip(), "") for at, line in lines if line.strip())
+    elif _is_bare_prompt(row, column):
+        yield Completion(row.place, text_of(row.place, column, value), "")
     else:
-        messages = _with_system(row, messages_of(place, filled[0], value))
+        is_list = column in ("messages", "conversations")
+        messages = _framed(row, messages_of(row.place, column, value) if is_list else _question(row, column, asks=True))
         asked = list(dropwhile(lambda message: message["role"] == "assistant", reversed(messages)))[::-1]
         if len(asked) < len(messages):
-            tally.count("Left out the assistant's last answer in {}", place)
+            tally.count("Left out the assistant's last answer in {}", row.place)
         if asked:
-            yield Conversation(place, asked, [], _tools(row))
+            yield _with_columns(row, asked, [])
         else:
-            tally.count("Dropped {} with no prompt", place)
+            tally.count("Dropped {} with no prompt", row.place)
 
 
-def _completion(row: Row, tally: Tally) -> Example | None:
-    place, prompt, completion = row.place, row.fields["prompt"], row.fields["completion"]
-    if not (_is_chat(prompt) or _is_chat(completion)):
-        if _is_empty(prompt):
-            tally.count("Kept {} with an empty `prompt`", place)
-        return Completion(place, _text(place, "prompt", prompt), _text(place, "completion", completion))
-    context, reply = (
-        messages_of(place, column, value if _is_chat(value) else [{"role": role, "content": value}])
-        for column, value, role in (("prompt", prompt, "user"), ("completion", completion, "assistant"))
-    )
-    return _conversation(row, context + reply, len(context), tally)
+def _ignoring(column: str) -> str:
+    return f"give the source `columns: {{{column}: null}}` in a --config file"
 
 
-def _with_system(row: Row, messages: list[Message]) -> list[Message]:
-    if sum(len(message["content"]) for message in messages) > MAX_ROW_CHARS:
-        raise row.place.too_large()
-    system = row.fields.get("system")
-    if _is_empty(system) or not messages or messages[0]["role"] == "system":
-        return messages
-    return [{"role": "system", "content": _text(row.place, "system", system)}, *messages]
+def _shape_of(row: Row, tally: Tally, columns: Columns) -> tuple[str, ...] | None:
+    fields = row.fields
+    shapes = [shape for shape in SHAPES if all(column in fields for column in shape)]
+    if not is_empty(chosen := fields.get("chosen")) and chosen not in map(fields.get, ("messages", "completion")):
+        raise row.place.error(
+            "`chosen` makes this a preference pair, which is not trained on as such. To learn the chosen answers, give "
+            "the source `columns: {completion: chosen}` in a --config file, or `{messages: chosen}` if they are whole "
+            "conversations."
+        )
+    if not shapes and not all(map(is_empty, fields.values())):
+        raise row.place.error(f"a row needs {EXPECTED_COLUMNS}, but this has {listed(fields)}. {_RENAME}")
+    # What the user has named comes first.
+    shapes = [shape for shape in shapes if any(map(columns.renamed.get, shape))] or shapes
+    filled = [shape for shape in shapes if not is_empty(fields[shape[-1]])]
+    if not filled:
+        tally.count(f"Dropped {{}} with an empty `{shapes[0][-1]}`" if shapes else "Dropped {} with no data", row.place)
+        return None
+    if filled[:2] == [("text",), ("input_ids",)] and not all(is_empty(fields.get(name)) for name in MASK_COLUMNS):
+        filled.reverse()
+    if len(filled) > 1:
+        tally.count(f"Used `{filled[0][-1]}` and not `{filled[1][-1]}` in {{}} with both", row.place)
+    return filled[0]
 
 
-def _tools(row: Row) -> Any:
-    tools = row.fields.get("tools")
-    return None if _is_empty(tools) else _deserialized(row.place, "tools", tools)
+def _refuse_media(row: Row) -> None:
+    for column in MEDIA_COLUMNS:
+        if not is_empty(value := row.fields.get(column)) and value != "[]":
+            raise row.place.error(
+                f"this row has `{column}`, and only text is trained on. Remove such rows or, if the text makes sense "
+                f"without it, {_ignoring(column)}."
+            )
 
 
-def _conversation(row: Row, given: list[Message], first_answer: int, tally: Tally) -> Conversation | None:
-    messages = _with_system(row, given)
-    first_answer += len(messages) - len(given)
+def _is_wanted(row: Row, shape: tuple[str, ...], tally: Tally) -> bool:
+    """A `label` judges an answer. Beside plain text it is the text's class, which leaves the text what it is."""
+    judged = () if shape in (("text",), ("input_ids",)) else ("label", "kto_tag")
+    for column in (*judged, "loss", "train", "weight"):
+        if is_empty(value := row.fields.get(column)) or flag_of(value):
+            continue
+        if column in judged:
+            raise row.place.error(
+                f"`{column}` is {quoted(value)}, which may mark a bad answer, and every answer would be learned as a "
+                f"good one. Keep only the good rows or, if it means something else, {_ignoring(column)}."
+            )
+        if flag_of(value) is None:
+            raise row.place.error(
+                f"`{column}` is {quoted(value)}, but a row is either learned or not. Give 1 or 0 or, if it means "
+                f"something else, {_ignoring(column)}."
+            )
+        tally.count(f"Left out {{}} whose `{column}` says so", row.place)
+        return False
+    return True
+
+
+def _require_within(row: Row, columns: tuple[str, ...], used: str, text: str) -> None:
+    """A column that the model would not see does no harm if its text is in the one that is used."""
+    for column in columns:
+        if not is_empty(value := row.fields.get(column)) and str(value).strip() not in text:
+            raise row.place.error(
+                f"`{column}` is {quoted(value)}, which the model would not see beside {used}. "
+                f"Make it part of that or, to leave it out, {_ignoring(column)}."
+            )
+
+
+def _is_bare_prompt(row: Row, column: str) -> bool:
+    """Whether the column holds text for the model to continue, and not something to put in a chat template."""
+    if column not in ("prompt", "text") or is_chat(value := row.fields[column]):
+        return False
+    given = {name: each for name in _CHAT_COLUMNS if not is_empty(each := row.fields.get(name)) and each != "[]"}
+    return all(name in _SYSTEM_COLUMNS and str(each).strip() in str(value) for name, each in given.items())
+
+
+def _prompt_text(row: Row) -> str:
+    prompt = text_of(row.place, "prompt", row.fields["prompt"])
+    _require_within(row, _INPUT_COLUMNS, "`prompt`", prompt)
+    return prompt
+
+
+def _question(row: Row, column: str, *, asks: bool = False) -> list[Message]:
+    """With `asks`, other columns are there for a reward function, and need not be shown to the model."""
+    if column == "instruction" and not is_chat(row.fields[column]):
+        texts = (text_of(row.place, name, row.fields.get(name)) for name in (column, *_INPUT_COLUMNS))
+        return [{"role": "user", "content": "\n\n".join(text for text in texts if text.strip())}]
+    messages = _said(row, column, "user")
+    if not asks:
+        _require_within(row, _INPUT_COLUMNS, f"`{column}`", "\n".join(message["content"] for message in messages))
+    return messages
+
+
+def _said(row: Row, column: str, role: str) -> list[Message]:
+    value = row.fields[column]
+    if isinstance(value, dict) and not {"role", "from"}.isdisjoint(value):
+        value = [value]
+    if is_chat(value):
+        return messages_of(row.place, column, value)
+    return [{"role": role, "content": text_of(row.place, column, value)}]
+
+
+def _conversation(row: Row, context: list[Message], given: list[Message], tally: Tally) -> Iterator[Conversation]:
+    """The assistant's messages in `given` are learned."""
+    messages = _framed(row, context + given)
+    first = len(messages) - len(given)
     answers = [
         index
-        for index, message in enumerate(messages[first_answer:], first_answer)
-        if message["role"] == "assistant"
-        and message.get("weight") != 0
-        and (message["content"].strip() or message.get("tool_calls"))
+        for index, message in enumerate(given, first)
+        if message["role"] == "assistant" and CONTEXT_ONLY not in message and has_writing(message)
     ]
     if not answers:
         tally.count("Dropped {} with no answer from the assistant", row.place)
-        return None
+        return
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         tally.count("Kept {} with an empty message from the user", row.place)
-    return Conversation(row.place, messages, answers, _tools(row))
+    yield _with_columns(row, messages, answers)
 
 
-def messages_of(place: Place, column: str, value: Any) -> list[Message]:
-    """`value` in the form that chat templates take."""
-    value = _deserialized(place, column, value)
-    if not isinstance(value, list):
-        raise place.error(f"`{column}` is {quoted(value)}, not a list. Write it as {_MESSAGE_FORM}")
-    return [_message(place, number, item) for number, item in enumerate(value, 1)]
+def _framed(row: Row, messages: list[Message]) -> list[Message]:
+    """After the row's system prompt and `history`."""
+    if sum(len(message["content"]) for message in messages) > MAX_ROW_CHARS:
+        raise row.place.too_large()
+    own = [message for message in messages[:1] if message["role"] in ("system", "developer")]
+    column = next((name for name in _SYSTEM_COLUMNS if not is_empty(row.fields.get(name))), None)
+    system = own or ([{"role": "system", "content": text_of(row.place, column, row.fields[column])}] if column else [])
+    if system:
+        _require_within(row, _SYSTEM_COLUMNS, "the row's other system prompt", system[0]["content"])
+    return [*system, *_history(row), *messages[len(own) :]]
 
 
-def _message(place: Place, number: int, item: Any) -> Message:
-    members = {column_name(str(key)): value for key, value in item.items()} if isinstance(item, dict) else {}
-    has_content = not {"content", "value", "tool_calls"}.isdisjoint(members)
-    # Arrow fills in the keys that a message lacks with nulls, and templates test whether a key is there.
-    message = {key: value for key, value in members.items() if value is not None}
-    role = message.pop("role", message.pop("from", None))
-    content = message.pop("content", message.pop("value", None))
-    if role is None or not has_content:
-        raise place.error(f"message {number} is {quoted(item)}. It needs a role and content, as in {_MESSAGE_FORM}")
-    if column_name(str(role)) not in _ROLES:
-        raise place.error(f"message {number} has the role {quoted(role)}. Use system, user, assistant or tool.")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise place.error(f"message {number} has content that is not text. Remove it: only text is trained on.")
-        content = "".join(part["text"] for part in content)
-    return {"role": _ROLES[column_name(str(role))], "content": _text(place, "content", content), **message}
+def _history(row: Row) -> list[Message]:
+    """Earlier turns, as messages or as Alpaca's pairs of a question and its answer."""
+    history = [] if is_empty(value := row.fields.get("history")) else deserialized(row.place, "history", value)
+    if isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        turns = (zip(("user", "assistant"), pair, strict=True) for pair in history)
+        history = [{"role": role, "content": content} for turn in turns for role, content in turn]
+    return messages_of(row.place, "history", history)
 
 
-def _deserialized(place: Place, column: str, value: Any) -> Any:
-    """A table's cell holds a list as JSON or, if pandas or `datasets` wrote it, as a Python literal."""
-    if not isinstance(value, str):
-        return value
-    if len(value) > MAX_ROW_CHARS:
-        raise place.too_large()
-    try:
-        return DECODER.decode(value.strip())
-    except (ValueError, RecursionError) as error:
-        reason = printable(getattr(error, "msg", error))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(_STRING_OR_MISSING_COMMA.sub(lambda found: found[1] or "},", value.strip()))
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        raise place.error(
-            f"`{column}` is {quoted(value)}, which is not valid JSON ({reason}). Write it as a JSON list of objects."
-        ) from None
-
-
-def _text(place: Place, column: str, value: Any) -> str:
-    if _is_missing(value):
-        return ""
-    if isinstance(value, bytes):
-        value = value.decode("utf-8", "surrogateescape")
-    if not isinstance(value, str | int | float | Decimal):
-        raise place.error(f"`{column}` is {quoted(value)}, not text. Make it one string, in one object per row.")
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    if len(text) > MAX_ROW_CHARS:
-        raise place.too_large()
-    return text
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and bool(_SERIALIZED_MESSAGES.match(value)))
-
-
-def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def _is_empty(value: Any) -> bool:
-    return _is_missing(value) or value == [] or (isinstance(value, str | bytes) and not value.strip())
+def _with_columns(row: Row, messages: list[Message], answers: list[int]) -> Conversation:
+    place = row.place
+    given = {name: value for name, value in row.fields.items() if not is_empty(value)}
+    tools = [tool for name in _TOOL_COLUMNS if name in given for tool in tools_of(place, name, given[name])]
+    documents, options = (deserialized(place, name, given.get(name)) for name in ("documents", TEMPLATE_OPTIONS))
+    if not isinstance(options, dict | None):
+        raise place.error(f'`{TEMPLATE_OPTIONS}` is {quoted(options)}. Write it as {{"enable_thinking": false}}')
+    messages = [{key: value for key, value in message.items() if key != CONTEXT_ONLY} for message in messages]
+    return Conversation(place, messages, answers, tools or None, documents or None, options or {})

@@ -1,15 +1,19 @@
 """`read_prompts`: from the name of some data to the prompts that a model is to answer."""
 
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from shardwise.train.data.examples import Conversation, Message, prompts_of
+from shardwise.train.data.columns import Columns
+from shardwise.train.data.examples import Conversation, prompts_of
+from shardwise.train.data.messages import Message
 from shardwise.train.data.rows import Document, Place, Tally, counted, printable
 from shardwise.train.data.sources import open_source
-from shardwise.train.data.tokenizing import Encoder
+from shardwise.train.data.tokenizing import Encoder, Lengths
+from shardwise.train.data_source import Sources, sources_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,27 +29,51 @@ class Prompts:
     items: list[Prompt]
     notes: list[str]  # sentences for the user: what was read and dropped
     fingerprint: str  # of the tokens
+    sizes: list[int]  # the prompts of each source, which follow one another in `items`
+    stop_tokens: list[int]  # those that end the assistant's turns
+    has_conversations: bool
 
 
-def read_prompts(source: str, tokenizer: Any, *, most_tokens: int) -> Prompts:
-    """They are kept in memory, with their rows. A longer one is dropped: a part of it would ask something else."""
-    tally, digest, items, rows = Tally(), xxhash.xxh3_128(), [], 0
-    encoder = Encoder(tokenizer, most_tokens, tally)
-    for row in open_source(source).rows(tally):
-        rows += 1
-        columns = {name: value for name, value in row.fields.items() if not isinstance(value, Document)}
-        for example in prompts_of(row, tally):
-            ids = np.array(encoder.prompt(example), "<i4")
-            if not 0 < len(ids) <= most_tokens:
-                reason = (
-                    f"of over {most_tokens:,} tokens (--seq-len less --max-new-tokens)" if len(ids) else "of no tokens"
-                )
-                tally.count(f"Dropped {{}} {reason}", example.place, noun="prompt")
-                continue
-            digest.update(len(ids).to_bytes(4, "little") + ids.tobytes())
-            content = example.messages if isinstance(example, Conversation) else example.prompt
-            items.append(Prompt(example.place, ids, content, columns))
-    if not items:
-        raise Place(source).error(f"there are no prompts. {' '.join(tally.notes()) or 'It has no rows.'}")
-    summary = f"Read {counted(rows, 'row')} from {printable(source)}: {counted(len(items), 'prompt')}."
-    return Prompts(items, [summary, *tally.notes()], digest.hexdigest())
+def read_prompts(
+    source: Sources, tokenizer: Any, *, most_tokens: int | None, drop_longer: bool = True, today: date | None = None
+) -> Prompts:
+    """They are kept in memory, with their rows. A longer one is never cut, as a part would ask something else."""
+    digest, items, notes, sizes, stop_tokens = xxhash.xxh3_128(), [], [], [], []
+    sources = sources_of(source)
+    opened = [open_source(each.path, columns=Columns(each.columns), encoding=each.encoding) for each in sources]
+    for named, each in zip(sources, opened, strict=True):
+        tally, rows, found = Tally(), 0, []
+        encoder = Encoder(tokenizer, Lengths(None, None), tally, today)
+        for row in each.rows(tally):
+            rows += 1
+            columns = {name: value for name, value in row.fields.items() if not isinstance(value, Document)}
+            for example in prompts_of(row, tally):
+                ids = np.array(encoder.prompt(example), "<i4")
+                if _fits(example.place, len(ids), most_tokens, drop_longer, tally):
+                    digest.update(len(ids).to_bytes(4, "little") + ids.tobytes())
+                    content = example.messages if isinstance(example, Conversation) else example.prompt
+                    found.append(Prompt(example.place, ids, content, columns))
+        if not found:
+            raise Place(named.path).error(f"there are no prompts. {' '.join(tally.notes()) or 'It has no rows.'}")
+        notes += [f"Read {counted(rows, 'row')} from {printable(named.path)}: {counted(len(found), 'prompt')}."]
+        notes += tally.notes()
+        items += found
+        sizes.append(len(found))
+        stop_tokens += encoder.stop_tokens
+    has_conversations = any(isinstance(prompt.content, list) for prompt in items)
+    return Prompts(items, notes, digest.hexdigest(), sizes, list(dict.fromkeys(stop_tokens)), has_conversations)
+
+
+def _fits(place: Place, tokens: int, most: int | None, drop_longer: bool, tally: Tally) -> bool:
+    if not tokens:
+        tally.count("Dropped {} of no tokens", place, noun="prompt")
+    elif most is None or tokens <= most:
+        return True
+    elif drop_longer:
+        tally.count(f"Dropped {{}} of over {most:,} tokens (--seq-len less --max-new-tokens)", place, noun="prompt")
+    else:
+        raise place.error(
+            f"this prompt has {tokens:,} tokens, and the model's positions less --max-new-tokens leave room for "
+            f"{most:,}. Lower --max-new-tokens, remove such rows, or give --seq-len to have them dropped."
+        )
+    return False

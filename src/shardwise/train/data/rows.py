@@ -1,14 +1,19 @@
 """What all readers share: the row, where it came from, and how to tell the user about it."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardwise.errors import ShardwiseError
-from shardwise.train.data.columns import COLUMNS, EXPECTED_COLUMNS, SHAPES, Columns, column_name  # noqa: F401
+from shardwise.train.data.columns import COLUMNS, Columns
 
 MAX_ROW_CHARS = 10_000_000
+MAX_ROW_VALUES = 1_000_000
+"""Numbers, strings, lists and objects. Python takes up to 250 bytes for each, however short it is in the file."""
+
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class _Unread:
@@ -53,6 +58,17 @@ class Place(NamedTuple):
 
     def too_large(self, cure: str = "Split it, or look for a missing line break or closing quote.") -> ShardwiseError:
         return self.error(f"this row is longer than the limit of {MAX_ROW_CHARS:,} characters. {cure}")
+
+    def too_many_values(self) -> ShardwiseError:
+        return self.error(f"this row holds more than the limit of {MAX_ROW_VALUES:,} values. Split it, or remove some.")
+
+
+def check_values(place: Place, json_text: str) -> None:
+    """Before it is parsed."""
+    if sum(map(json_text.count, ",[{")) > MAX_ROW_VALUES:
+        bare = _JSON_STRING.sub("", json_text)
+        if sum(map(bare.count, ",[{")) > MAX_ROW_VALUES:
+            raise place.too_many_values()
 
 
 @dataclass(frozen=True)

@@ -76,11 +76,11 @@ class FileSource:
             yield from read_file(path, Reading(tally, self.columns, self.encoding))
 
 
-def without_held_out(source: Source, held_out: Source) -> Source | None:
+def without_held_out(source: Source, held_out: list[Source]) -> Source | None:
     """`source` less the files that `held_out` reads too; None if that leaves nothing."""
-    if not (isinstance(source, FileSource) and isinstance(held_out, FileSource)):
-        return None if source.identity() == held_out.identity() else source
-    reserved = set(map(os.path.realpath, held_out.files))
+    if not isinstance(source, FileSource):
+        return None if source.identity() in (each.identity() for each in held_out) else source
+    reserved = {os.path.realpath(path) for each in held_out if isinstance(each, FileSource) for path in each.files}
     shared = {path: "held out for evaluation" for path in source.files if os.path.realpath(path) in reserved}
     files = [path for path in source.files if path not in shared]
     return replace(source, files=files, skipped=source.skipped | shared) if files else None

@@ -3,8 +3,8 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import asdict, dataclass
+from itertools import accumulate, chain
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,8 @@ from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 
 from shardwise.train.data.rows import Place, printable
+from shardwise.train.data.token_rows import NO_LOSS
 from shardwise.train.data.tokenizing import Sequence
-
-NO_LOSS = -100
 
 _SCHEMA = pa.schema([("ids", pa.list_(pa.int32())), ("learned", pa.list_(pa.bool_()))])
 _BATCH_TOKENS = 1 << 19
@@ -32,43 +31,76 @@ class Sample:
     weight: float = 1.0  # of each of its tokens' losses
 
 
+@dataclass(frozen=True, eq=False)
 class Samples:
-    """Some rows of a token file. Only their indices and lengths are in memory."""
+    """Some rows of token files, or a stretch of each. Only their places and lengths are in memory."""
 
-    def __init__(self, table: pa.Table, rows: np.ndarray | None = None) -> None:
-        self._table = table
-        self._rows = np.arange(table.num_rows) if rows is None else rows
-        self.lengths: np.ndarray = pc.list_value_length(table["ids"]).to_numpy()[self._rows].astype(np.int64)
+    _table: pa.Table
+    _rows: np.ndarray
+    _starts: np.ndarray
+    lengths: np.ndarray
+
+    @staticmethod
+    def of(table: pa.Table) -> "Samples":
+        lengths = pc.list_value_length(table["ids"]).to_numpy().astype(np.int64)
+        return Samples(table, np.arange(len(lengths)), np.zeros(len(lengths), np.int32), lengths)
+
+    @staticmethod
+    def joined(parts: list["Samples"]) -> "Samples":
+        if len(parts) == 1:
+            return parts[0]
+        firsts = accumulate((part._table.num_rows for part in parts), initial=0)
+        return Samples(
+            pa.concat_tables(part._table for part in parts),
+            np.concatenate([first + part._rows for first, part in zip(firsts, parts, strict=False)]),
+            np.concatenate([part._starts for part in parts]),
+            np.concatenate([part.lengths for part in parts]),
+        )
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Sample:
-        row = int(self._rows[index])
-        input_ids = self._table["ids"][row].values.to_numpy().astype(np.int64)
-        learned = self._table["learned"][row].values.to_numpy(zero_copy_only=False)
-        return Sample(input_ids, np.where(learned, input_ids, NO_LOSS))
+        row, start, length = int(self._rows[index]), int(self._starts[index]), int(self.lengths[index])
+        ids, learned = (self._table[name][row].values.slice(start, length) for name in ("ids", "learned"))
+        input_ids = ids.to_numpy().astype(np.int64)
+        labels = np.where(learned.to_numpy(zero_copy_only=False), input_ids, NO_LOSS)
+        labels[0] = NO_LOSS
+        return Sample(input_ids, labels)
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(len(self)))
 
     def select(self, indices: np.ndarray) -> "Samples":
-        return Samples(self._table, self._rows[indices])
+        return self.cut(indices, np.zeros(len(indices), np.int32), self.lengths[indices])
+
+    def cut(self, indices: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> "Samples":
+        return Samples(self._table, self._rows[indices], self._starts[indices] + starts, lengths)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What is known of a source once all of it has been read."""
+
+    notes: list[str]
+    stop_tokens: list[int]
+    has_conversations: bool
+    has_prompts: bool  # tokens that are read and not learned
 
 
 @dataclass(frozen=True)
 class Stored:
     samples: Samples
     digest: str  # of the tokens alone
-    notes: list[str]
+    summary: Summary
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")).expanduser() / "shardwise"
 
 
-def load_or_build(key: str, sequences: Iterable[Sequence], notes: Callable[[], list[str]]) -> Stored:
-    """The file for `key`. If there is none, one process consumes `sequences`, then calls `notes`; the others wait."""
+def load_or_build(key: str, sequences: Iterable[Sequence], summary: Callable[[], Summary]) -> Stored:
+    """The file for `key`. If there is none, one process consumes `sequences`, then calls `summary`; the others wait."""
     path = cache_folder() / f"{key}.arrow"
     if stored := _load(path):
         return stored
@@ -79,7 +111,7 @@ def load_or_build(key: str, sequences: Iterable[Sequence], notes: Callable[[], l
             if stored := _load(path):
                 return stored
             try:
-                _write(partial, sequences, notes)
+                _write(partial, sequences, summary)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
@@ -100,11 +132,11 @@ def _load(path: Path) -> Stored | None:
 
 def _open(path: Path) -> Stored:
     reader = pa.ipc.open_file(pa.memory_map(str(path)))
-    summary = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1).custom_metadata
-    return Stored(Samples(reader.read_all()), summary[b"digest"].decode(), json.loads(summary[b"notes"]))
+    last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1).custom_metadata
+    return Stored(Samples.of(reader.read_all()), last[b"digest"].decode(), Summary(**json.loads(last[b"summary"])))
 
 
-def _write(path: Path, sequences: Iterable[Sequence], notes: Callable[[], list[str]]) -> None:
+def _write(path: Path, sequences: Iterable[Sequence], summary: Callable[[], Summary]) -> None:
     # One running digest per array, so that the result does not depend on where batches end.
     digests = [xxhash.xxh3_128() for _ in range(3)]
     with path.open("wb") as file:
@@ -118,11 +150,11 @@ def _write(path: Path, sequences: Iterable[Sequence], notes: Callable[[], list[s
                 columns = [pa.ListArray.from_arrays(offsets, pa.array(values)) for values in (ids, learned)]
                 writer.write_batch(pa.record_batch(columns, schema=_SCHEMA))
             # What is known only at the end rides on a last, empty batch: one file, so one rename commits it all.
-            summary = {
+            last = {
                 "digest": xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests)),
-                "notes": json.dumps(notes()),
+                "summary": json.dumps(asdict(summary())),
             }
-            writer.write_batch(pa.RecordBatch.from_pylist([], schema=_SCHEMA), custom_metadata=summary)
+            writer.write_batch(pa.RecordBatch.from_pylist([], schema=_SCHEMA), custom_metadata=last)
         file.flush()
         os.fsync(file.fileno())
 

@@ -1,14 +1,18 @@
 """Examples to token sequences, each token with whether it is learned."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 from typing import Any, NamedTuple
 
 from shardwise.train.data.chat import ChatFormat
 from shardwise.train.data.examples import Completion, Conversation, Example, Text
+from shardwise.train.data.messages import as_json, has_reasoning
 from shardwise.train.data.rows import Place, Tally, quoted
+from shardwise.train.data.token_rows import Tokens
 
 # A tokenizer needs about a hundred bytes per character, so it is given long text in pieces and batches.
 _PIECE_CHARS = 1 << 15
@@ -19,6 +23,27 @@ _CUTS = (re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTAL
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _COMBINING_ACCENT = re.compile("[\u0300-\u036f\u3099\u309a]")
+_DEFAULT_WINDOW = 2048
+_MOST_FORMATS = 64
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The most tokens in a sequence."""
+
+    asked: int | None
+    """By --seq-len, which allows rows to be truncated."""
+    positions: int | None
+    """That the model has. A row past them is refused, unless a length was asked for."""
+
+    @property
+    def window(self) -> int:
+        """Of plain text."""
+        return self.asked or min(self.positions or _DEFAULT_WINDOW, _DEFAULT_WINDOW)
+
+    @property
+    def row(self) -> int:
+        return self.asked or self.positions or sys.maxsize
 
 
 class Sequence(NamedTuple):
@@ -44,32 +69,45 @@ class _End:
 class _Start:
     """Precedes an example's pieces."""
 
-    windowed: bool  # plain text goes on in another sequence; anything else is truncated
+    place: Place
+    windowed: bool  # plain text goes on in another sequence
     add_bos: bool
     add_eos: bool
 
 
-_Event = _Start | _Piece | _End
+_Event = _Start | _Piece | _End | Tokens
 
 
 class Encoder:
     """Pieces end where learning starts or stops, so no token is part prompt and part answer: a prompt gets the tokens
     that it will have at generation time. Elsewhere the tokens are those of the text as a whole."""
 
-    def __init__(self, tokenizer: Any, seq_len: int, tally: Tally) -> None:
+    def __init__(self, tokenizer: Any, lengths: Lengths, tally: Tally, today: date | None = None) -> None:
         self._tokenizer = tokenizer
-        self._seq_len = seq_len
+        self._lengths = lengths
+        self._today = today or date.today()
+        self._vocabulary = len(tokenizer)
         self._tally = tally
-        self._chat: ChatFormat | None = None
+        self._formats: dict[str, ChatFormat] = {}
+        self._stops: dict[str, None] = {}
         bare, framed = self._encode(["a"])[0], tokenizer("a")["input_ids"]
         self._bos: list[int] = framed[: framed.index(bare[0])] if bare else []
         self._eos: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those that end the assistant's turns in the conversations so far, and in any that a user may hold later."""
+        return self._tokenizer.convert_tokens_to_ids(list(self._stops))
+
     def sequences(self, examples: Iterable[Example]) -> Iterator[Sequence]:
-        """Each has at most `seq_len` tokens, of which the first is not learned and another is."""
+        """The first token of each is not learned, and another is."""
         ids: list[int] = []
         learned: list[bool] = []
+        window = self._lengths.window
         for event, new_ids in self._encoded(event for example in examples for event in self._events(example)):
+            if isinstance(event, Tokens):
+                yield from self._last_sequence(event.place, event.ids.tolist(), event.learned.tolist(), 0)
+                continue
             if isinstance(event, _Start):
                 start, ids, learned, windows = event, [], [], 0
                 continue
@@ -77,13 +115,13 @@ class Encoder:
                 new_ids = self._eos if start.add_eos and ids[-1:] != self._eos else []
             elif start.add_bos and not ids and new_ids[: len(self._bos)] != self._bos:
                 ids, learned = list(self._bos), [False] * len(self._bos)
-            if start.windowed or len(ids) <= self._seq_len:
+            if start.windowed or len(ids) <= self._lengths.row:
                 ids += new_ids
                 learned += [isinstance(event, _End) or event.learned] * len(new_ids)
             if start.windowed:
                 # A window starts on the last token of the one before, so that every token is predicted once.
-                starts = range(0, len(ids) - self._seq_len, self._seq_len - 1)
-                yield from (self._sequence(ids, learned, first) for first in starts)
+                starts = range(0, len(ids) - window, window - 1)
+                yield from (_sequence(ids, learned, first, window) for first in starts)
                 windows += len(starts)
                 ids, learned = ids[len(starts) * starts.step :], learned[len(starts) * starts.step :]
             if isinstance(event, _End):
@@ -102,52 +140,71 @@ class Encoder:
         return self._bos + ids if add_bos and ids[: len(self._bos)] != self._bos else ids
 
     def _last_sequence(self, place: Place, ids: list[int], learned: list[bool], windows: int) -> Iterator[Sequence]:
-        sequence = self._sequence(ids, learned, 0)
-        limit = f"--seq-len {self._seq_len}"
+        most = self._lengths.row
+        sequence, limit = _sequence(ids, learned, 0, most), f"--seq-len {most}"
+        if len(ids) > most and not self._lengths.asked:
+            raise place.error(
+                f"this row has more tokens than the {most:,} positions that the model has. Shorten or remove such "
+                f"rows, or give {limit} to have them truncated."
+            )
         if windows:
-            self._tally.count(f"Cut {{}} into windows of {limit}, losing nothing", place, noun="long text")
+            size = f"--seq-len {self._lengths.window}"
+            self._tally.count(f"Cut {{}} into windows of {size}, losing nothing", place, noun="long text")
         if not any(sequence.learned):
-            reason = f"whose answer starts past {limit}" if len(ids) > self._seq_len else "with no token to predict"
-            self._tally.count(f"Dropped {{}} {reason}", place)
+            reason = f"whose answer starts past {limit}" if any(learned[1:]) or len(ids) > most else ""
+            self._tally.count(f"Dropped {{}} {reason or 'with no token to predict'}", place)
             return
-        if len(ids) > self._seq_len:
+        if len(ids) > most:
             self._tally.count(f"Truncated {{}} to {limit}", place)
         yield sequence
 
-    def _sequence(self, ids: list[int], learned: list[bool], first: int) -> Sequence:
-        stop = first + self._seq_len
-        return Sequence(ids[first:stop], [False, *learned[first + 1 : stop]])
-
     def _events(self, example: Example) -> Iterator[_Event]:
-        segments: list[tuple[Iterable[str], bool]]
-        if isinstance(example, Text):
-            yield _Start(windowed=True, add_bos=True, add_eos=True)
-            segments = [(example.parts, True)]
+        place = example.place
+        if isinstance(example, Tokens):
+            if example.ids.min() < 0 or example.ids.max() >= self._vocabulary:
+                raise place.error(
+                    f"`input_ids` has a number outside the tokenizer's {self._vocabulary:,} tokens. "
+                    "Tokenize the data with this model's tokenizer."
+                )
+            yield example
+        elif isinstance(example, Text):
+            yield from self._framed(_Start(place, windowed=True, add_bos=True, add_eos=True), [(example.parts, True)])
         elif isinstance(example, Completion):
-            yield _Start(windowed=False, add_bos=True, add_eos=True)
-            segments = [([example.prompt], False), ([example.completion], True)]
+            start = _Start(place, windowed=False, add_bos=True, add_eos=True)
+            yield from self._framed(start, [([example.prompt], False), ([example.completion], True)])
         else:
             chat = self._chat_format(example)
+            if chat.reasoning_switch and any(has_reasoning(example.messages[index]) for index in example.answers):
+                chat = self._chat_format(replace(example, options=chat.reasoning_switch | example.options))
             # A model's own template writes the special tokens that it wants.
-            yield _Start(windowed=False, add_bos=chat.is_plain, add_eos=False)
-            segments = [([text], learned) for text, learned in chat.segments(example)]
+            start = _Start(place, windowed=False, add_bos=chat.is_plain, add_eos=False)
+            for segments in chat.renderings(example):
+                yield from self._framed(start, [([text], learned) for text, learned in segments])
+
+    def _framed(self, start: _Start, segments: Iterable[tuple[Iterable[str], bool]]) -> Iterator[_Event]:
+        yield start
         context = ""
         oddities: set[str] = set()
         for parts, learned in segments:
             for text in _pieces(parts):
-                oddities.update(_oddities(example.place, text))
+                oddities.update(_oddities(start.place, text))
                 yield _Piece(text, learned, context)
                 context = (context + text)[-_CONTEXT_CHARS:]
         for oddity in sorted(oddities):
-            self._tally.count(f"Kept {{}} with {oddity}", example.place)
-        yield _End(example.place)
+            self._tally.count(f"Kept {{}} with {oddity}", start.place)
+        yield _End(start.place)
 
     def _chat_format(self, conversation: Conversation) -> ChatFormat:
-        self._chat = self._chat or ChatFormat(self._tokenizer, conversation.place)
-        if self._chat.is_plain:
+        key = as_json([bool(conversation.tools), conversation.options])
+        if key not in self._formats:
+            if len(self._formats) == _MOST_FORMATS:
+                self._formats.clear()
+            self._formats[key] = ChatFormat(self._tokenizer, conversation, self._today, self._tally)
+            self._stops |= dict.fromkeys(self._formats[key].ends.stops())
+        if self._formats[key].is_plain:
             sentence = 'The tokenizer has no chat template: wrote {} as "User: ...\\nAssistant: ..."'
             self._tally.count(sentence, conversation.place, noun="conversation")
-        return self._chat
+        return self._formats[key]
 
     def _encoded(self, events: Iterator[_Event]) -> Iterator[tuple[_Event, list[int]]]:
         for batch in _batches(events):
@@ -171,6 +228,10 @@ class Encoder:
         if not texts:
             return []
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def _sequence(ids: list[int], learned: list[bool], first: int, most: int) -> Sequence:
+    return Sequence(ids[first : first + most], [False, *learned[first + 1 : first + most]])
 
 
 def _oddities(place: Place, text: str) -> Iterator[str]:
@@ -209,7 +270,10 @@ def _batches(events: Iterator[_Event]) -> Iterator[list[_Event]]:
     chars = 0
     for event in events:
         batch.append(event)
-        chars += len(event.text) + len(event.context) if isinstance(event, _Piece) else 1
+        if isinstance(event, _Piece):
+            chars += len(event.text) + len(event.context)
+        else:
+            chars += len(event.ids) if isinstance(event, Tokens) else 1
         if chars >= _BATCH_CHARS:
             yield batch
             batch, chars = [], 0
