@@ -169,7 +169,7 @@ def test_prompts_take_the_same_forms(write, tokenizer):
 
 
 def calling(name, **arguments):
-    tool = {"name": name, "description": "d", "parameters": {"properties": dict.fromkeys(arguments, {"type": "x"})}}
+    tool = {"name": name, "description": "d", "parameters": {"properties": {key: {"type": "x"} for key in arguments}}}
     messages = [user("q"), assistant(calls=[{"function": {"name": name, "arguments": arguments}}]), result("r")]
     return {"tools": [{"type": "function", "function": tool}], "messages": [*messages, assistant("a", weight=1)]}
 

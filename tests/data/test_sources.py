@@ -34,14 +34,14 @@ def repository(write):
 @pytest.fixture
 def hub(repository, monkeypatch):
     """A hub whose one data set, `crew/words`, is the local repository."""
-    load = datasets.load_dataset
+    load = datasets.load_dataset_builder
 
-    def load_dataset(name, *args, **options):
-        if name != "crew/words":
+    def load_dataset_builder(name, *args, **options):
+        if name == "crew/unknown":
             raise datasets.exceptions.DatasetNotFoundError(f"Dataset '{name}' doesn't exist on the Hub")
         return load(str(repository), *args, **options)
 
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset_builder", load_dataset_builder)
 
 
 def test_a_folder_is_read_in_order_of_name_without_what_is_not_data(write, tokenizer):
@@ -49,7 +49,7 @@ def test_a_folder_is_read_in_order_of_name_without_what_is_not_data(write, token
         write(f"data/{name}", name)
     write("data/c.jsonl", json_lines([{"text": "row"}]))
     Path("data/a/loop").symlink_to("..")
-    assert texts("data", tokenizer) == ["a/z.md", "b.TXT", "row", "test.txt"]
+    assert texts("data", tokenizer) == ["a/z.md", "b.TXT", "row"]
     assert "Skipped 1 file of a type that is not data (data/logo.png)." in prepare("data", tokenizer, seq_len=9).notes
 
 

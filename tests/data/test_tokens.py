@@ -182,7 +182,9 @@ def test_a_template_that(kind, samples):
 
 
 def test_a_templates_refusal_names_the_line(write):
-    tokenizer = byte_tokenizer(turns("{{ raise_exception('No') if m.content == '!' else m.content }}", "{{ m.content }}"))
+    tokenizer = byte_tokenizer(
+        turns("{{ raise_exception('No') if m.content == '!' else m.content }}", "{{ m.content }}")
+    )
     rows = [{"messages": chat("q", "a")}, {"messages": chat("!", "a")}]
     assert refusal(write("a.jsonl", json_lines(rows)), tokenizer).startswith(
         "a.jsonl, line 2: the model's chat template refuses this conversation (No)"

@@ -142,7 +142,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
 
 def replace_text(path: Path, text: str) -> None:
     """A crash leaves the old text or the new."""
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     with draft.open("w") as file:
         file.write(text)
         file.flush()

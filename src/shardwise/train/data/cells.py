@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from shardwise.train.data.json_reader import DECODER
-from shardwise.train.data.rows import MAX_ROW_CHARS, Place, check_values, printable, quoted
+from shardwise.train.data.rows import MAX_ROW_CHARS, Place, check_containers, printable, quoted
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
 # NumPy prints an array with no commas between its items, and as `array([...], dtype=object)` inside another value.
@@ -31,7 +31,7 @@ def deserialized(place: Place, what: str, value: Any) -> Any:
     if len(value) > MAX_ROW_CHARS:
         raise place.too_large()
     what, text = what if " " in what else f"`{what}`", value.strip()
-    check_values(place, text)
+    check_containers(place, text)
     try:
         return DECODER.decode(text)
     except (ValueError, RecursionError) as error:

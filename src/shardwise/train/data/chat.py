@@ -28,6 +28,7 @@ _WORD = re.compile(r"\w+")
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _LONGEST_MARKER = 64
 _FEW_MESSAGES = 4
+_MOST_CHARS = 50_000_000
 _REMEMBERED_OUTLINES = 1000
 
 
@@ -63,6 +64,7 @@ class ChatFormat:
         """One, unless the template takes something out of earlier turns."""
         conversation = self._template.fitted(conversation, self._tally)
         pending, count, renderings = list(conversation.answers), len(conversation.messages), []
+        chars = 0
         while pending:
             text = self._template.render(conversation, conversation.messages[:count])
             turns: dict[int, Span] = {}
@@ -73,6 +75,11 @@ class ChatFormat:
             if turns:
                 self._check_context(conversation, max(turns))
                 renderings.append(_segments(text, sorted(turns.values())))
+                if (chars := chars + len(text)) > _MOST_CHARS:
+                    raise conversation.place.error(
+                        f"the chat template shortens earlier turns, so learning each whole takes over the limit of "
+                        f"{_MOST_CHARS:,} characters. Split this conversation."
+                    )
             count = pending[-1] + 1 if pending else 0
         if len(renderings) > 1:
             sentence = (

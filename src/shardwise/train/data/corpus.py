@@ -14,7 +14,7 @@ from tqdm import tqdm
 from shardwise.errors import ShardwiseError
 from shardwise.train.data.columns import TRAINING_COLUMNS, Columns
 from shardwise.train.data.examples import Conversation, Example, examples_of
-from shardwise.train.data.rows import Place, Tally, counted, printable
+from shardwise.train.data.rows import Place, Tally, counted, printable, quoted
 from shardwise.train.data.sources import Source, open_source, without_held_out
 from shardwise.train.data.store import Samples, Stored, Summary, load_or_build
 from shardwise.train.data.tokenizing import Encoder, Lengths, Sequence
@@ -66,7 +66,13 @@ def prepare(
 
     # All are found before any is read, so that a mistyped name does not wait for another's tokenizing.
     training, evaluation = sources_of(source), sources_of(eval_source or ())
-    opened, opened_held_out = [*map(_open, training)], [*map(_open, evaluation)]
+    for each in training + evaluation:
+        if unknown := sorted(each.columns.keys() - TRAINING_COLUMNS):
+            raise Place(each.path).error(
+                f"`columns` gives the name {quoted(unknown[0])}, which has no meaning. Write our name first and the "
+                "file's second, as in {prompt: Question, completion: Answer}."
+            )
+    opened, opened_held_out = [*map(_open, training)], [_open(each, held_out=True) for each in evaluation]
     unseen = [without_held_out(each, opened_held_out) for each in opened]
     stored = [store(named, left or whole) for named, left, whole in zip(training, unseen, opened, strict=True)]
     stored_held_out = list(map(store, evaluation, opened_held_out))
@@ -98,8 +104,9 @@ def prepare(
     )
 
 
-def _open(source: DataSource) -> Source:
-    return open_source(source.path, columns=Columns(source.columns, TRAINING_COLUMNS), encoding=source.encoding)
+def _open(source: DataSource, *, held_out: bool = False) -> Source:
+    columns = Columns(source.columns, TRAINING_COLUMNS)
+    return open_source(source.path, columns=columns, encoding=source.encoding, held_out=held_out)
 
 
 def _distinct_names(sources: tuple[DataSource, ...]) -> list[str]:

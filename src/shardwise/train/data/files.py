@@ -1,42 +1,43 @@
-"""One file to rows: picks the reader, and reads the two formats that need no parsing, plain text and Parquet."""
+"""One file to rows: picks the reader, and reads the format that needs no parsing, plain text."""
 
-import lzma
 import re
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TypeVar
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from shardwise.errors import ShardwiseError
+from shardwise.train.data.arrow_reader import read_arrow
 from shardwise.train.data.columns import COLUMNS, Columns
-from shardwise.train.data.decoding import BYTE_ORDER_MARK, DECOMPRESSORS, TextFile, open_text, refuse_lfs_pointer
+from shardwise.train.data.decoding import BYTE_ORDER_MARK, TextFile, open_text
 from shardwise.train.data.json_reader import read_json
-from shardwise.train.data.rows import Document, Place, Reading, Row, Tally, printable
+from shardwise.train.data.rows import MAX_ROW_CHARS, Document, Place, Reading, Row, Tally, printable
 from shardwise.train.data.table_reader import parse_header, read_table
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "JSON"),
     **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
-    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
-    ".arrow": "Arrow",
+    **dict.fromkeys((".parquet", ".pq", ".arrow"), "Arrow"),
 }
-ARROW_BATCH_ROWS = 64
-
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_FOREIGN = {
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "an archive"),
+    **dict.fromkeys((".xlsx", ".xls", ".docx", ".doc", ".ods", ".odt"), "an Office file"),
+    ".pdf": "a PDF file",
+}
 _SNIFFED_CHARS = 4096
-_JSON_ROW = re.compile(rf'\s*\[?\s*\{{\s*(".*)?"({"|".join(COLUMNS)})"\s*:', re.IGNORECASE | re.DOTALL)
+_JSON_KEY = r'\s*\[?\s*\{{\s*(".*)?"({})"\s*:'
 
 T = TypeVar("T")
 
 
-def format_by_name(path: Path) -> str | None:
-    if path.suffix.lower() in DECOMPRESSORS:
-        path = path.with_suffix("")
-    return FORMATS.get(path.suffix.lower())
+def uncompressed(path: PurePath) -> PurePath:
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+
+
+def format_by_name(path: PurePath) -> str | None:
+    return FORMATS.get(uncompressed(path).suffix.lower())
 
 
 def read_file(path: Path, reading: Reading) -> Iterator[Row]:
@@ -46,7 +47,9 @@ def read_file(path: Path, reading: Reading) -> Iterator[Row]:
 def _guarded(path: Path | str, items: Iterator[T]) -> Iterator[T]:
     try:
         yield from items
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+    except ShardwiseError:
+        raise
+    except Exception as error:  # Each decompressor raises its own.
         raise unreadable(path, error) from error
 
 
@@ -55,55 +58,35 @@ def unreadable(path: Path | str, error: Exception) -> ShardwiseError:
     return Place(str(path)).error(f"cannot read this ({reason}). Check that it is complete and that you may read it.")
 
 
-def arrow_rows(name: str, batches: Iterable[pa.RecordBatch | pa.Table], columns: Columns) -> Iterator[Row]:
-    number = 0
-    for batch in batches:
-        for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-            number += 1
-            yield Row.of(Place(name, row=number), zip(batch.schema.names, cells, strict=True), columns)
-
-
 def _read_file(path: Path, reading: Reading) -> Iterator[Row]:
-    tally, columns, encoding = reading.tally, reading.columns, reading.encoding
+    place, named = Place(str(path)), format_by_name(path)
     with path.open("rb") as binary:
         head = binary.read(64)
-    refuse_lfs_pointer(path, head)
-    named = format_by_name(path)
-    if named == "Parquet" or head.startswith(b"PAR1\x15"):
-        # Without a buffer size, and with pre-buffering, Arrow loads a whole row group, which may be the whole file.
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
-            yield from arrow_rows(str(path), parquet.iter_batches(ARROW_BATCH_ROWS, use_threads=False), columns)
-    elif named == "Arrow":
-        yield from arrow_rows(str(path), _arrow_batches(path, random_access=head.startswith(b"ARROW1")), columns)
-    else:
-        found = named if named == "JSON" else _format_by_content(path, columns, encoding) or named or "text"
-        if named not in (None, found):
-            tally.count(f"Read {{}} as {found} rows, going by content rather than name", Place(str(path)), noun="file")
-        with open_text(path, encoding) as file:
-            yield from {"JSON": read_json, "table": read_table, "text": _read_text}[found](file, columns, tally)
+    if head.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise place.error("this is a Git LFS pointer, not the data. Run: git lfs pull")
+    if kind := "a Rich Text file" if head.startswith(b"{\\rtf1") else _FOREIGN.get(uncompressed(path).suffix.lower()):
+        raise place.error(f"this is {kind}. Unpack it, or save it as text, CSV or JSON Lines.")
+    if named == "Arrow" or head.startswith(b"PAR1\x15"):
+        yield from read_arrow(path, reading.columns)
+        return
+    found = named if named == "JSON" else _format_by_content(path, reading) or named or "text"
+    if named not in (None, found):
+        reading.tally.count(f"Read {{}} as {found} rows, going by content rather than name", place, noun="file")
+    with open_text(path, reading.encoding) as file:
+        read = {"JSON": read_json, "table": read_table, "text": _read_text}[found]
+        yield from read(file, reading.columns, reading.tally)
 
 
-def _arrow_batches(path: Path, *, random_access: bool) -> Iterator[pa.RecordBatch]:
-    with pa.memory_map(str(path)) as mapped:
-        if random_access:
-            reader = pa.ipc.open_file(mapped)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = pa.ipc.open_stream(mapped)
-        for batch in batches:
-            for start in range(0, batch.num_rows, ARROW_BATCH_ROWS):
-                yield batch.slice(start, ARROW_BATCH_ROWS)
-
-
-def _format_by_content(path: Path, columns: Columns, encoding: str | None) -> str | None:
+def _format_by_content(path: Path, reading: Reading) -> str | None:
     """Rows under another name would be trained on as prose. Notepad adds `.txt`, and so does Excel's "Unicode Text"."""
-    with open_text(path, encoding) as file:
+    with open_text(path, reading.encoding) as file:
         head = file.read(_SNIFFED_CHARS).lstrip(BYTE_ORDER_MARK + "\n")
-    if _JSON_ROW.match(head):
+    keys = [*COLUMNS, *map(re.escape, filter(None, reading.columns.renamed.values()))]
+    if re.match(_JSON_KEY.format("|".join(keys)), head, re.IGNORECASE | re.DOTALL):
         return "JSON"
     # A spreadsheet fills a title's line with tabs, which tells it from prose that goes on to quote a table.
     for line in head.split("\n"):
-        if (header := parse_header(line, columns)) and header.is_unmistakable:
+        if (header := parse_header(line, reading.columns)) and header.is_unmistakable:
             return "table"
         if line and not line.endswith("\t"):
             break
@@ -111,19 +94,24 @@ def _format_by_content(path: Path, columns: Columns, encoding: str | None) -> st
 
 
 def _read_text(file: TextFile, columns: Columns, tally: Tally) -> Iterator[Row]:
-    parts = _trimmed(line for _, line in file.lines())
+    parts = _trimmed(file)
     first = next(parts, None)
     # The rest is read by whoever consumes the row, outside `read_file`'s guard.
     text = "" if first is None else Document(_guarded(file.name, chain([first], parts)))
     yield Row(Place(file.name), {"text": text})
 
 
-def _trimmed(lines: Iterator[str]) -> Iterator[str]:
+def _trimmed(file: TextFile) -> Iterator[str]:
     """The text without blank lines before it and white space after it, which depend on the editor."""
-    held: list[str] = []
-    for line in lines:
-        if content := line.rstrip():
-            yield "".join(held) + content
-            held = [line[len(content) :]]
-        elif held:
-            held.append(line)
+    held: list[str] | None = None
+    held_chars = 0
+    for block in file.blocks():
+        if content := block.rstrip():
+            if held_chars > MAX_ROW_CHARS:
+                raise Place(file.name).error(f"this has over {MAX_ROW_CHARS:,} blank characters in a row. Remove them.")
+            first_line = content.rfind("\n", 0, len(content) - len(content.lstrip())) + 1
+            yield content[first_line:] if held is None else "".join(held) + content
+            held, held_chars = [block[len(content) :]], 0
+        elif held is not None and held_chars <= MAX_ROW_CHARS:
+            held.append(block)
+            held_chars += len(block)

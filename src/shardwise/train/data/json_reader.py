@@ -8,7 +8,7 @@ from typing import Any
 from shardwise.errors import ShardwiseError
 from shardwise.train.data.columns import COLUMNS, Columns
 from shardwise.train.data.decoding import BYTE_ORDER_MARK, TextFile
-from shardwise.train.data.rows import MAX_ROW_CHARS, Place, Row, Tally, listed, quoted
+from shardwise.train.data.rows import MAX_ROW_CHARS, Place, Row, Tally, check_containers, listed, quoted
 
 _BLOCK_CHARS = 1 << 16
 # A value that is cut off by the end of the buffer fails at most this far from the end (`-Infinity`, `\ud83d\ude00`).
@@ -21,11 +21,17 @@ _OPENS_A_LIST = re.compile(r'\{[^\[]{0,1000}"(?!messages|conversations)\w+"\s*:\
 class _SpelledFloat(float):
     """A number that prints as the file spelled it: the answer `1.10` must not be taught as `1.1`."""
 
+    __slots__ = ("_spelling",)
+
     def __init__(self, spelling: str) -> None:
         self._spelling = spelling
 
     def __str__(self) -> str:
         return self._spelling
+
+
+def _number(spelling: str) -> float:
+    return number if repr(number := float(spelling)) == spelling else _SpelledFloat(spelling)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -38,7 +44,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-DECODER = json.JSONDecoder(parse_float=_SpelledFloat, object_pairs_hook=_without_repeats)
+DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_without_repeats)
 
 
 def read_json(file: TextFile, columns: Columns, tally: Tally) -> Iterator[Row]:
@@ -69,14 +75,16 @@ def _object_rows(place: Place, value: Any, columns: Columns, tally: Tally) -> It
     if isinstance(value, str):
         raise place.error(f'{quoted(value)} is a bare string. Write each row as an object: {{"text": "..."}}')
     row = _row(place, value, columns)
-    lists = [] if COLUMNS & row.fields.keys() else [key for key in row.fields if _holds_rows(row.fields[key], columns)]
+    members = {} if COLUMNS & row.fields.keys() or value is None else value
+    lists = [key for key in members if _holds_rows(members[key], columns)]
     if not lists:
+        del value, members  # The columns that are not needed go before the next row is parsed.
         yield row
     elif len(lists) > 1:
         raise place.error(f"there are rows under each of {listed(lists)}. Put the ones to use in a file of their own.")
     else:
         tally.count(f"Took the rows under {quoted(lists[0])} in {{}}", place, noun="JSON object")
-        for number, member in enumerate(row.fields[lists[0]], 1):
+        for number, member in enumerate(members[lists[0]], 1):
             yield _row(place._replace(row=number), member, columns)
 
 
@@ -160,10 +168,12 @@ class _Scanner:
 
     def _refill(self) -> bool:
         # Doubling keeps the repeated attempts at a long value linear in its length.
-        more = self._file.read(max(_BLOCK_CHARS, len(self._buffer) - self._position))
+        held = len(self._buffer) - self._position
+        more = self._file.read(max(_BLOCK_CHARS, min(held, MAX_ROW_CHARS - held)))
         if more:
             self._buffer = self._buffer[self._position :] + more
             self._position = 0
+            check_containers(self.place, self._buffer)
         return bool(more)
 
     def _describe(self, error: json.JSONDecodeError) -> str:

@@ -15,6 +15,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CONTEXT_ONLY = "shardwise_context_only"
 """The key that marks an answer which is not to be learned."""
 
+_MOST_MESSAGES = 50_000
 _CALL = "function_call"
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -40,6 +41,8 @@ def messages_of(place: Place, column: str, value: Any) -> list[Message]:
     value = deserialized(place, column, value)
     if not isinstance(value, list):
         raise place.error(f"`{column}` is {quoted(value)}, not a list. Write it as {_MESSAGE_FORM}")
+    if len(value) > _MOST_MESSAGES:
+        raise place.error(f"`{column}` has more than the limit of {_MOST_MESSAGES:,} messages. Split it.")
     messages: list[Message] = []
     for number, item in enumerate(value, 1):
         message = _message(place, f"message {number}", item)

@@ -10,8 +10,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.train.data.columns import COLUMNS, Columns
 
 MAX_ROW_CHARS = 10_000_000
-MAX_ROW_VALUES = 1_000_000
-"""Numbers, strings, lists and objects. Python takes up to 250 bytes for each, however short it is in the file."""
+_MOST_CONTAINERS = 1_000_000  # Python takes some 200 bytes for each, however short it is in the file.
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
@@ -59,16 +58,11 @@ class Place(NamedTuple):
     def too_large(self, cure: str = "Split it, or look for a missing line break or closing quote.") -> ShardwiseError:
         return self.error(f"this row is longer than the limit of {MAX_ROW_CHARS:,} characters. {cure}")
 
-    def too_many_values(self) -> ShardwiseError:
-        return self.error(f"this row holds more than the limit of {MAX_ROW_VALUES:,} values. Split it, or remove some.")
 
-
-def check_values(place: Place, json_text: str) -> None:
+def check_containers(place: Place, json_text: str) -> None:
     """Before it is parsed."""
-    if sum(map(json_text.count, ",[{")) > MAX_ROW_VALUES:
-        bare = _JSON_STRING.sub("", json_text)
-        if sum(map(bare.count, ",[{")) > MAX_ROW_VALUES:
-            raise place.too_many_values()
+    if sum(map(json_text.count, "[{")) > _MOST_CONTAINERS < sum(map(_JSON_STRING.sub("", json_text).count, "[{")):
+        raise place.error(f"this row has more than the limit of {_MOST_CONTAINERS:,} lists and objects. Split it.")
 
 
 @dataclass(frozen=True)
@@ -91,7 +85,9 @@ class Row:
         for spelling, value in cells:
             if (name := columns.name_of(spelling)) is None:
                 continue
-            if fields.get(name) is None:
+            if not columns.needs(spelling):
+                fields[name] = UNREAD
+            elif fields.get(name) is None:
                 fields[name] = value
             elif name in COLUMNS and value is not None:
                 raise place.error(f"there are two columns named `{name}`. Remove or rename one.")

@@ -60,8 +60,12 @@ def read_table(file: TextFile, columns: Columns, tally: Tally) -> Iterator[Row]:
     # The limit is the process's. It is only ever raised here, and `_records` enforces ours.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
     lines = file.lines()
-    top = list(islice(lines, _HEADER_SEARCH_LINES))
-    filled = [(place, line) for place, line in top if line.strip(_DELIMITERS + ' "\n')]
+    top = []
+    for number, line in islice(lines, _HEADER_SEARCH_LINES):
+        top.append((number, line))
+        if len(line) > _LONGEST_HEADER:  # This is data, so the header is above it.
+            break
+    filled = [(Place(file.name, number), line) for number, line in top if line.strip(_DELIMITERS + ' "\n')]
     if not filled and len(top) < _HEADER_SEARCH_LINES:
         return
     titles, header = _find_header(file.name, filled, columns)
@@ -69,10 +73,14 @@ def read_table(file: TextFile, columns: Columns, tally: Tally) -> Iterator[Row]:
         tally.count("Skipped {} above the header", filled[0][0], noun="line", times=titles)
     header_line = filled[titles][0].line
     fenced = filled[0][1].startswith(_FENCE)
-    for place, cells in _records(chain(top[header_line:], lines), header):
+    for place, cells in _records(file.name, chain(top[header_line:], lines), header):
         if not any(cell.strip() for cell in cells) or (fenced and cells == [_FENCE]):
             continue
-        if header.width > 1 and [column_name(cell) for cell in cells] == header.names:
+        if (
+            header.width > 1
+            and len(cells) == len(header.names)
+            and [column_name(cell) for cell in cells] == header.names
+        ):
             tally.count("Skipped {}", place, noun="repeated header")
             continue
         _check_width(place, cells, header)
@@ -86,7 +94,7 @@ def _find_header(name: str, filled: list[tuple[Place, str]], columns: Columns) -
         place, line = filled[0] if filled else (Place(name, 1), "")
         raise place.error(
             f"found {quoted(line.strip())}, and no header in the first {_HEADER_SEARCH_LINES} lines. "
-            f"Add a line that names the columns: {EXPECTED_COLUMNS}."
+            f"Add a line that names the columns: {EXPECTED_COLUMNS}. Or name its own with `columns` in a --config file."
         )
     index = min(headers)
     first, below = headers[index], headers.get(index + 1)
@@ -110,30 +118,27 @@ def _check_width(place: Place, cells: list[str], header: Header) -> None:
         )
 
 
-def _records(lines: Iterator[tuple[Place, str]], header: Header) -> Iterator[tuple[Place, list[str]]]:
+def _records(name: str, lines: Iterator[tuple[int, str]], header: Header) -> Iterator[tuple[Place, list[str]]]:
     """The cells of each record, with the line on which it starts: a quoted cell may span lines."""
-    start: Place | None = None
-    chars = 0
+    start = chars = 0
 
     def bounded_lines() -> Iterator[str]:
         nonlocal start, chars
-        for place, line in lines:
-            start = start or place
-            chars += len(line)
-            if chars > MAX_ROW_CHARS + 1:
-                raise start.too_large()
-            yield line
+        for number, line in lines:
+            if start or line != "\n":
+                start, chars = start or number, chars + len(line)
+                if chars > MAX_ROW_CHARS + 1:
+                    raise Place(name, start).too_large()
+                yield line
 
     try:
         for cells in csv.reader(
             bounded_lines(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True
         ):
-            assert start is not None
-            yield start, cells
-            start, chars = None, 0
+            yield Place(name, start), cells
+            start = chars = 0
     except csv.Error:
-        assert start is not None
-        raise start.error(
+        raise Place(name, start).error(
             'a cell that opens with " does not close with one. Put the whole cell in double quotes, and write each '
             'quote inside it twice ("").'
         ) from None

@@ -134,9 +134,8 @@ class Encoder:
             text, add_bos = chat.prompt(example), chat.is_plain
         else:
             text, add_bos = example.prompt, True
-        for oddity in _oddities(example.place, text):
-            self._tally.count(f"Kept {{}} with {oddity}", example.place)
-        (ids,) = self._encode([text])
+        events = self._framed(_Start(example.place, windowed=False, add_bos=add_bos, add_eos=False), [([text], False)])
+        ids = [token for _, tokens in self._encoded(events) for token in tokens]
         return self._bos + ids if add_bos and ids[: len(self._bos)] != self._bos else ids
 
     def _last_sequence(self, place: Place, ids: list[int], learned: list[bool], windows: int) -> Iterator[Sequence]:
