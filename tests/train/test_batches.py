@@ -3,7 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shardwise.train.batches import SampleOrder, Splitter
+from shardwise.train.batches import Splitter
+from shardwise.train.order import SampleOrder
 from shardwise.train.settings import Settings
 
 SETTINGS = Settings(model="m", data="d", out="o", lr=1.0)

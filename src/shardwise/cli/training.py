@@ -1,16 +1,26 @@
 """The options that `train` and `grpo` share, and the settings that they stand for."""
 
 import argparse
-from dataclasses import fields
+import math
+from dataclasses import MISSING, fields
+from functools import partial
 from typing import Any, TypeVar
 
 from shardwise.cli import values
 from shardwise.errors import ShardwiseError, require_extra
+from shardwise.train.data_source import DataSource, sources_of
 from shardwise.train.settings import Settings
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
-_DTYPES = ("fp32", "bf16", "fp16")
+DTYPE_NAMES = ("fp32", "bf16", "fp16")
+# At most one of each may be given. A flag sets aside the other in a config file.
+_RIVALS = (
+    ("batch_size", "batch_tokens"),
+    ("eval_data", "eval_fraction"),
+    ("save_minutes", "save_every"),
+    ("offload", "offload_state"),
+)
 
 
 def option(
@@ -19,27 +29,48 @@ def option(
     """Add the option for a field of `defaults`. `kind` is a type from `values`, a tuple of choices, or `bool`."""
     name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
     default = getattr(defaults, name)
+    add = partial(group.add_argument, dest=name, default=argparse.SUPPRESS)
     if kind is bool:
-        group.add_argument(flag, dest=name, action="store_false" if default else "store_true", help=text)
+        add(flag, action="store_false" if default else "store_true", help=text)
+        opposite = f"--{flag[5:]}" if default else f"--no-{flag[2:]}"  # To override a config file.
+        add(opposite, action="store_true" if default else "store_false", help=argparse.SUPPRESS)
         return
     how = {"choices": kind} if isinstance(kind, tuple) else {"type": kind, "metavar": metavar}
-    group.add_argument(flag, default=default, help=text if default is None else f"{text} (default: {default})", **how)
+    add(flag, help=text if default is None else f"{text} (default: {default})", **how)
 
 
 def add_inputs(parser: argparse.ArgumentParser, data: str) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("data", metavar=data, help="a file, a folder of files, or a data set on the hub")
-    parser.add_argument("--out", required=True, metavar="DIR", help="where the model, metrics and checkpoints go")
-    parser.add_argument("--nproc", type=values.positive_int, metavar="N", help="ranks (default: one per GPU, or 1)")
+    parser.set_defaults(parser=parser)
+    add = partial(parser.add_argument, default=argparse.SUPPRESS)
+    # A config file may give these instead.
+    add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder").required = False
+    add("data", nargs="+", metavar=data, help="files, folders of files, or data sets on the hub").required = False
+    add("--out", metavar="DIR", help="where the model, metrics and checkpoints go")
+    add(
+        "--config",
+        metavar="FILE",
+        help="YAML with these flags' names as keys, and `model` and `data`; flags override it",
+    )
+    add("--nproc", type=values.positive_int, metavar="N", help="ranks (default: one per GPU, or 1)")
+    add("--preview", action="store_true", help="print a few rows as the model will see them, and train nothing")
+    option(parser, "--revision", str, "a branch, tag or commit of MODEL on the hub (default: main)", "REV")
+    named = "a .jinja file, a model to take it from, chatml or plain (default: MODEL's)"
+    option(parser, "--chat-template", str, named, "NAME|FILE")
+    option(
+        parser, "--template-date", values.day, "for a template that writes one (default: the run's first day)", "DAY"
+    )
 
 
-def add_batches(parser: argparse.ArgumentParser, items: str) -> None:
+def add_batches(parser: argparse.ArgumentParser, items: str) -> Any:
     group = parser.add_argument_group("length and batches")
     option(group, "--steps", values.positive_int, "steps to take, going round the data as often as needed", "S")
     option(group, "--epochs", values.positive, "passes over the data (default: 1, unless --steps is given)", "E")
     option(group, "--batch-size", values.positive_int, f"{items} in a step, over all ranks", "B")
-    option(group, "--seq-len", values.positive_int, "most tokens in a sequence (default: 2048, or the model's)", "L")
+    option(
+        group, "--seq-len", values.positive_int, "cut longer rows to this (default: cut none, and text into 2048)", "L"
+    )
     option(group, "--seed", values.seed, "for the order of the data, and all else that is random", "K")
+    return group
 
 
 def add_optimizer(parser: argparse.ArgumentParser, default_lr: str) -> None:
@@ -48,6 +79,7 @@ def add_optimizer(parser: argparse.ArgumentParser, default_lr: str) -> None:
     option(group, "--warmup-steps", values.count, "steps over which the rate climbs to its peak", "S")
     option(group, "--schedule", ("constant", "linear", "cosine"), "how the rate decays after that")
     option(group, "--min-lr-ratio", values.fraction, "share of the peak that it decays to", "X")
+    option(group, "--rewarm", bool, "let more steps raise the rate of a run that has decayed")
     option(group, "--weight-decay", values.non_negative, "on matrices, not on biases or norms", "X")
     option(group, "--max-grad-norm", values.non_negative, "clip gradients to this norm; 0 for no clipping", "X")
 
@@ -62,12 +94,19 @@ def add_lora(parser: argparse.ArgumentParser) -> Any:
 
 def add_saving(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("saving")
-    period = group.add_mutually_exclusive_group()
-    option(period, "--save-minutes", values.positive, "minutes between checkpoints", "M")
-    option(period, "--save-every", values.positive_int, "steps between checkpoints, instead", "S")
+    option(group, "--save-minutes", values.positive, "minutes between checkpoints", "M")
+    option(group, "--save-every", values.positive_int, "steps between checkpoints, instead", "S")
     option(group, "--keep", values.count, "checkpoints to keep; 0 saves none", "N")
-    option(group, "--export-dtype", _DTYPES, "of DIR/model (default: fp32 if training is, else as MODEL)")
+    option(group, "--export-dtype", DTYPE_NAMES, "of DIR/model (default: fp32 if training is, else as MODEL)")
     return group
+
+
+def add_reports(group: Any) -> None:
+    option(group, "--tensorboard", bool, "log to DIR/tensorboard too")
+    text = "log to wandb, mlflow or both too"
+    group.add_argument(
+        "--report-to", type=values.trackers, action="extend", default=argparse.SUPPRESS, metavar="NAMES", help=text
+    )
 
 
 def add_engine(parser: argparse.ArgumentParser) -> None:
@@ -75,13 +114,12 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     split = "what is split: full, grads, optimizer or none (ZeRO-3, 2, 1, or as DDP); or Megatron's name for it"
     option(group, "--strategy", values.strategy, split, "NAME")
     option(group, "--replicas", values.positive_int, "copies of the model, each split over its share of ranks", "N")
-    option(group, "--precision", ("auto", *_DTYPES), "to compute in; auto is bf16 on GPUs, fp32 on the CPU")
-    option(group, "--reduce-dtype", _DTYPES, "to sum gradients in")
-    option(group, "--grad-dtype", _DTYPES[:2], "to keep the summed gradients in")
+    option(group, "--precision", ("auto", *DTYPE_NAMES), "to compute in; auto is bf16 on GPUs, fp32 on the CPU")
+    option(group, "--reduce-dtype", DTYPE_NAMES, "to sum gradients in")
+    option(group, "--grad-dtype", DTYPE_NAMES[:2], "to keep the summed gradients in")
     option(group, "--residual", bool, "keep each fp32 master as its bf16 weight and 16 more bits; implies bf16")
-    host = group.add_mutually_exclusive_group()
-    option(host, "--offload", bool, "keep weights, gradients and optimizer state on the host")
-    option(host, "--offload-state", values.share, "share of the optimizer's state to keep and update there", "X")
+    option(group, "--offload", bool, "keep weights, gradients and optimizer state on the host")
+    option(group, "--offload-state", values.share, "share of the optimizer's state to keep and update there", "X")
     option(group, "--micro-batch-tokens", values.positive_int, "most tokens that a rank runs at once", "T")
     option(group, "--micro-batch-size", values.positive_int, "most sequences that a rank runs at once", "B")
     option(group, "--no-packing", bool, "pad sequences of like length, in place of putting them end to end")
@@ -95,20 +133,82 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_from(args: argparse.Namespace, kind: type[AnySettings]) -> AnySettings:
-    """Raise if they contradict each other, or need a package that is missing."""
-    settings = kind(**{field.name: getattr(args, field.name) for field in fields(kind) if field.name in args})
-    _refuse_idle_options(settings)
-    optional = ["peft"] * bool(settings.lora_rank) + ["tensorboard"] * settings.tensorboard
-    require_extra("train", "transformers", "datasets", "matplotlib", "tqdm", *optional)
+    """Raise if they contradict each other, or need a package that is missing. Adds the config file's to `args`."""
+    require_extra("train", "transformers", "datasets", "matplotlib", "tqdm", "yaml", "xopen", "chardet")
+    given = vars(args)
+    _refuse_rivals(args.parser, given)
+    if "config" in given:
+        from shardwise.cli.config import read_config
+
+        read = read_config(args.config, args.parser)
+        read = {name: value for name, value in read.items() if value not in ((), getattr(kind, name, None))}
+        overridden = {name for pair in _RIVALS if given.keys() & pair for name in pair}
+        given.update({name: value for name, value in read.items() if name not in overridden} | given)
+        _refuse_rivals(args.parser, given)
+    given.setdefault("nproc", None)
+    if given.setdefault("preview", False):
+        given.setdefault("out", "")
+    _require(args.parser, given, [field.name for field in fields(kind) if field.default is MISSING])
+
+    given["report_to"] = tuple(dict.fromkeys(given.get("report_to", ())))
+    for name in given.keys() & {"data", "eval_data"}:
+        sources = sources_of(given[name])
+        given[name] = sources[0].path if sources == (DataSource(sources[0].path),) else sources
+    settings = kind(**{field.name: given[field.name] for field in fields(kind) if field.name in given})
+    _refuse_idle_options(settings, previews=args.preview)
+    require_extra("train", *["peft"] * bool(settings.lora_rank), *["tensorboard"] * settings.tensorboard)
+    for tracker in settings.report_to:
+        require_extra(tracker, tracker)
     return settings
 
 
-def _refuse_idle_options(settings: Settings) -> None:
+def run(args: argparse.Namespace, settings: Settings, kind: Any) -> int:
+    """`kind` is the class of the job."""
+    if args.preview:
+        from shardwise.train.preview import preview
+
+        print(*preview(kind.prepare(settings)), sep="\n")
+        return 0
+
+    from shardwise.train.start import train
+
+    return train(settings, args.nproc, kind)
+
+
+def _flag(name: str) -> str:
+    return name.upper() if name in ("model", "data") else f"--{name.replace('_', '-')}"
+
+
+def _refuse_rivals(parser: argparse.ArgumentParser, given: dict[str, Any]) -> None:
+    for first, second in _RIVALS:
+        if given.get(first) and given.get(second):
+            parser.error(f"argument {_flag(second)}: not allowed with argument {_flag(first)}")
+
+
+def _require(parser: argparse.ArgumentParser, given: dict[str, Any], names: list[str]) -> None:
+    # --eval-data takes several names, and so also the positional arguments that follow it.
+    for name in ("data", "model"):
+        if name not in given and "config" not in given and len(given.get("eval_data", ())) > 1:
+            given[name] = given["eval_data"].pop()
+    if missing := [_flag(name) for name in names if name not in given]:
+        parser.error(f"the following arguments are required: {', '.join(missing)}")
+
+
+def _refuse_idle_options(settings: Settings, *, previews: bool) -> None:
     """An option that would do nothing means that the run would not be the one the user has in mind."""
-    if not (settings.model and settings.data and settings.out):
+    if not (settings.model and all(source.path for source in settings.sources) and (settings.out or previews)):
         raise ShardwiseError("MODEL, DATA and --out must not be empty.")
-    if settings.eval_every and not (settings.eval_data or settings.eval_fraction):
-        raise ShardwiseError("--eval-every needs held-out data: add --eval-data or --eval-fraction.")
+    for name in ("eval_every", "keep_best", "patience"):
+        if getattr(settings, name) and not (settings.eval_data or settings.eval_fraction):
+            raise ShardwiseError(f"{_flag(name)} needs held-out data: add --eval-data or --eval-fraction.")
+    if settings.keeps_best and not settings.eval_every:
+        raise ShardwiseError("--keep-best and --patience need evaluations to compare: add --eval-every.")
+    if any(source.weight for source in settings.eval_sources):
+        raise ShardwiseError("Held-out data is evaluated whole, so a `weight` does nothing there. Leave it out.")
+    if settings.max_tokens and settings.max_tokens < (settings.batch_tokens or math.inf):
+        raise ShardwiseError("--max-tokens needs --batch-tokens, with no more tokens in a step than in the whole run.")
+    if settings.rewarm and settings.schedule == "constant":
+        raise ShardwiseError("--rewarm does nothing with --schedule constant.")
     if settings.save_every and not settings.keep:
         raise ShardwiseError("--save-every does nothing with --keep 0.")
     if settings.residual and settings.precision not in ("auto", "bf16"):
@@ -117,7 +217,7 @@ def _refuse_idle_options(settings: Settings) -> None:
         raise ShardwiseError("The loss scaler of --precision fp16 needs fp32 gradients. Leave out --grad-dtype bf16.")
     for name in ("copies_on_host", "min_ranks", "respawn"):
         if settings.copies == 1 and getattr(settings, name) != getattr(Settings, name):
-            raise ShardwiseError(f"--{name.replace('_', '-')} needs --copies 2.")
+            raise ShardwiseError(f"{_flag(name)} needs --copies 2.")
     for name in ("lora_alpha", "lora_dropout", "lora_targets"):
         if not settings.lora_rank and getattr(settings, name) != getattr(Settings, name):
-            raise ShardwiseError(f"--{name.replace('_', '-')} needs --lora-rank.")
+            raise ShardwiseError(f"{_flag(name)} needs --lora-rank.")

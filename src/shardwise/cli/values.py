@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable
+from datetime import date
 from typing import TypeVar
 
 from shardwise.errors import ShardwiseError
@@ -29,6 +30,31 @@ def strategy(text: str) -> str:
         return strategy_named(text)
     except ShardwiseError as error:
         raise argparse.ArgumentTypeError(f"invalid choice: {error}") from None
+
+
+def tokens(text: str) -> int:
+    """Such as 4096, 1e9 or 2.5B."""
+    scale = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}.get(text[-1:].lower())
+    try:
+        if (number := round(float(text[:-1]) * scale if scale else float(text))) > 0:
+            return number
+    except (ValueError, OverflowError):
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of tokens, such as 4096, 500k or 2.5B, not {text!r}")
+
+
+def day(text: str) -> str:
+    try:
+        return date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a date, such as 2026-01-31, not {text!r}") from None
+
+
+def trackers(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip() not in ("", "none")]
+    if not {"wandb", "mlflow"}.issuperset(names):
+        raise argparse.ArgumentTypeError(f"expected wandb, mlflow, wandb,mlflow or none, not {text!r}")
+    return names
 
 
 positive_int = _checked(int, lambda value: value > 0, "a whole number above 0")

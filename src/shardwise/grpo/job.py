@@ -1,8 +1,11 @@
 """From settings to a GRPO job that is known to be able to start, and from that to its model and engine."""
 
 from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from shardwise.errors import ShardwiseError
@@ -11,13 +14,14 @@ from shardwise.grpo.reward import Reward
 from shardwise.grpo.settings import GrpoSettings
 from shardwise.grpo.vllm_start import start_vllm
 from shardwise.rollout import Rollout
-from shardwise.train.batches import SampleOrder
-from shardwise.train.data import Prompts, read_prompts
+from shardwise.train.data import NO_LOSS, Prompts, Sample, read_prompts
+from shardwise.train.data_source import weights_of
 from shardwise.train.folder import Recipe
 from shardwise.train.job import BaseJob
 from shardwise.train.learner import DTYPES, Learner
 from shardwise.train.objective import Objective
-from shardwise.train.pretrained import Pretrained, sequence_length
+from shardwise.train.order import SampleOrder
+from shardwise.train.pretrained import Pretrained, position_limit
 
 
 @dataclass(frozen=True)
@@ -29,14 +33,18 @@ class GrpoJob(BaseJob):
     reward: Reward
 
     @classmethod
-    def _with_data(cls, settings: GrpoSettings, pretrained: Pretrained, seq_len: int) -> Self:
-        if settings.max_new_tokens >= seq_len:
+    def _with_data(cls, settings: GrpoSettings, pretrained: Pretrained, seq_len: int | None, today: date) -> Self:
+        limit = seq_len or position_limit(pretrained.config)
+        if limit and settings.max_new_tokens >= limit:
             raise ShardwiseError(
-                f"--max-new-tokens {settings.max_new_tokens} leaves no room for a prompt in a sequence of {seq_len}. "
-                "Lower it, or raise --seq-len."
+                f"--max-new-tokens {settings.max_new_tokens} leaves no room for a prompt in a sequence of {limit}. "
+                f"Lower it{', or raise --seq-len' if seq_len else ''}."
             )
         reward = Reward(settings.reward)
-        prompts = read_prompts(settings.data, pretrained.tokenizer, most_tokens=seq_len - settings.max_new_tokens)
+        most = limit and limit - settings.max_new_tokens
+        prompts = read_prompts(
+            settings.sources, pretrained.tokenizer, most_tokens=most, drop_longer=bool(seq_len), today=today
+        )
         for prompt in prompts.items:
             reward.check(prompt)
         return cls(settings, pretrained, prompts, reward)
@@ -44,11 +52,17 @@ class GrpoJob(BaseJob):
     def start(self, device: torch.device) -> tuple[Learner, Objective]:
         settings, engine = self.settings, None
         longest = max(len(prompt.ids) for prompt in self.prompts.items) + settings.max_new_tokens
-        learner = Learner(settings, self.pretrained, device, longest=longest, temperature=settings.temperature)
+        learner = Learner(
+            settings,
+            self.pretrained,
+            device,
+            longest=longest,
+            stop_tokens=self.stop_tokens,
+            temperature=settings.temperature,
+        )
         learner.model.eval()  # With dropout, the policy that learns would not be the one that was sampled.
         if settings.engine == "vllm":
-            seq_len = sequence_length(settings, self.pretrained.config)
-            engine = start_vllm(settings, str(self.pretrained.folder), device, DTYPES[learner.precision], seq_len)
+            engine = start_vllm(settings, str(self.pretrained.folder), device, DTYPES[learner.precision], longest)
         # The weights change at every step, so the engine need not keep them.
         rollout = Rollout(
             learner.model, engine, tp=settings.tp, seed=settings.seed, verify=settings.verify, keep_weights=False
@@ -64,17 +78,20 @@ class GrpoJob(BaseJob):
             stop_tokens=_stop_tokens(learner.model, self.pretrained.tokenizer),
         )
 
-    @property
+    def sample(self, index: int) -> Sample:
+        ids = self.prompts.items[index].ids
+        return Sample(ids, np.full_like(ids, NO_LOSS))
+
+    @cached_property
     def order(self) -> SampleOrder:
-        return SampleOrder(len(self.prompts.items), self.settings.batch_size, self.settings.seed)
+        settings, prompts = self.settings, self.prompts
+        return SampleOrder(
+            len(prompts.items), settings.batch_size, settings.seed, prompts.sizes, weights_of(settings.sources)
+        )
 
     @property
-    def data_notes(self) -> list[str]:
-        return self.prompts.notes
-
-    @property
-    def data_fingerprint(self) -> str:
-        return self.prompts.fingerprint
+    def data(self) -> Prompts:
+        return self.prompts
 
     def recipe(self) -> Recipe:
         recipe, settings = super().recipe(), self.settings
@@ -88,7 +105,7 @@ class GrpoJob(BaseJob):
 
 
 def _stop_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """A chat model's end of turn may be named by its tokenizer alone, or by its generation config alone."""
+    """Those of the generation config, to which the learner has added the tokenizer's and the chat template's."""
     listed = getattr(model.generation_config, "eos_token_id", None)
-    tokens = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+    tokens = set(listed if isinstance(listed, list) else [listed])
     return sorted(token for token in tokens if token is not None and token < len(tokenizer))

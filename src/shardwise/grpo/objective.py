@@ -4,7 +4,8 @@ Each batch is sampled from the current weights and used for one update. PPO's ra
 the gradient is that of the tokens' negative log-probabilities, each weighted by its completion's advantage.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ from shardwise import comm
 from shardwise.grpo.reward import Reward
 from shardwise.grpo.settings import GrpoSettings
 from shardwise.rollout import Rollout
-from shardwise.train.batches import SampleOrder
-from shardwise.train.data import NO_LOSS, Prompt, Sample
+from shardwise.train.data import NO_LOSS, Prompt, Sample, Samples
 from shardwise.train.learner import Learner
+from shardwise.train.order import SampleOrder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +30,7 @@ class Reinforcement:
     tokenizer: Any
     stop_tokens: list[int]
     headline: str = "reward"
-    held_out: None = None
+    held_out: Mapping[str, Samples] = field(default_factory=dict)
 
     @property
     def state(self) -> dict[str, Any]:

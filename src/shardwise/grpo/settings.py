@@ -1,14 +1,20 @@
 """The options that `shardwise grpo` adds to those of `train`. It imports no torch."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from shardwise.errors import ShardwiseError
-from shardwise.train.settings import Settings
+from shardwise.train.settings import Settings, anchored
 
 
 @dataclass(frozen=True, kw_only=True)
 class GrpoSettings(Settings):
     """`data` names the prompts, and `batch_size` counts them. docs/grpo.md explains the rest."""
+
+    not_options = (
+        *("max_tokens", "batch_tokens", "lora_dropout", "eval_data", "eval_fraction", "eval_every", "keep_best"),
+        *("patience", "copies", "copies_on_host", "min_ranks", "respawn"),
+    )
 
     reward: str
     generations: int = 8
@@ -24,6 +30,10 @@ class GrpoSettings(Settings):
         super().check_ranks(ranks)
         if ranks % self.tp:
             raise ShardwiseError(f"--tp {self.tp} does not divide the number of ranks, {ranks}.")
+
+    def as_config(self) -> dict[str, Any]:
+        file, _, function = self.reward.rpartition(":")
+        return super().as_config() | {"reward": f"{anchored(file)}:{function}"}
 
     @property
     def peak_lr(self) -> float:

@@ -1,4 +1,4 @@
-"""Which samples a step trains on, and how they are cut into microbatches for the ranks. Pure functions.
+"""How a step's samples are cut into microbatches for the ranks. Pure functions.
 
 Every rank computes the same answers from the same inputs, so none of this needs communication.
 """
@@ -7,35 +7,10 @@ import bisect
 import heapq
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 Microbatch = list[int]  # Indices of samples, longest first. It is empty where a rank has nothing to do.
-
-
-@dataclass(frozen=True)
-class SampleOrder:
-    """Each epoch is a fresh shuffle of all the samples, cut into batches, of which the last may be short."""
-
-    samples: int
-    batch_size: int
-    seed: int
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(self.samples / self.batch_size)
-
-    def batch(self, step: int) -> np.ndarray:
-        """The samples of a step, counted from 1."""
-        epoch, place = divmod(step - 1, self.steps_per_epoch)
-        return _shuffle(self.samples, self.seed, epoch)[place * self.batch_size : (place + 1) * self.batch_size]
-
-
-@lru_cache(maxsize=1)
-def _shuffle(samples: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy promises that RandomState's stream never changes, so a run can be resumed after an upgrade.
-    return np.random.RandomState([seed, epoch]).permutation(samples)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import codecs
 import math
 import os
+import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -46,7 +47,9 @@ def _source(given: Any) -> DataSource:
         return DataSource(os.fspath(given))
     keys = [each.name for each in fields(DataSource)]
     if not (isinstance(given, Mapping) and isinstance(given.get("path"), str | os.PathLike)):
-        raise ShardwiseError(f"The source {given!r} is neither a path nor a mapping with `path`. Write it as one.")
+        raise ShardwiseError(
+            f"The source {reprlib.repr(given)} is neither a path nor a mapping with `path`. Write it as one."
+        )
     path = os.fspath(given["path"])
     if unknown := [key for key in given if key not in keys]:
         raise ShardwiseError(f"The source {path!r} has the unknown key {unknown[0]!r}. The keys are {', '.join(keys)}.")
@@ -58,12 +61,12 @@ def _weight(path: str, given: Any) -> float | None:
     if given is None:
         return None
     try:
-        if 0 < (weight := float(str(given))) < math.inf:
+        if 0 < (weight := float(given)) < math.inf and not isinstance(given, bool):
             return weight
-    except ValueError:
+    except (ValueError, TypeError):
         pass
     raise ShardwiseError(
-        f"The source {path!r} has the weight {given!r}. Give a number above 0, or leave the source out."
+        f"The source {path!r} has the weight {reprlib.repr(given)}. Give a number above 0, or leave the source out."
     )
 
 
@@ -71,11 +74,13 @@ def _columns(path: str, given: Any) -> dict[str, str | None]:
     if given is None:
         return {}
     if not (isinstance(given, Mapping) and all(isinstance(name, str | None) for name in given.values())):
-        raise ShardwiseError(f"The source {path!r} has the columns {given!r}. Write them as {{prompt: Question}}")
+        raise ShardwiseError(
+            f"The source {path!r} has the columns {reprlib.repr(given)}. Write them as {{prompt: Question}}"
+        )
     columns = {str(ours).strip().lower(): theirs for ours, theirs in given.items()}
     taken = [theirs.strip().lower() for theirs in columns.values() if theirs is not None]
     if len(set(taken)) < len(taken):
-        raise ShardwiseError(f"The source {path!r} gives one column two names in {given!r}. Choose one.")
+        raise ShardwiseError(f"The source {path!r} gives one column two names in {reprlib.repr(given)}. Choose one.")
     return columns
 
 
@@ -84,5 +89,5 @@ def _encoding(path: str, given: Any) -> str | None:
         return None if given is None else "".encode(given).decode(given) or codecs.lookup(given).name
     except (LookupError, TypeError, ValueError):
         raise ShardwiseError(
-            f"The source {path!r} has the encoding {given!r}, which Python does not know. Give a name such as cp1252."
+            f"The source {path!r} has the encoding {reprlib.repr(given)}, which Python does not know. Give a name such as cp1252."
         ) from None

@@ -26,14 +26,14 @@ class ElasticLoop(Loop):
             copies_on_host=settings.copies_on_host or None,
             trainable_only=bool(settings.lora_rank),
         )
-        self._has_lock = self._recipe is not None
-        if self._recipe is not None:
-            self._folder.record(self._recipe, finished=False)
+        self._has_lock = self._team.rank == 0 and not sw.joining()
+        if self._has_lock:
+            self._record_start()
         with ExitStack() as self._lock:
             with ExitStack() as self._reports:
                 result = elastic.run(
                     self._step,
-                    steps=self._job.total_steps,
+                    steps=self._recipe.steps,
                     after_step=self._after,
                     on_resize=self._resize,
                     on_start=self._start,
@@ -42,14 +42,19 @@ class ElasticLoop(Loop):
                 self._say(f"Only {result.world_size} of the {settings.min_ranks} ranks of --min-ranks are left.")
             elif result.reason == "memory":
                 self._say(f"The run does not fit the {result.world_size} ranks that are left.")
-            self._conclude(result.step, is_finished=result.reason == "finished")
+            self._conclude(result.step, is_finished=result.reason in ("finished", "stopped"))
         return result.exit_code
 
     def _start(self, step: Step) -> None:
         if step.rank == 0 and self._history is None:
             self._introduce(step.index)
             self._take_over(step.index)
-        self._evaluate_if_due(step.index)
+        self._judge(step, step.index)
+
+    def _judge(self, step: Step, number: int) -> None:
+        self._evaluate_if_due(number)
+        if self._is_out_of_patience:
+            step.stop()
 
     def _resize(self, step: Step) -> None:
         assert step.change is not None
@@ -60,7 +65,6 @@ class ElasticLoop(Loop):
                 self._report(step.index)
 
     def _take_over(self, step: int) -> None:
-        self._recipe = self._recipe or self._job.recipe()
         self._reports.close()
         self._open_reports(step, self._reports)
 
@@ -82,4 +86,4 @@ class ElasticLoop(Loop):
             self._history.sync()
             self._checkpoints.note_saved(number)
             step.save()
-        self._evaluate_if_due(number)
+        self._judge(step, number)

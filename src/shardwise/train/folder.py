@@ -1,17 +1,19 @@
-"""The folder that `--out` names: whose it is, what run it holds, and whether a command may carry that run on."""
+"""The folder that `--out` names: whose it is, and what run it holds."""
 
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from shardwise.errors import ShardwiseError
+
+_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +27,23 @@ class Recipe:
     steps: int
     fixed: dict[str, Any]  # By option: these decide the order of samples or the parameters trained.
     adjustable: dict[str, Any]  # By option: these may change when a run is resumed.
+    # What a resumed run keeps, though the hub, the date or a default has moved since.
+    revision: str | None = None
+    template_date: str | None = None
+    implied_seq_len: int | None = None
+    lr_ceiling: float | None = None
+    # What an export needs besides the weights.
+    chat_template: str | dict[str, str] | None = None
+    stop_tokens: list[int] = field(default_factory=list)
+    precision: str | None = None
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Record:
+    recipe: Recipe
     finished: bool
-    notes: list[str]
+    last_step: int  # Of a finished run, which may have stopped early.
+    version: int
 
 
 class RunFolder:
@@ -45,20 +58,25 @@ class RunFolder:
         self.evaluations = self.path / "eval.jsonl"
         self.plots = {name: self.path / f"{name}.png" for name in ("loss", "reward")}
         self.tensorboard = self.path / "tensorboard"
+        self.wandb, self.mlflow = self.path / "wandb", self.path / "mlflow"
+        self.tracker_ids = self.path / "trackers.json"
+        self.best = self.path / "best"
+        self.best_record = self.best / "best.json"
+        self.config = self.path / "resolved-config.yaml"
         self._record = self.path / "run.json"
 
     @property
     def outputs(self) -> list[Path]:
         """All that a run may write here, besides its record."""
-        logs = self.metrics, self.evaluations, *self.plots.values(), self.tensorboard
-        return [self.model, self.adapter, self.checkpoints, *logs]
+        logs = self.metrics, self.evaluations, *self.plots.values(), self.tensorboard, self.mlflow, self.tracker_ids
+        return [self.model, self.adapter, self.checkpoints, self.best, self.config, *logs]
 
     def wrote(self, name: str) -> bool:
         """Whether this folder holds a run, and `name` is one of the files or folders that a run writes in it."""
-        if self.path / name not in (self._record, *self.outputs):
+        if self.path / name not in (self._record, self.wandb, *self.outputs):
             return False
         try:
-            return self._read() is not None
+            return self.record() is not None
         except (ShardwiseError, OSError):
             return False
 
@@ -70,11 +88,21 @@ class RunFolder:
         names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else []
         return sorted((int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8}", name)), reverse=True)
 
+    def best_checkpoint(self, step: int) -> Path:
+        return self.best / self.checkpoint(step).name
+
+    def best_step(self) -> tuple[int, float] | None:
+        """With its held-out loss."""
+        if not self.best_record.exists():
+            return None
+        kept = json.loads(self.best_record.read_text())
+        return kept["step"], kept["loss"]
+
     def check_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise ShardwiseError(f"--out {self.path} is a file, not a folder.")
-        if self._read() is None and (taken := [path.name for path in self.outputs if os.path.lexists(path)]):
-            raise self._refusal(f"holds {', '.join(taken)}, which no run of `shardwise train` is on record for")
+        if self.record() is None and (taken := [path.name for path in self.outputs if os.path.lexists(path)]):
+            raise self.refusal(f"holds {', '.join(taken)}, which no run of `shardwise train` is on record for")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -84,60 +112,34 @@ class RunFolder:
         try:
             held = FileLock(self.path / ".shardwise.lock").acquire(timeout=0)
         except Timeout:
-            raise self._refusal("is in use by a run that is still going") from None
+            raise self.refusal("is in use by a run that is still going") from None
         with held:
             yield
 
-    def review(self, recipe: Recipe) -> Verdict:
-        """Raise unless `recipe` can be run here without losing anything. Changes nothing."""
-        record, saved = self._read(), self.checkpoint_steps()
-        if record is None:
-            return Verdict(False, [])
-        before, finished = record
-        finished = finished and self.model.is_dir()
-        if not saved and not finished:
-            return Verdict(False, [])  # An attempt that left nothing to resume binds nobody.
+    def write_record(self, recipe: Recipe, *, finished_at: int | None = None) -> None:
+        record = {"version": _VERSION, "shardwise_run": asdict(recipe), "finished": finished_at is not None}
+        replace_text(self._record, json.dumps(record | {"last_step": finished_at}, indent=2) + "\n")
 
-        if before.model_fingerprint != recipe.model_fingerprint:
-            raise self._refusal(f"holds a run of another model ({before.model}, as it was then)")
-        if changes := _changes(before.fixed, recipe.fixed):
-            raise self._refusal(f"holds a run with other settings ({changes})")
-        if before.data_fingerprint != recipe.data_fingerprint:
-            raise self._refusal(
-                f"holds a run on other data ({before.data}, as it was then), or with another --seq-len or held-out part"
-            )
-        reached = max([*saved, before.steps if finished else 0])
-        if reached > recipe.steps:
-            raise self._refusal(f"holds a run that is already at step {reached}, past the {recipe.steps} asked for")
-        if reached == recipe.steps and (changes := _changes(before.adjustable, recipe.adjustable)):
-            raise self._refusal(f"holds a run that took all its steps with other settings ({changes})")
-        if finished and before.steps == recipe.steps:
-            return Verdict(True, [f"This run is already finished, at step {reached}. Its model is in {self.model}"])
-        if not saved:
-            raise self._refusal("holds a finished run with no checkpoint to carry on from")
-        changes = _changes({"steps": before.steps, **before.adjustable}, {"steps": recipe.steps, **recipe.adjustable})
-        return Verdict(False, [f"Settings have changed since this run last went: {changes}."] if changes else [])
-
-    def record(self, recipe: Recipe, *, finished: bool) -> None:
-        replace_text(self._record, json.dumps({"shardwise_run": asdict(recipe), "finished": finished}, indent=2) + "\n")
-
-    def _read(self) -> tuple[Recipe, bool] | None:
+    def record(self) -> Record | None:
         if not os.path.lexists(self._record):
             return None
         try:
-            record = json.loads(self._record.read_text())
-            return Recipe(**record["shardwise_run"]), record["finished"]
-        except (ValueError, KeyError, TypeError):
-            raise self._refusal("holds a run.json that is damaged or belongs to another program") from None
+            fields = json.loads(self._record.read_text())
+            if (version := fields.get("version", 1)) > _VERSION and "shardwise_run" in fields:
+                raise ShardwiseError(f"{self.path} holds a run of a later release. Upgrade Shardwise to go on with it.")
+            recipe = Recipe(**fields["shardwise_run"])
+            finished = fields["finished"] and self.model.is_dir()
+            return Record(recipe, finished, fields.get("last_step") or recipe.steps, version)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise self.refusal("holds a run.json that is damaged or belongs to another program") from None
 
-    def _refusal(self, reason: str) -> ShardwiseError:
+    def binding_record(self) -> Record | None:
+        """An attempt that left nothing to resume or to lose binds nobody."""
+        record = self.record()
+        return record if record and (record.finished or self.checkpoint_steps() or self.best_step()) else None
+
+    def refusal(self, reason: str) -> ShardwiseError:
         return ShardwiseError(f"{self.path} {reason}. Choose another --out to start a new run.")
-
-
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
-    return "; ".join(
-        f"{key} was {before.get(key)}, now {value}" for key, value in now.items() if before.get(key) != value
-    )
 
 
 def replace_text(path: Path, text: str) -> None:

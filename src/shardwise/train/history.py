@@ -1,27 +1,31 @@
-"""The record of a run's steps: JSON Lines, TensorBoard and the plot. Only rank 0 keeps it."""
+"""The record of a run's steps: JSON Lines, TensorBoard, trackers and the plot. Only rank 0 keeps it."""
 
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardwise.launch.console import describe, say
 from shardwise.train.folder import RunFolder
+from shardwise.train.settings import Settings
+from shardwise.train.trackers import Trackers
 
 _AXES = {"loss": "loss per token", "reward": "mean reward"}
 
 
 class History:
-    def __init__(self, folder: RunFolder, resumed_step: int, headline: str, *, tensorboard: bool) -> None:
+    def __init__(self, folder: RunFolder, resumed_step: int, headline: str, settings: Settings) -> None:
         """What an earlier attempt recorded past `resumed_step` is dropped, since those steps will be taken again."""
         self._folder = folder
         self._headline = headline
         self._last_evaluated = _truncate(folder.evaluations, resumed_step if resumed_step else -1)
         self._last_step = _truncate(folder.metrics, resumed_step)
         self._board: Any = None
-        if tensorboard:
+        self._trackers = Trackers(folder, settings, resumed=bool(resumed_step)) if settings.report_to else None
+        if settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = SummaryWriter(folder.tensorboard, purge_step=resumed_step + 1 if resumed_step else 0)
@@ -33,12 +37,18 @@ class History:
         return self._last_evaluated == step
 
     def add_step(self, step: int, **values: float) -> None:
-        self._add(self._folder.metrics, "train", step, values)
+        self._add(self._folder.metrics, "train", step, values, {})
         self._last_step = step
 
-    def add_evaluation(self, step: int, loss: float) -> None:
-        self._add(self._folder.evaluations, "eval", step, {"loss": loss})
+    def add_evaluation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
+        self._add(self._folder.evaluations, "eval", step, {"loss": loss}, by_source if len(by_source) > 1 else {})
         self._last_evaluated = step
+
+    def evaluations_since_best(self) -> int:
+        """The model that the run began with is not among the candidates."""
+        rows = [row for row, _ in _rows(self._folder.evaluations) if row["step"]]
+        losses = [math.inf if row["loss"] is None else row["loss"] for row in rows]
+        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
     def sync(self) -> None:
         """Call before a save: a checkpoint that outlived the lines of its steps would leave a gap in them."""
@@ -51,6 +61,8 @@ class History:
 
     def close(self) -> None:
         """A full disk here must not hide the error that ended the run, nor stand between it and its export."""
+        if self._trackers is not None:
+            self._trackers.close()
         try:
             if self._board is not None:
                 self._board.close()
@@ -58,13 +70,25 @@ class History:
         except OSError as error:
             say(f"Could not finish the logs and the plot in {self._folder.path}: {describe(error)}")
 
-    def _add(self, path: Path, section: str, step: int, values: dict[str, float]) -> None:
-        finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        with path.open("a") as file:  # JSON has no NaN or infinity; they are written as null.
-            file.write(json.dumps({"step": step, **dict.fromkeys(values), **finite}) + "\n")
+    def _add(self, path: Path, section: str, step: int, values: dict[str, float], by_source: dict[str, float]) -> None:
+        row = {"step": step, **_for_json(values)} | ({"losses": _for_json(by_source)} if by_source else {})
+        with path.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        # MLflow takes few characters in a name, and no name that looks like an absolute path.
+        labels = [re.sub(r"[^\w.-]+", "_", Path(source).name).strip(".") for source in by_source]
+        labels = [label if labels.count(label) == 1 else f"{label}_{at}" for at, label in enumerate(labels, 1)]
+        named = values | {f"loss_{label}": loss for label, loss in zip(labels, by_source.values(), strict=True)}
+        figures = {f"{section}/{name}": value for name, value in named.items() if math.isfinite(value)}
+        if self._trackers is not None:
+            self._trackers.log(figures, step)
         if self._board is not None:
-            for name, value in finite.items():
-                self._board.add_scalar(f"{section}/{name}", value, step)
+            for name, value in figures.items():
+                self._board.add_scalar(name, value, step)
+
+
+def _for_json(values: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:

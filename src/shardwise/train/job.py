@@ -2,7 +2,9 @@
 
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -10,13 +12,16 @@ import torch
 import transformers
 
 from shardwise.errors import ShardwiseError
-from shardwise.train.batches import SampleOrder
-from shardwise.train.data import Corpus, prepare
-from shardwise.train.folder import Recipe, RunFolder
+from shardwise.train.balancing import Balancing
+from shardwise.train.chat_template import choose_template
+from shardwise.train.data import Corpus, Prompts, Sample, prepare
+from shardwise.train.data_source import weights_of
+from shardwise.train.folder import Recipe, Record, RunFolder
 from shardwise.train.learner import Learner
 from shardwise.train.objective import Imitation, Objective
-from shardwise.train.pretrained import Pretrained, sequence_length
-from shardwise.train.settings import Settings
+from shardwise.train.order import SampleOrder, TokenOrder
+from shardwise.train.pretrained import Pretrained, position_limit, sequence_length
+from shardwise.train.settings import Settings, anchored
 
 
 @dataclass(frozen=True)
@@ -26,41 +31,70 @@ class BaseJob(ABC):
     settings_type: ClassVar[type[Settings]] = Settings
 
     settings: Settings
+    """With the model's commit and the template's date filled in, so that every rank and every resume has the same."""
     pretrained: Pretrained
+    template_notes: list[str] = field(default_factory=list, kw_only=True)
+    implied_seq_len: int | None = field(default=None, kw_only=True)
 
     @classmethod
     @abstractmethod
-    def _with_data(cls, settings: Any, pretrained: Pretrained, seq_len: int) -> Self: ...
+    def _with_data(cls, settings: Any, pretrained: Pretrained, seq_len: int | None, today: date) -> Self:
+        """Without `seq_len`, the limit is the model's and nothing may be cut."""
 
     @abstractmethod
     def start(self, device: torch.device) -> tuple[Learner, Objective]:
         """Collective: shard the model."""
 
-    @property
     @abstractmethod
-    def order(self) -> SampleOrder: ...
+    def sample(self, index: int) -> Sample: ...
 
     @property
     @abstractmethod
-    def data_notes(self) -> list[str]: ...
+    def order(self) -> SampleOrder | TokenOrder: ...
 
     @property
     @abstractmethod
-    def data_fingerprint(self) -> str: ...
+    def data(self) -> Corpus | Prompts: ...
 
     @classmethod
     def prepare(cls, settings: Settings, *, offline: bool = False, quiet: bool = False) -> Self:
         """Slow the first time, which fills the caches of the model and the data, and quick after that."""
         if quiet or not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        for source in filter(None, (settings.data, settings.eval_data)):
-            if RunFolder(settings.out).path.resolve().is_relative_to(Path(source).expanduser().resolve()):
-                raise ShardwiseError(f"--out lies inside {source}, so its logs would be read as data. Choose another.")
-        pretrained = Pretrained.find(settings.model, offline=offline)
-        seq_len = sequence_length(settings, pretrained.config)
+        record = _earlier_record(settings)
+        before = record.recipe if record else None
+        revision = settings.revision or (before.revision if before and before.model == settings.model else None)
+        pretrained = Pretrained.find(settings.model, revision=revision, offline=offline)
+        today = settings.template_date or (before and before.template_date) or date.today().isoformat()
+        settings = replace(settings, revision=pretrained.revision, template_date=today)
+        window, implied = sequence_length(settings, pretrained.config), None
+        if record and not settings.seq_len:  # In version 1 the window was the default for rows too.
+            implied = window if record.version == 1 else record.recipe.implied_seq_len
         if settings.lora_rank:
             pretrained.check_lora(settings)
-        return cls._with_data(settings, pretrained, seq_len)
+        Balancing.of(pretrained.name, pretrained.config)
+
+        tokenizer, own = pretrained.tokenizer, pretrained.tokenizer.chat_template
+        tokenizer.chat_template, notes = choose_template(tokenizer, settings.chat_template, offline=offline)
+        job = cls._with_data(settings, pretrained, settings.seq_len or implied, date.fromisoformat(today))
+        if not job.data.has_conversations:
+            if settings.chat_template:
+                raise ShardwiseError(
+                    "--chat-template does nothing, as the data has no conversations. To make them of `prompt` and "
+                    "`completion`, give the source `columns: {instruction: prompt, output: completion}` in a --config file."
+                )
+            tokenizer.chat_template, notes = own, []
+        return replace(job, template_notes=notes, implied_seq_len=implied)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.data.notes + self.template_notes
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those that the model learns to end with."""
+        tokens = [*self.data.stop_tokens, self.pretrained.tokenizer.eos_token_id]
+        return [token for token in dict.fromkeys(tokens) if token is not None]
 
     @property
     def total_steps(self) -> int:
@@ -69,6 +103,8 @@ class BaseJob(ABC):
     def recipe(self) -> Recipe:
         settings = self.settings
         fixed: dict[str, Any] = {
+            "the sources' weights": weights_of(settings.sources),
+            "--batch-tokens": settings.batch_tokens,
             "--seed": settings.seed,
             "--batch-size": settings.batch_size,
             "--lora-rank": settings.lora_rank,
@@ -83,16 +119,32 @@ class BaseJob(ABC):
             "--weight-decay": settings.weight_decay,
             "--max-grad-norm": settings.max_grad_norm,
             "--lora-dropout": settings.lora_dropout,
+            "--patience": settings.patience,
         }
         return Recipe(
-            model=settings.model,
+            model=anchored(settings.model),
             model_fingerprint=self.pretrained.fingerprint(),
-            data=settings.data,
-            data_fingerprint=self.data_fingerprint,
+            data=", ".join(source.path for source in settings.sources),
+            data_fingerprint=self.data.fingerprint,
             steps=self.total_steps,
             fixed=fixed,
             adjustable=adjustable,
+            revision=settings.revision,
+            template_date=settings.template_date,
+            implied_seq_len=self.implied_seq_len,
+            chat_template=self.pretrained.tokenizer.chat_template,
+            stop_tokens=self.stop_tokens,
         )
+
+
+def _earlier_record(settings: Settings) -> Record | None:
+    if not settings.out:  # A preview needs none.
+        return None
+    folder = RunFolder(settings.out)
+    for source in settings.sources + settings.eval_sources:
+        if source.path and folder.path.resolve().is_relative_to(Path(source.path).expanduser().resolve()):
+            raise ShardwiseError(f"--out lies inside {source.path}, which is read as data. Choose another.")
+    return folder.binding_record()
 
 
 @dataclass(frozen=True)
@@ -102,30 +154,40 @@ class Job(BaseJob):
     corpus: Corpus
 
     @classmethod
-    def _with_data(cls, settings: Settings, pretrained: Pretrained, seq_len: int) -> Self:
+    def _with_data(cls, settings: Settings, pretrained: Pretrained, seq_len: int | None, today: date) -> Self:
         corpus = prepare(
-            settings.data,
+            settings.sources,
             pretrained.tokenizer,
             seq_len=seq_len,
-            eval_source=settings.eval_data,
+            positions=position_limit(pretrained.config),
+            eval_source=settings.eval_sources,
             eval_fraction=settings.eval_fraction,
             seed=settings.seed,
+            today=today,
         )
+        if settings.batch_tokens and corpus.has_prompts:
+            raise ShardwiseError(
+                "--batch-tokens cuts a row where a step ends, which would part an answer from its prompt. Use it for "
+                "plain text only, and --batch-size for this data."
+            )
         return cls(settings, pretrained, corpus)
 
     def start(self, device: torch.device) -> tuple[Learner, Objective]:
         longest = max(int(part.lengths.max(initial=0)) for part in (self.corpus.train, self.corpus.held_out))
-        learner = Learner(self.settings, self.pretrained, device, longest=longest)
+        learner = Learner(self.settings, self.pretrained, device, longest=longest, stop_tokens=self.stop_tokens)
         return learner, Imitation(learner, self.corpus, self.order)
 
-    @property
-    def order(self) -> SampleOrder:
-        return SampleOrder(len(self.corpus.train), self.settings.batch_size, self.settings.seed)
+    def sample(self, index: int) -> Sample:
+        return self.corpus.train[index]
+
+    @cached_property
+    def order(self) -> SampleOrder | TokenOrder:
+        settings, train = self.settings, self.corpus.train
+        mixture = settings.seed, self.corpus.sizes, weights_of(settings.sources)
+        if settings.batch_tokens:
+            return TokenOrder(train.lengths, settings.batch_tokens, *mixture)
+        return SampleOrder(len(train), settings.batch_size, *mixture)
 
     @property
-    def data_notes(self) -> list[str]:
-        return self.corpus.notes
-
-    @property
-    def data_fingerprint(self) -> str:
-        return self.corpus.fingerprint
+    def data(self) -> Corpus:
+        return self.corpus

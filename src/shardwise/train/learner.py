@@ -10,11 +10,12 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from shardwise import comm
+from shardwise.train.balancing import Balancing
 from shardwise.train.batches import Splitter
 from shardwise.train.data import Sample, Samples
 from shardwise.train.loss import TokenLoss
 from shardwise.train.packing import can_pack
-from shardwise.train.pretrained import Pretrained
+from shardwise.train.pretrained import Pretrained, set_stop_tokens
 from shardwise.train.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,7 +30,14 @@ class Learner:
     """Keeps nothing that depends on the number of ranks, which may change between steps."""
 
     def __init__(
-        self, settings: Settings, pretrained: Pretrained, device: torch.device, *, longest: int, temperature: float = 1
+        self,
+        settings: Settings,
+        pretrained: Pretrained,
+        device: torch.device,
+        *,
+        longest: int,
+        stop_tokens: list[int],
+        temperature: float = 1,
     ) -> None:
         """`longest` bounds the tokens in a sample. The loss is that of the logits divided by `temperature`."""
         self._settings = settings
@@ -40,8 +48,10 @@ class Learner:
             # The frozen weights of a 16-bit file stay 16-bit.
             dtype: torch.dtype | str = torch.float32 if self.precision == "fp32" else "auto"
             model, weights = pretrained.for_sharding(settings, dtype)
+        set_stop_tokens(model, stop_tokens)
+        self._balancing = Balancing.of(pretrained.name, pretrained.config)
         self.packs = settings.packing and can_pack(model.config, longest)
-        self._loss = TokenLoss(model, device, packs=self.packs, temperature=temperature)
+        self._loss = TokenLoss(model, device, packs=self.packs, temperature=temperature, balancing=self._balancing)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if settings.compile:
@@ -73,7 +83,11 @@ class Learner:
     def gradients(self, microbatches: Iterable[list[Sample]]) -> dict[str, float]:
         """Leave the clipped gradients of the mean token loss over all ranks. Return that loss, and the norm."""
         self.optimizer.zero_grad()  # An attempt that failed may have left some.
-        total, count = self._sum_losses(microbatches)
+        factors = None
+        if self._balancing is not None:
+            microbatches = list(microbatches)
+            factors = self._balancing_factors(self._balancing, microbatches)
+        total, count = self._sum_losses(microbatches, factors)
         self.scaler.scale(total)  # Its state is made on first use, and a rank may have had no microbatch to use it on.
         count_on_all_ranks = sw.normalize_grads_(self.model, count)
         self.scaler.unscale_(self.optimizer)
@@ -96,7 +110,8 @@ class Learner:
         self.optimizer.zero_grad()
 
     @torch.no_grad()
-    def mean_loss(self, samples: Samples) -> float:
+    def summed_loss(self, samples: Samples) -> tuple[float, float]:
+        """The loss of all their tokens, without any balancing loss, and the number of those."""
         self.model.eval()
         team, by_length = comm.world(), np.argsort(samples.lengths, kind="stable")
         chunk = max(self._settings.batch_size, 16 * team.size)
@@ -110,14 +125,30 @@ class Learner:
         sw.join(self.model)
         self.model.train()
         loss_sum, token_count = team.sum([total.item(), count])
-        return loss_sum / token_count
+        return loss_sum, token_count
 
-    def _sum_losses(self, microbatches: Iterable[list[Sample]]) -> tuple[torch.Tensor, int]:
+    @torch.no_grad()
+    def _balancing_factors(self, balancing: Balancing, microbatches: list[list[Sample]]) -> torch.Tensor:
+        """From one more forward pass, which draws the same dropout and jitter as the pass that follows."""
+        counts, tokens = np.zeros(0), 0
+        with self._loss.running(), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            for microbatch in microbatches:
+                chosen, learned = self._loss.expert_counts(microbatch)
+                counts, tokens = chosen + (counts if counts.size else 0), tokens + learned
+        sw.join(self.model)
+        by_rank = [each for each in comm.world().exchange([*counts.tolist(), tokens]) if len(each) > 1]
+        *totals, tokens = np.sum(by_rank, axis=0).tolist()
+        # The gradients are later divided by the number of tokens, and this loss is already a mean.
+        return (balancing.factors(torch.tensor(totals, dtype=torch.float64)) * tokens).float().to(self._device)
+
+    def _sum_losses(
+        self, microbatches: Iterable[list[Sample]], factors: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, int]:
         """With gradients on, each microbatch has its backward too."""
         total, count = torch.zeros((), dtype=torch.float64, device=self._device), 0
         with self._loss.running():
             for microbatch in microbatches:
-                loss, tokens = self._loss(microbatch)
+                loss, tokens = self._loss(microbatch, factors)
                 if torch.is_grad_enabled():
                     self.scaler.scale(loss).backward()
                 total += loss.detach()

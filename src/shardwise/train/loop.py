@@ -4,33 +4,38 @@ import math
 import signal
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import torch
+import yaml
 
 import shardwise as sw
 from shardwise import comm
 from shardwise.launch.console import say
 from shardwise.launch.signals import STOP_SIGNALS, StopRequest
+from shardwise.train.best import Best
 from shardwise.train.checkpoints import Checkpoints
-from shardwise.train.folder import Recipe, RunFolder
+from shardwise.train.exporting import write_export
+from shardwise.train.folder import Recipe, RunFolder, replace_text
 from shardwise.train.history import History
 from shardwise.train.job import BaseJob
-from shardwise.train.learner import DTYPES
 from shardwise.train.progress import Progress
 
 
 class Loop:
-    """Rank 0 holds the folder's lock throughout. It alone has a recipe to record, a history and a progress bar."""
+    """Rank 0 holds the folder's lock throughout. It alone writes the record, and has a history and a progress bar."""
 
-    def __init__(self, job: BaseJob, recipe: Recipe | None, device: torch.device) -> None:
+    def __init__(self, job: BaseJob, recipe: Recipe, device: torch.device) -> None:
         self._job = job
         self._settings = job.settings
-        self._recipe = recipe
         self._device = device
         self._folder = RunFolder(job.settings.out)
         self._learner, self._objective = job.start(device)
         self._checkpoints = Checkpoints(self._folder, job.settings, self._learner, self._objective.state)
+        self._recipe = replace(recipe, precision=self._learner.precision)
+        self._best = Best(self._folder, self._learner, trainable_only=bool(job.settings.lora_rank))
+        self._is_out_of_patience = False
         self._stop = StopRequest(on_insist=_die)
         self._history: History | None = None
         self._progress: Progress | None = None
@@ -48,17 +53,25 @@ class Loop:
         with self._stop:
             with ExitStack() as reports:
                 with self._team.together():
-                    if self._recipe is not None:
-                        self._folder.record(self._recipe, finished=False)
+                    if self._team.rank == 0:
+                        self._record_start()
                         self._introduce(step)
                         self._open_reports(step, reports)
                 step, stopped_by = self._train(step)
             self._conclude(step, is_finished=not stopped_by)
         return 128 + stopped_by if stopped_by else 0
 
+    def _record_start(self) -> None:
+        self._folder.write_record(self._recipe)
+        replace_text(
+            self._folder.config, yaml.safe_dump(self._settings.as_config(), sort_keys=False, allow_unicode=True)
+        )
+
     def _conclude(self, step: int, *, is_finished: bool) -> None:
         if is_finished:
-            self._export()
+            if step < self._recipe.steps:
+                self._say(f"Stopping at step {step}: --patience {self._settings.patience} has run out.")
+            self._export(step)
             self._say(f"Finished. The model is in {self._folder.model}")
         else:
             again = "Run the same command to carry on." if self._settings.keep else "With --keep 0 nothing is saved."
@@ -66,7 +79,7 @@ class Loop:
         self._team.barrier()  # Under torchrun, the first rank to exit with a code other than 0 ends the rest.
 
     def _introduce(self, step: int) -> None:
-        learner, total, ranks = self._learner, self._job.total_steps, self._team.size
+        learner, total, ranks = self._learner, self._recipe.steps, self._team.size
         where = f"{ranks} {self._device.type} rank{'s' * (ranks > 1)}"
         say(
             f"Training {learner.trainable:,} of {learner.parameters:,} parameters for {total:,} steps, on {where} "
@@ -76,27 +89,29 @@ class Loop:
             say(f"Resuming from step {step}.")
 
     def _open_reports(self, step: int, reports: ExitStack) -> None:
-        self._history = History(self._folder, step, self._objective.headline, tensorboard=self._settings.tensorboard)
+        self._history = History(self._folder, step, self._objective.headline, self._settings)
         reports.callback(self._history.close)
-        self._progress = Progress(step, self._job.total_steps, self._objective.headline, self._device)
+        self._progress = Progress(step, self._recipe.steps, self._objective.headline, self._device)
         reports.callback(self._progress.close)
 
     def _train(self, step: int) -> tuple[int, int]:
         """Return the last step taken, and the signal that stopped the run, or 0."""
         stopped_by = 0
         self._evaluate_if_due(step)
-        while step < self._job.total_steps and not stopped_by:
+        while step < self._recipe.steps and not stopped_by and not self._is_out_of_patience:
             step += 1
             self._gradients(step, self._team.rank, self._team.size)
             self._learner.update()
             stopped_by = self._after_step(step)
+        if self._is_out_of_patience:
+            self._save(step)
         self._checkpoints.wait()
         return step, stopped_by
 
     def _gradients(self, step: int, rank: int, world_size: int) -> None:
         """All of a step, counted from 1, but its update. It can be called again, on other ranks too."""
         self._step_began = time.perf_counter()
-        lr = self._settings.lr_at(step, self._job.total_steps)
+        lr = self._settings.lr_at(step, self._recipe.steps, self._recipe.lr_ceiling)
         self._learner.set_rate(lr)
         # Dropout then repeats after a resume, with no generator state to save.
         torch.manual_seed(int(np.random.SeedSequence([self._settings.seed, step, rank]).generate_state(1)[0]))
@@ -114,13 +129,16 @@ class Loop:
         stopped_by = next((number for number, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), 0)
         if ended:
             self._checkpoints.wait()
-        if due or stopped_by or step == self._job.total_steps:
-            if self._history is not None:
-                self._history.sync()
-            self._checkpoints.save(step)
+        if due or stopped_by or step == self._recipe.steps:
+            self._save(step)
         if not stopped_by:
             self._evaluate_if_due(step)
         return stopped_by
+
+    def _save(self, step: int) -> None:
+        if self._history is not None:
+            self._history.sync()
+        self._checkpoints.save(step)
 
     def _report(self, step: int) -> None:
         if self._history is not None and self._progress is not None and not self._history.has_step(step):
@@ -141,24 +159,36 @@ class Loop:
 
     def _evaluate_if_due(self, step: int) -> None:
         every, held_out = self._settings.eval_every, self._objective.held_out
-        if not held_out or not (step in (0, self._job.total_steps) or (every and step % every == 0)):
+        if not held_out or not (step in (0, self._recipe.steps) or (every and step % every == 0)):
             return
-        if any(self._team.exchange(self._history is not None and self._history.has_evaluation(step))):
-            return
-        loss = self._learner.mean_loss(held_out)
-        if self._history is not None:
-            self._history.add_evaluation(step, loss)
-        self._say(f"Held-out loss at step {step}: {loss:.4f}")
+        history, patience = self._history, self._settings.patience
+        if not any(self._team.exchange(history is not None and history.has_evaluation(step))):
+            self._evaluate(step)
+        if patience:
+            waited = history.evaluations_since_best() if history is not None else 0
+            self._is_out_of_patience = max(self._team.exchange(waited)) >= patience
 
-    def _export(self) -> None:
-        model, dtype = self._learner.model, DTYPES.get(self._settings.export_dtype or "")
-        sw.export(self._folder.model, model, dtype=dtype)
-        if self._settings.lora_rank:
-            sw.export(self._folder.adapter, model, dtype=dtype, lora="adapter")
+    def _evaluate(self, step: int) -> None:
+        sums = {source: self._learner.summed_loss(samples) for source, samples in self._objective.held_out.items()}
+        by_source = {source: total / tokens for source, (total, tokens) in sums.items()}
+        loss = sum(total for total, _ in sums.values()) / sum(tokens for _, tokens in sums.values())
+        if step and self._settings.keeps_best:  # Before its line is written, after which it is not done again.
+            self._checkpoints.wait()
+            self._best.offer(step, loss)
+        if self._history is not None:
+            self._history.add_evaluation(step, loss, by_source)
+        parts = ", ".join(f"{source} {value:.4f}" for source, value in by_source.items())
+        self._say(f"Held-out loss at step {step}: {loss:.4f}" + (f" ({parts})" if len(by_source) > 1 else ""))
+
+    def _export(self, step: int) -> None:
+        settings, folder = self._settings, self._folder
+        if settings.keeps_best and (best := self._best.restore()):
+            self._say(f"Exporting step {best[0]}, which has the lowest held-out loss, {best[1]:.4f}.")
+        adapter = folder.adapter if settings.lora_rank else None
+        write_export(self._learner.model, self._job.pretrained.tokenizer, folder.model, adapter, settings.export_dtype)
         with self._team.together():
-            if self._recipe is not None:
-                self._job.pretrained.tokenizer.save_pretrained(self._folder.model)
-                self._folder.record(self._recipe, finished=True)
+            if self._history is not None:
+                folder.write_record(self._recipe, finished_at=step)
 
     def _say(self, text: str) -> None:
         if self._progress is not None:

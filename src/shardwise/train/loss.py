@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from shardwise.errors import ShardwiseError
+from shardwise.train.balancing import Balancing
 from shardwise.train.data import NO_LOSS, Sample
 from shardwise.train.head import ChunkedHead, Targets
 from shardwise.train.packing import packed_attention, packed_inputs
@@ -18,9 +19,18 @@ _NOTHING = Sample(np.zeros(2, np.int64), np.full(2, NO_LOSS))
 
 
 class TokenLoss:
-    """Make this before the model is sharded. A model's auxiliary losses are left out: they depend on the microbatch."""
+    """Make this before the model is sharded."""
 
-    def __init__(self, model: Any, device: torch.device, *, packs: bool, temperature: float = 1.0) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        *,
+        packs: bool,
+        temperature: float = 1.0,
+        balancing: Balancing | None = None,
+    ) -> None:
+        self._balancing = balancing
         self.packs = packs
         self._model = model
         self._device = device
@@ -35,14 +45,34 @@ class TokenLoss:
         """The context for calls and for their backward. Outside it the model is an ordinary one."""
         return packed_attention(self._model.config) if self.packs else nullcontext()
 
-    def __call__(self, samples: Sequence[Sample]) -> tuple[torch.Tensor, int]:
-        """The loss, and the number of tokens it sums over. With no samples the model still runs, and both are 0."""
+    def __call__(self, samples: Sequence[Sample], factors: torch.Tensor | None = None) -> tuple[torch.Tensor, int]:
+        """The loss, and the number of tokens it sums over. With no samples the model still runs, and both are 0.
+
+        With `factors` from `Balancing`, the loss includes these samples' part of the balancing loss.
+        """
+        loss, tokens, router_logits = self._run(samples)
+        if self._balancing is not None and factors is not None:
+            loss = loss + self._balancing.loss(router_logits, self._real_places(samples), factors)
+        return loss, tokens
+
+    def expert_counts(self, samples: Sequence[Sample]) -> tuple[np.ndarray, int]:
+        """How often each expert is chosen, and the number of tokens that have a loss."""
+        assert self._balancing is not None
+        _, tokens, router_logits = self._run(samples)
+        return self._balancing.counts(router_logits, self._real_places(samples)).cpu().numpy(), tokens
+
+    def _real_places(self, samples: Sequence[Sample]) -> torch.Tensor:
+        is_real = [np.ones(len(sample.input_ids), bool) for sample in samples] or [np.zeros(1, bool)]
+        return self._upload(np.flatnonzero(self._arrange(is_real, False)))
+
+    def _run(self, samples: Sequence[Sample]) -> tuple[torch.Tensor, int, Any]:
         samples = samples or [_NOTHING]
-        # A sample's last token is only ever a target.
-        lengths = [len(sample.input_ids) - 1 for sample in samples]
-        ids = self._arrange([sample.input_ids[:-1] for sample in samples], 0)
-        labels = self._arrange([sample.labels[1:] for sample in samples], NO_LOSS)
-        weights = self._arrange([np.full(n, s.weight, np.float32) for s, n in zip(samples, lengths, strict=True)], 0)
+        # A sample's last token is only ever a target, but it does count in the balance of experts.
+        lengths = [len(sample.input_ids) - (self._balancing is None) for sample in samples]
+        sized = list(zip(samples, lengths, strict=True))
+        ids = self._arrange([sample.input_ids[:length] for sample, length in sized], 0)
+        labels = self._arrange([np.append(sample.labels[1:], NO_LOSS)[:length] for sample, length in sized], NO_LOSS)
+        weights = self._arrange([np.full(length, sample.weight, np.float32) for sample, length in sized], 0)
         if (highest := max(ids.max(), labels.max())) >= self._vocabulary:  # A GPU would give a bare device-side assert.
             raise ShardwiseError(
                 f"The tokenizer gave token {highest}, but the model has only {self._vocabulary} embeddings."
@@ -53,18 +83,26 @@ class TokenLoss:
             inputs |= packed_inputs(lengths, self._upload)
         scored = labels != NO_LOSS
         targets = Targets(*map(self._upload, (np.flatnonzero(scored), labels[scored], weights[scored])))
-        loss = self.head.loss(self._model, inputs, targets) if self.head else None
+        router_logits = None
+
+        def model(**arguments: Any) -> Any:
+            nonlocal router_logits
+            output = self._model(**arguments)
+            router_logits = getattr(output, "router_logits", None)
+            return output
+
+        loss = self.head.loss(model, inputs, targets) if self.head else None
         if loss is None:
             self.head = None
-            loss = self._from_logits(inputs, scored, targets)
-        return loss, int(scored.sum())
+            loss = self._from_logits(model, inputs, scored, targets)
+        return loss, int(scored.sum()), router_logits
 
-    def _from_logits(self, inputs: dict[str, Any], scored: np.ndarray, targets: Targets) -> torch.Tensor:
+    def _from_logits(self, model: Any, inputs: dict[str, Any], scored: np.ndarray, targets: Targets) -> torch.Tensor:
         options = {}
         if self._can_skip_logits:  # Those of the prompts, up to the first answer in any row.
             scored = scored[:, scored.any(axis=0).argmax() :]
             options["logits_to_keep"] = scored.shape[1]
-        logits = self._model(**inputs, **options).logits.flatten(0, 1)
+        logits = model(**inputs, **options).logits.flatten(0, 1)
         logits = logits.index_select(0, self._upload(np.flatnonzero(scored))).float()
         if self._temperature != 1:
             logits = logits / self._temperature

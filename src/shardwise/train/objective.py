@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from shardwise.train.batches import SampleOrder
+import numpy as np
+
 from shardwise.train.data import Corpus, Samples
 from shardwise.train.learner import Learner
+from shardwise.train.order import SampleOrder, TokenOrder
 
 
 class Objective(Protocol):
@@ -19,7 +21,8 @@ class Objective(Protocol):
         """What a checkpoint holds besides the model and the optimizer, as `shardwise.save` takes it."""
 
     @property
-    def held_out(self) -> Samples | None: ...
+    def held_out(self) -> Mapping[str, Samples]:
+        """By source."""
 
     def gradients(self, step: int, rank: int, world_size: int) -> dict[str, float]:
         """Collective. Leave the step's clipped gradients, and return its figures, which are the same on all ranks.
@@ -34,15 +37,17 @@ class Imitation:
 
     learner: Learner
     corpus: Corpus
-    order: SampleOrder
+    order: SampleOrder | TokenOrder
     headline: str = "loss"
     state: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def held_out(self) -> Samples:
-        return self.corpus.held_out
+    def held_out(self) -> Mapping[str, Samples]:
+        return self.corpus.held_out_parts
 
     def gradients(self, step: int, rank: int, world_size: int) -> dict[str, float]:
-        samples, batch = self.corpus.train, self.order.batch(step)
-        figures = self.learner.gradients(self.learner.share(samples, samples.lengths, batch, rank, world_size))
-        return {**figures, "tokens": int(samples.lengths[batch].sum())}
+        batch = self.order.take(step, self.corpus.train)
+        figures = self.learner.gradients(
+            self.learner.share(batch, batch.lengths, np.arange(len(batch)), rank, world_size)
+        )
+        return {**figures, "tokens": self.order.tokens(batch)}

@@ -15,6 +15,7 @@ from safetensors import safe_open
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.launch.console import describe
 from shardwise.train.causality import check_causal
+from shardwise.train.data.tokenizing import Lengths
 from shardwise.train.model_files import ModelFiles
 from shardwise.train.settings import Settings
 from shardwise.weights.files import CHUNK, read_entries
@@ -22,7 +23,6 @@ from shardwise.weights.matching import kept_in_fp32, match
 from shardwise.weights.meta import as_if_on_cpu, replace_data
 from shardwise.weights.sources import Tied
 
-_DEFAULT_SEQ_LEN = 2048
 _HASHED_BLOCKS, _BLOCK_BYTES = 1024, 64 * 1024
 
 
@@ -111,11 +111,6 @@ class Pretrained:
         return add_lora(model, settings) if settings.lora_rank else model
 
 
-def pinned_revision(name: str, revision: str | None) -> str | None:
-    """The commit that a hub name stands for now, or None for a folder. A full commit hash needs no network."""
-    return ModelFiles(name, revision).commit
-
-
 def _open(files: ModelFiles) -> Pretrained:
     name, folder = files.name, files.folder()
     # Left unset, trust_remote_code would have every rank ask at the terminal.
@@ -146,7 +141,16 @@ def sequence_length(settings: Settings, config: Any) -> int:
     limit = position_limit(config)
     if settings.seq_len and limit and settings.seq_len > limit:
         raise ShardwiseError(f"--seq-len {settings.seq_len} is more than the {limit} positions the model has.")
-    return settings.seq_len or min(limit or _DEFAULT_SEQ_LEN, _DEFAULT_SEQ_LEN)
+    return Lengths(settings.seq_len, limit).window
+
+
+def set_stop_tokens(model: Any, tokens: list[int]) -> None:
+    """Adds to those of the model's generation config, which checkpoints and exports carry."""
+    generation = model.generation_config
+    own = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    if added := [token for token in tokens if token not in own]:
+        generation.eos_token_id = [token for token in own if token is not None] + added
+        generation._from_model_config = False  # Or transformers may make it anew from the model's config.
 
 
 def add_lora(model: Any, settings: Settings) -> torch.nn.Module:

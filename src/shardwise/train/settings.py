@@ -1,22 +1,35 @@
 """Everything the user chose for a run, as plain data. The command line's defaults come from here, without torch."""
 
 import math
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from shardwise.errors import ShardwiseError
+from shardwise.train.data_source import DataSource, Sources, sources_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Each field is the option of the same name; docs/train.md explains them."""
 
+    not_options: ClassVar[tuple[str, ...]] = ()
+    """The fields that this recipe's command does not take."""
+
     model: str
-    data: str
+    data: Sources
     out: str
+    revision: str | None = None
+    chat_template: str | None = None
+    template_date: str | None = None
 
     steps: int | None = None
     epochs: float | None = None
+    max_tokens: int | None = None
     batch_size: int = 8
+    batch_tokens: int | None = None
     seq_len: int | None = None
     seed: int = 0
 
@@ -24,6 +37,7 @@ class Settings:
     warmup_steps: int = 0
     schedule: str = "constant"
     min_lr_ratio: float = 0.1
+    rewarm: bool = False
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
 
@@ -32,10 +46,13 @@ class Settings:
     lora_dropout: float = 0.0
     lora_targets: str = "all-linear"
 
-    eval_data: str | None = None
+    eval_data: Sources | None = None
     eval_fraction: float = 0.0
     eval_every: int | None = None
+    keep_best: bool = False
+    patience: int | None = None
     tensorboard: bool = False
+    report_to: Sequence[str] = ()
 
     save_every: int | None = None
     save_minutes: float = 10.0
@@ -73,6 +90,29 @@ class Settings:
             raise ShardwiseError(f"--min-ranks {self.min_ranks} is more than the number of ranks, {ranks}.")
 
     @property
+    def sources(self) -> tuple[DataSource, ...]:
+        return sources_of(self.data)
+
+    @property
+    def eval_sources(self) -> tuple[DataSource, ...]:
+        return sources_of(self.eval_data or ())
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or self.patience is not None
+
+    def as_config(self) -> dict[str, Any]:
+        """As --config takes them, with paths that hold in any working folder."""
+        config = {name: value for name, value in vars(self).items() if name not in self.not_options}
+        config |= {"lr": self.peak_lr, "out": os.path.abspath(os.path.expanduser(self.out))}
+        config |= {"model": anchored(self.model), "report_to": list(self.report_to)}
+        config["chat_template"] = self.chat_template and anchored(self.chat_template)
+        for name, sources in (("data", self.sources), ("eval_data", self.eval_sources)):
+            if name in config:
+                config[name] = [replace(source, path=anchored(source.path)).plain() for source in sources]
+        return {name.replace("_", "-"): value for name, value in config.items()}
+
+    @property
     def peak_lr(self) -> float:
         return self.lr if self.lr is not None else 2e-4 if self.lora_rank else 2e-5
 
@@ -80,17 +120,27 @@ class Settings:
     def lora_scale(self) -> float:
         return self.lora_alpha or 2.0 * self.lora_rank
 
-    def total_steps(self, steps_per_epoch: int) -> int:
-        """Whichever of `steps` and `epochs` ends first; one epoch if neither is given."""
-        if self.epochs is None:
-            return self.steps or steps_per_epoch
-        by_epochs = max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))
-        return min(by_epochs, self.steps or by_epochs)
+    def total_steps(self, steps_per_epoch: float) -> int:
+        """Whichever of `steps`, `epochs` and `max_tokens` ends first; one epoch if none is given."""
+        limits = [self.steps] if self.steps else []
+        if self.max_tokens and self.batch_tokens:
+            limits.append(self.max_tokens // self.batch_tokens)
+        if self.epochs or not limits:
+            limits.append(math.ceil(round((self.epochs or 1) * steps_per_epoch, 6)))
+        return max(1, min(limits))
 
-    def lr_at(self, step: int, total_steps: int) -> float:
+    def lr_at(self, step: int, total_steps: int, ceiling: float | None = None) -> float:
         """A pure function of the step (counted from 1), so a resumed run has no scheduler to restore."""
         if step <= self.warmup_steps:
             return self.peak_lr * step / self.warmup_steps
         elapsed = (step - 1 - self.warmup_steps) / (total_steps - self.warmup_steps)
         left = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}[self.schedule]
-        return self.peak_lr * (1 - (1 - self.min_lr_ratio) * (1 - left))
+        rate = self.peak_lr * (1 - (1 - self.min_lr_ratio) * (1 - left))
+        return rate if ceiling is None else min(rate, ceiling)
+
+
+def anchored(name: str) -> str:
+    """An absolute path, unless this is a name on the hub. A selector such as `@test` may follow it."""
+    path = os.path.expanduser(name)
+    is_here = os.path.lexists(path) or os.path.isdir(re.sub(r"[:@][^/]*$", "", path))
+    return os.path.abspath(path) if is_here else name

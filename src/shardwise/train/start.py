@@ -5,7 +5,7 @@ import os
 import pkgutil
 import socket
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -20,6 +20,7 @@ from shardwise.train.elastic_loop import ElasticLoop
 from shardwise.train.folder import Recipe, RunFolder
 from shardwise.train.job import BaseJob, Job
 from shardwise.train.loop import Loop
+from shardwise.train.resuming import review
 from shardwise.train.settings import Settings
 
 
@@ -46,12 +47,12 @@ def train(settings: Settings, nproc: int | None = None, kind: type[BaseJob] = Jo
     if ranks == 1:
         return run_rank(job)
     with folder.locked():  # Only a check: rank 0 takes the lock for the run, and reviews the folder again under it.
-        verdict = folder.review(job.recipe())
+        verdict = review(folder, job)
     if verdict.finished:
         say("\n".join(verdict.notes))
         return 0
+    arguments = [f"{kind.__module__}:{kind.__name__}", json.dumps(asdict(job.settings))]
     del job
-    arguments = [f"{kind.__module__}:{kind.__name__}", json.dumps(asdict(settings))]
     program = Program("function", f"{__name__}:{_as_our_rank.__name__}", arguments)
     return launch(program, nproc=ranks, grace=settings.timeout, respawns=MOST_RESPAWNS * settings.respawn)
 
@@ -63,20 +64,29 @@ def _as_our_rank(kind_name: str, settings: str) -> int:
 
 def _as_rank_of_another_launcher(settings: Settings, kind: type[BaseJob]) -> int:
     """No process of ours came first. So each rank prepares, all but one finding the caches full, before they meet."""
-    problem = None
-    try:
-        job = kind.prepare(settings, quiet=os.environ.get("LOCAL_RANK", "0") != "0")
-    except Exception as error:
-        problem = describe(error)
+    quiet = os.environ.get("LOCAL_RANK", "0") != "0"
+    job, problem = _try_to_prepare(settings, kind, quiet)
     team = comm.world()
     try:
-        if problem := next(filter(None, team.exchange(problem)), None):
+        # A branch or the date may have moved between two ranks' questions, and rank 0's answers hold.
+        own = job and {"revision": job.settings.revision, "template_date": job.settings.template_date}
+        first = team.exchange(own)[0]
+        if own and first and own != first:
+            job, problem = _try_to_prepare(replace(settings, **first), kind, quiet)
+        if (problem := next(filter(None, team.exchange(problem)), None)) or job is None:
             raise sw.ShardwiseError(problem)
         return run_rank(job)
     except Exception as error:
         if _speaks_for_this_host(team, error):
             raise
         return 1
+
+
+def _try_to_prepare(settings: Settings, kind: type[BaseJob], quiet: bool) -> tuple[BaseJob | None, str | None]:
+    try:
+        return kind.prepare(settings, quiet=quiet), None
+    except Exception as error:
+        return None, describe(error)
 
 
 def _speaks_for_this_host(team: comm.Team, error: Exception) -> bool:
@@ -94,17 +104,25 @@ def run_rank(job: BaseJob) -> int:
     """Collective over the world: take this rank's part in the job, and return its exit code."""
     device, team = sw.init(), comm.world()
     folder = RunFolder(job.settings.out)
-    recipe: Recipe | None = None
-    finished = False
     with ExitStack() as held:
+        decided = None
         with team.together():
-            if team.rank == 0 and not sw.joining():
+            if sw.joining():
+                record = folder.record()
+                decided = False, asdict(record.recipe if record else job.recipe())
+            elif team.rank == 0:
                 held.enter_context(folder.locked())
-                recipe = job.recipe()
-                verdict = folder.review(recipe)
-                finished = verdict.finished
-                for note in verdict.notes if finished else job.data_notes + verdict.notes:
+                verdict = review(folder, job)
+                decided = verdict.finished, asdict(verdict.recipe)
+                for note in verdict.notes if verdict.finished else job.notes + verdict.notes:
                     say(note)
-        if any(team.exchange(finished)):
+        finished, fields = team.exchange(decided)[0]
+        if finished:
             return 0
+        recipe = Recipe(**fields)
+        with team.together():
+            if job.data.fingerprint != recipe.data_fingerprint:
+                raise sw.ShardwiseError(
+                    "This rank's data gives other tokens than rank 0's. Give all hosts the same files."
+                )
         return (ElasticLoop if job.settings.copies > 1 else Loop)(job, recipe, device).run()

@@ -15,18 +15,22 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "grpo",
         help="train a causal language model against a reward function",
-        usage="%(prog)s MODEL PROMPTS --reward FILE.py:FUNCTION --out DIR [options]",
+        usage="%(prog)s MODEL PROMPTS... --reward FILE.py:FUNCTION --out DIR [options]\n"
+        "       %(prog)s --config FILE [options]",
         description="Reinforcement learning with GRPO. Run the same command again to resume.",
     )
     training.add_inputs(parser, "PROMPTS")
     parser.add_argument(
-        "--reward", required=True, metavar="FILE.py:FUNCTION", help="a function of `completion` that returns a number"
+        "--reward",
+        default=argparse.SUPPRESS,
+        metavar="FILE.py:FUNCTION",
+        help="a function of `completion` that returns a number",
     )
     training.add_batches(parser, "prompts")
     _generation(parser)
     training.add_optimizer(parser, "1e-6, or 1e-5 with LoRA")
     training.add_lora(parser)
-    _option(training.add_saving(parser), "--tensorboard", bool, "log to DIR/tensorboard too")
+    training.add_reports(training.add_saving(parser))
     training.add_engine(parser)
     parser.set_defaults(handler=_grpo)
 
@@ -52,6 +56,5 @@ def _grpo(args: argparse.Namespace) -> int:
         raise ShardwiseError("--engine-memory needs --engine vllm.")
 
     from shardwise.grpo.job import GrpoJob
-    from shardwise.train.start import train
 
-    return train(settings, args.nproc, GrpoJob)
+    return training.run(args, settings, GrpoJob)

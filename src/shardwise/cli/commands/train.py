@@ -12,11 +12,13 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "train",
         help="fine-tune a causal language model",
-        usage="%(prog)s MODEL DATA --out DIR [options]",
+        usage="%(prog)s MODEL DATA... --out DIR [options]\n       %(prog)s --config FILE [options]",
         description="Fine-tune a Hugging Face causal language model. Run the same command again to resume.",
     )
     training.add_inputs(parser, "DATA")
-    training.add_batches(parser, "sequences")
+    batches = training.add_batches(parser, "sequences")
+    option(batches, "--batch-tokens", values.tokens, "tokens of plain text in a step, in place of --batch-size", "T")
+    option(batches, "--max-tokens", values.tokens, "tokens to train on in all, such as 10B; needs --batch-tokens", "T")
     training.add_optimizer(parser, "2e-5, or 2e-4 with LoRA")
     option(training.add_lora(parser), "--lora-dropout", values.fraction, "dropout on their inputs", "P")
     _evaluation(parser)
@@ -28,11 +30,13 @@ def add_parser(subparsers: Any) -> None:
 
 def _evaluation(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("evaluation and logging")
-    source = group.add_mutually_exclusive_group()
-    option(source, "--eval-data", str, "held-out data, in any form that DATA can take", "DATA")
-    option(source, "--eval-fraction", values.fraction, "share of DATA to hold out", "F")
+    text = "held-out data, in any form that DATA can take; each is reported"
+    group.add_argument("--eval-data", nargs="+", action="extend", default=argparse.SUPPRESS, metavar="DATA", help=text)
+    option(group, "--eval-fraction", values.fraction, "share of DATA to hold out, instead", "F")
     option(group, "--eval-every", values.positive_int, "steps between evaluations, besides at start and end", "S")
-    option(group, "--tensorboard", bool, "log to DIR/tensorboard too")
+    option(group, "--keep-best", bool, "keep the step with the lowest held-out loss, and export that one")
+    option(group, "--patience", values.positive_int, "stop after this many evaluations with no new best; keeps it", "N")
+    training.add_reports(group)
 
 
 def _recovery(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +50,6 @@ def _recovery(parser: argparse.ArgumentParser) -> None:
 def _train(args: argparse.Namespace) -> int:
     settings = training.settings_from(args, Settings)
 
-    from shardwise.train.start import train
+    from shardwise.train.job import Job
 
-    return train(settings, args.nproc)
+    return training.run(args, settings, Job)

@@ -1,0 +1,82 @@
+"""A run's model as folders that transformers and PEFT open, with all that it needs to chat."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import shardwise as sw
+from shardwise import comm
+from shardwise.launch.console import say
+from shardwise.launch.environment import launched_world_size
+from shardwise.train.folder import Recipe, RunFolder
+from shardwise.train.learner import DTYPES
+from shardwise.train.pretrained import Pretrained, set_stop_tokens
+from shardwise.train.settings import Settings
+
+
+def write_export(model: Any, tokenizer: Any, merged: Path | None, adapter: Path | None, dtype: str | None) -> None:
+    """Collective."""
+    team = comm.world()
+    for folder, lora in ((merged, "merged"), (adapter, "adapter")):
+        if folder is not None:
+            sw.export(folder, model, dtype=DTYPES.get(dtype or ""), lora=lora)  # type: ignore[arg-type]
+            with team.together():
+                if team.rank == 0 and not sw.joining():
+                    tokenizer.save_pretrained(folder)
+                    if lora == "adapter":
+                        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def export_step(run: str, step: str | None, out: str, *, model: str | None, dtype: str | None, adapter: bool) -> None:
+    """Collective if a launcher started this process. Otherwise the whole model is held in the host's memory."""
+    folder, target = RunFolder(run), Path(out).expanduser()
+    if (record := folder.record()) is None:
+        raise sw.ShardwiseError(f"{folder.path} holds no run. Give the folder that was --out to `shardwise train`.")
+    recipe, checkpoint = record.recipe, _kept_checkpoint(folder, step)
+    if adapter and not recipe.fixed["--lora-rank"]:
+        raise sw.ShardwiseError("This run trained all weights, so it has no adapter. Leave out --adapter.")
+    if not launched_world_size():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    pretrained = _base_model(recipe, model)
+    team = comm.world()
+    with team.together():
+        if team.rank == 0 and os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+            raise sw.ShardwiseError(f"{target} exists, and is not an empty folder. Choose another --out.")
+
+    lora = {name[2:].replace("-", "_"): value for name, value in recipe.fixed.items() if name.startswith("--lora")}
+    settings = Settings(model=recipe.model, data="", out="", lora_dropout=recipe.adjustable["--lora-dropout"], **lora)
+    module, weights = pretrained.for_sharding(settings, torch.float32 if recipe.precision == "fp32" else "auto")
+    set_stop_tokens(module, recipe.stop_tokens)
+    pretrained.tokenizer.chat_template = recipe.chat_template or pretrained.tokenizer.chat_template
+    sw.shard(module, weights=weights)
+    sw.load(checkpoint, module, trainable_only=bool(settings.lora_rank))
+    write_export(module, pretrained.tokenizer, None if adapter else target, target if adapter else None, dtype)
+    if team.rank == 0:
+        say(f"Exported {checkpoint} to {target}")
+
+
+def _kept_checkpoint(folder: RunFolder, step: str | None) -> Path:
+    kept = {str(number): folder.checkpoint(number) for number in folder.checkpoint_steps()}
+    if best := folder.best_step():
+        kept = kept | dict.fromkeys(("best", str(best[0])), folder.best_checkpoint(best[0])) | kept
+    if not kept:
+        raise sw.ShardwiseError(f"{folder.path} has kept no checkpoint. A run keeps them unless it is given --keep 0.")
+    if step is not None and (step.lstrip("0") not in kept):
+        hint = " A run keeps its best step only with --keep-best." * (step == "best")
+        raise sw.ShardwiseError(f"{folder.path} has not kept step {step}.{hint} Choose from: {', '.join(kept)}.")
+    return kept[step.lstrip("0")] if step else next(iter(kept.values()))
+
+
+def _base_model(recipe: Recipe, moved_to: str | None) -> Pretrained:
+    name = moved_to or recipe.model
+    try:
+        pretrained = Pretrained.find(
+            name, revision=None if os.path.isdir(os.path.expanduser(name)) else recipe.revision
+        )
+    except sw.ShardwiseError as error:
+        raise sw.ShardwiseError(f"{error} The run began from that model. If it has moved, give --model.") from error
+    if pretrained.fingerprint() != recipe.model_fingerprint:
+        raise sw.ShardwiseError(f"{name} is not the model that the run began from. Give that one with --model.")
+    return pretrained
