@@ -16,7 +16,7 @@ _NOT_KEYS = ("help", "config")
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves every value but null as text. YAML would make a number of the revision 0123, and false of the column No."""
+    """Leaves every value but null as text. YAML would make a number of revision 0123, and false of the column No."""
 
     yaml_implicit_resolvers: Any = {}  # noqa: RUF012
 

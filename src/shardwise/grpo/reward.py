@@ -18,7 +18,8 @@ import xxhash
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import describe
 from shardwise.train.data import Prompt
-from shardwise.train.data.rows import column_name, listed, quoted
+from shardwise.train.data.columns import column_name
+from shardwise.train.data.rows import listed, quoted
 
 _FORM = "def reward(prompt, completion) -> float"
 _LARGEST: Any = 1e150  # Its square, in a standard deviation, is still finite.

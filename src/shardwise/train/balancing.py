@@ -1,6 +1,6 @@
 """The loss that makes a mixture of experts use all of them, as transformers computes it for one whole batch.
 
-It is the number of experts, times the sum over them of (share of tokens sent there) x (mean probability of that expert).
+It is the number of experts, times the sum over them of (share of tokens sent there) x (its mean probability).
 A product of two means is not a sum over microbatches. But the shares have no gradient, so once they have been counted
 over the whole batch, the rest is such a sum.
 """

@@ -10,7 +10,7 @@ from shardwise.train.learner import Learner
 
 
 class Best:
-    """Every method is collective. Rank 0 alone reads and writes the record, which only ever names a whole checkpoint."""
+    """Every method is collective. Rank 0 alone reads and writes the record, which always names a whole checkpoint."""
 
     def __init__(self, folder: RunFolder, learner: Learner, *, trainable_only: bool) -> None:
         self._folder = folder

@@ -65,9 +65,7 @@ def _weight(path: str, given: Any) -> float | None:
             return weight
     except (ValueError, TypeError):
         pass
-    raise ShardwiseError(
-        f"The source {path!r} has the weight {reprlib.repr(given)}. Give a number above 0, or leave the source out."
-    )
+    raise ShardwiseError(f"The source {path!r} has the weight {reprlib.repr(given)}. Give a number above 0.")
 
 
 def _columns(path: str, given: Any) -> dict[str, str | None]:

@@ -81,7 +81,8 @@ class BaseJob(ABC):
             if settings.chat_template:
                 raise ShardwiseError(
                     "--chat-template does nothing, as the data has no conversations. To make them of `prompt` and "
-                    "`completion`, give the source `columns: {instruction: prompt, output: completion}` in a --config file."
+                    "`completion`, give the source `columns: {instruction: prompt, output: completion}` in a "
+                    "--config file."
                 )
             tokenizer.chat_template, notes = own, []
         return replace(job, template_notes=notes, implied_seq_len=implied)

@@ -61,7 +61,7 @@ def review(folder: RunFolder, job: BaseJob) -> Verdict:
 
 
 def _lr_ceiling(settings: Settings, record: Record, recipe: Recipe, reached: int) -> float | None:
-    """A longer schedule is higher at the same step. Whoever changes the schedule's own options has asked for its rates."""
+    """A longer schedule is higher at the same step. Whoever changes the schedule's options asks for its rates."""
     before = record.recipe
     if settings.rewarm or any(before.adjustable.get(name) != recipe.adjustable[name] for name in _SCHEDULE_OPTIONS):
         return None

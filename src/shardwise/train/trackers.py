@@ -17,7 +17,7 @@ _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORL
 
 
 class Trackers:
-    """One that cannot start ends the run before its first step. One that fails later is dropped, and the run goes on."""
+    """One that cannot start ends the run before its first step. One that fails later is only dropped."""
 
     def __init__(self, folder: RunFolder, settings: Settings, *, resumed: bool) -> None:
         from accelerate import PartialState

@@ -1,7 +1,7 @@
 """Carrying on a run folder of version 1, whose data was read by other rules.
 
-Its record has the fingerprint of the tokens and not of the files. So if today's rules can give other tokens for the same
-rows, an edit to the rows cannot be told from that, and the run goes on and says so.
+Its record has the fingerprint of the tokens and not of the files. So if today's rules can give other tokens for the
+same rows, an edit to the rows cannot be told from that, and the run goes on and says so.
 """
 
 from collections.abc import Iterator

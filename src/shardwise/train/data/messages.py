@@ -98,7 +98,7 @@ def _message(place: Place, which: str, item: Any) -> Message:
         content = as_json(content)
     elif isinstance(content, list):
         content = _joined_parts(place, which, content, members)
-    message = {"role": role, "content": text_of(place, "content", content)}
+    message: Message = {"role": role, "content": text_of(place, "content", content)}
 
     for key in REASONING_KEYS:
         if (reasoning := text_of(place, key, members.pop(key, None))).strip():

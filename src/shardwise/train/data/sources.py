@@ -128,7 +128,8 @@ def open_source(
     path = Path(os.path.expanduser(name))
 
     def splits(find: Callable[[str | None], Files]) -> Source:
-        parts, skipped = [], {}
+        parts: list[_Part] = []
+        skipped: dict[Path, str] = {}
         for spec in split.split("+") if split else [""]:
             wanted, bracket, rest = spec.strip().partition("[")
             files, passed_over = find(wanted or None)
