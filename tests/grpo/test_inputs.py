@@ -99,7 +99,8 @@ def test_a_conversation_is_asked_without_its_last_answer(base, tmp_path):
         ({"tp": 2}, "--tp 2 does not divide"),
         ({"engine_memory": 0.3}, "needs --engine vllm"),
         ({"max_new_tokens": 64}, "leaves no room for a prompt"),
-        ({"max_new_tokens": 63}, "there are no prompts. Dropped 7 prompts of over 1 tokens"),
+        ({"max_new_tokens": 63}, "prompts.jsonl, line 1: this prompt has 10 tokens"),
+        ({"max_new_tokens": 63, "seq_len": 64}, "there are no prompts. Dropped 7 prompts of over 1 tokens"),
     ],
 )
 def test_the_command_refuses_before_it_writes(settings, capsys, options, message):

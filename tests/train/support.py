@@ -23,17 +23,18 @@ TEMPLATE = (
 )
 
 
-def save_tiny_model(folder, seed=0):
+def save_tiny_model(folder, seed=0, family="llama", template=TEMPLATE, **options):
     special = ["<end>", "<unk>", "<user>", "<assistant>"]
     vocabulary = {word: index for index, word in enumerate(special + WORDS)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(special)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", unk_token="<unk>")
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     torch.manual_seed(seed)
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        family,
         vocab_size=len(vocabulary),
         hidden_size=16,
         intermediate_size=24,
@@ -42,8 +43,9 @@ def save_tiny_model(folder, seed=0):
         max_position_embeddings=64,
         initializer_range=0.2,
         tie_word_embeddings=True,
+        **options,
     )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 @dataclass
@@ -113,7 +115,7 @@ def oracle(settings):
     )
     curve = []
     for step in range(1, job.total_steps + 1):
-        samples = [job.corpus.train[index] for index in job.order.batch(step)]
+        samples = list(job.order.take(step, job.corpus.train))
         loss = mean_loss(model, samples)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trainable, settings.max_grad_norm or float("inf"))
@@ -121,7 +123,9 @@ def oracle(settings):
             group["lr"] = settings.lr_at(step, job.total_steps)
         optimizer.step()
         optimizer.zero_grad()
-        curve.append((loss.item(), norm.item(), sum(len(sample.input_ids) for sample in samples)))
+        curve.append(
+            (loss.item(), norm.item(), settings.batch_tokens or sum(len(sample.input_ids) for sample in samples))
+        )
     return model.eval(), curve
 
 

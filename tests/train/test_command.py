@@ -16,7 +16,7 @@ import os, sys
 from shardwise.cli import main
 from shardwise.train.loss import TokenLoss
 
-def fail(self, samples):
+def fail(self, *arguments):
     raise MemoryError("no room")
 
 if os.environ["RANK"] == "1":

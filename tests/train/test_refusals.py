@@ -77,6 +77,6 @@ def test_a_folder_where_our_names_are_taken(refusal, settings, name):
 
 def test_other_unusable_folders(refusal, settings):
     assert "is a file" in refusal(settings, out=settings.data)
-    assert "would be read as data" in refusal(settings, data=str(Path(settings.out).parent))
+    assert "which is read as data" in refusal(settings, data=str(Path(settings.out).parent))
     with RunFolder(settings.out).locked():
         assert "in use" in refusal(settings)

@@ -87,5 +87,5 @@ def _encoding(path: str, given: Any) -> str | None:
         return None if given is None else "".encode(given).decode(given) or codecs.lookup(given).name
     except (LookupError, TypeError, ValueError):
         raise ShardwiseError(
-            f"The source {path!r} has the encoding {reprlib.repr(given)}, which Python does not know. Give a name such as cp1252."
+            f"The source {path!r} has the unknown encoding {reprlib.repr(given)}. Give a name such as cp1252."
         ) from None

@@ -24,6 +24,7 @@ _CEILINGS = {
     re.compile(r"(\w+_)?(num|n)_(local_|routed_)?experts"): 32,
     re.compile(r"\w*vocab\w*"): _VOCABULARY,
     re.compile(r"(mamba_)?(chunk_size|d_state)|(ssm_)?state_size"): 4,
+    re.compile(r"linear_(\w+_)?heads"): _HEADS,
 }
 
 
@@ -84,14 +85,19 @@ def _sizes(config: Any, names: re.Pattern[str]) -> dict[str, int]:
 
 def _build(config: Any) -> Any:
     def build() -> Any:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=False, experts_implementation="eager"
+        )
 
     with torch.device("meta"):
         if sum(parameter.numel() for parameter in build().parameters()) > _MOST_PARAMETERS:
             return None
     with torch.device("cpu"):
         model = build().requires_grad_(False).eval()
-    for parameter in model.parameters():  # A gate that starts at zero would hide the path through it.
+    # A gate that starts at zero would hide the path through it, and so would a softmax that large weights saturate.
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.zero_()
         parameter.add_(torch.randn_like(parameter), alpha=0.05)
     return model
 
