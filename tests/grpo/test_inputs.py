@@ -10,10 +10,11 @@ import transformers
 
 from shardwise import ShardwiseError
 from shardwise.cli import main
+from shardwise.grpo.job import GrpoJob
 from shardwise.grpo.reward import Reward
 from shardwise.train.data import Prompt, read_prompts
 from shardwise.train.data.rows import Place
-from tests.train.support import arguments
+from tests.train.support import TEMPLATE, arguments, save_tiny_model
 
 PROMPT = Prompt(Place("p.jsonl", 3), np.zeros(1), "Two and two?", {"prompt": "Two and two?", "answer": [4]})
 
@@ -107,3 +108,11 @@ def test_the_command_refuses_before_it_writes(settings, capsys, options, message
     assert main([*arguments(replace(settings, **options), "grpo"), "--nproc=1"]) == 1
     assert message in capsys.readouterr().err
     assert not Path(settings.out).exists()
+
+
+def test_generation_stops_at_the_templates_end_of_turn_and_sources_are_mixed(settings, tmp_path):
+    save_tiny_model(tmp_path / "other", template=TEMPLATE.replace("<end>", "<unk>"))
+    data = [{"path": settings.data, "weight": 2}, settings.data]
+    job = GrpoJob.prepare(replace(settings, model=str(tmp_path / "other"), data=data))
+    assert job.pretrained.tokenizer.convert_ids_to_tokens(job.stop_tokens) == ["<unk>", "<end>"]
+    assert (job.order.batch(1) < 7).sum() == 2
