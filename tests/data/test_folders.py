@@ -84,7 +84,7 @@ def test_what_a_run_wrote_is_not_data(write, tokenizer):
 
 
 def test_a_source_names_its_encoding_and_columns(write, tokenizer):
-    path = write("a.csv", "Текст;Автор\nПривет;я\n".encode("cp1251"))
+    path = write("a.csv", "\n".join(["Текст;Автор", "Привет;я"]).encode("cp1251"))
     message = refusal(path, tokenizer)
     assert "`encoding`" in message and "125" not in message
     source = {"path": path, "encoding": "cp1251", "columns": {"text": "Текст"}}

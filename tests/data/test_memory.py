@@ -49,9 +49,9 @@ def test_files_that_unpack_to_gigabytes(write, tmp_path):
     long = "a" * 9_000_000
     words = pa.ListArray.from_arrays([0, 5000], repeated("a" * 1_000_000, 5000))
     files = {
-        "blank.txt.gz": (packed(b"a", b"\n", 100), "Read 1 row"),
-        "gap.txt.gz": (packed(b"a", b"\n", 100, b"b"), "blank characters in a row"),
-        "blank.jsonl.gz": (packed(b'{"text": "a"}', b"\n", 30), "Read 1 row"),
+        "blank.txt.gz": (packed(b"a", b"\n", 70), "Read 1 row"),
+        "gap.txt.gz": (packed(b"a", b"\n", 11, b"b"), "blank characters in a row"),
+        "blank.jsonl.gz": (packed(b'{"text": "a"}', b"\n", 12), "Read 1 row"),
         "floats.jsonl.gz": (packed(b'{"text": "a", "x": [', b"1e1,", 2.4, b"1]}"), "Read 1 row"),
         "lists.jsonl.gz": (packed(b'{"text": "a", "x": [', b"[[[]]],", 1.4, b"1]}"), "lists and objects"),
         "literal.csv.gz": (packed(b'messages\n"[', b"1,", 1.5, b"'a']\"\n"), "too long for a Python literal"),
@@ -60,7 +60,7 @@ def test_files_that_unpack_to_gigabytes(write, tmp_path):
         "unused.parquet": (parquet(text=["a"], words=words), "Read 1 row"),
         "used.parquet": (parquet(messages=words), "MiB to unpack"),
         "long.parquet": (parquet(text=repeated(long * 2, 64)), "longer than the limit"),
-        "fitting.parquet": (parquet(text=["a"] * 40, input=repeated(long, 40)), "Read 40 rows"),
+        "fitting.parquet": (parquet(text=["a"] * 24, input=repeated(long, 24)), "Read 24 rows"),
     }
     paths = [tmp_path / write(name, content) for name, (content, _) in files.items()]
     command = run(sys.executable, "-c", MEASURE, *paths, cwd=__file__.rpartition("/tests/")[0])

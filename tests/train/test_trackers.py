@@ -15,7 +15,8 @@ READ_MLFLOW = """
 import json, sys, mlflow
 client = mlflow.MlflowClient(sys.argv[1])
 (run,) = client.search_runs([client.get_experiment_by_name("shardwise").experiment_id])
-losses = {name: [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, name)] for name in run.data.metrics}
+history = lambda name: [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, name)]
+losses = {name: history(name) for name in run.data.metrics}
 print(json.dumps([losses, run.data.params]))
 """
 

@@ -61,6 +61,8 @@ def select(folder: str, names: list[PurePath], split: str | None, *, held_out: b
 
     splits = _splits_of(files, split)
     named = sorted({name for name in splits.values() if name and name != _DOUBTFUL})
+    if split and _SPLITS.get(split.lower()) == "train" and "train" not in named:
+        split, held_out = None, False
     taken: set[str | None] = {_SPLITS.get(split.lower(), split)} if split else {"train", None, _DOUBTFUL}
     if not split and PurePath("dataset_dict.json") in everything:
         taken = {"train"}
