@@ -111,7 +111,7 @@ def oracle(name, messages, tools=None):
     for family, (theirs, ours) in DIFFERENCES.items():
         if name.startswith(family):
             turns = re.sub(theirs, ours, turns)
-    return turns
+    return turns if words("Own", turns) == words("Own", json_lines(messages)) else None
 
 
 def assert_as_marked(trained, marked):
