@@ -27,6 +27,8 @@ def chosen(*names, split=None):
             "held_out.csv",
             "testData.csv",
             "eval_set.json",
+            "testa.jsonl",
+            "devtest.csv",
         ),
         ("chat.jsonl", "chat_test.jsonl", "chat.valid.jsonl"),
         ("data/train-00000-of-00002-0a1b2c3d4e5f6a7b.parquet", "data/test-00000-of-00001-fa1b2c3d4e5f6a7b.parquet"),
@@ -52,13 +54,15 @@ def test_a_title_names_no_split():
         ("blood_test_faq.csv", "may be named for a held-out split"),
         ("turing_test.txt", "may be named for a held-out split"),
         ("part-1.jsonl.lz4", "this may be data"),
+        ("test_en.txt", "may be named for a held-out split"),
+        ("dev-clean/a.txt", "may be named for a held-out split"),
         ("wiki_00", "this may be data"),
         ("more.xlsx", "this may be data"),
     ],
 )
 def test_a_doubtful_file_is_named(name, cause):
     with pytest.raises(ShardwiseError, match=f"data/{name}: .*{cause}"):
-        chosen("data.jsonl", name)
+        chosen("train.jsonl", name)
 
 
 def test_a_folder_of_test_files_is_held_out_data_only(write, tokenizer):

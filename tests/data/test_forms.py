@@ -6,7 +6,19 @@ import datasets
 import pytest
 
 from shardwise.train.data import Tally, open_source, prepare, read_prompts
-from tests.data.support import TOOLS, assistant, call, chat, json_lines, marked, refusal, result, table, user
+from tests.data.support import (
+    PARAMETERS,
+    TOOLS,
+    assistant,
+    call,
+    chat,
+    json_lines,
+    marked,
+    refusal,
+    result,
+    table,
+    user,
+)
 from tests.data.test_vendor_templates import tokenizer_for
 
 FUNCTION = {"name": "convert", "arguments": {"length": "5 m"}}
@@ -25,6 +37,12 @@ FORMS = {
     "calls with no function around them": with_call(assistant(calls=[FUNCTION]), result(16)),
     "OpenAI's older form": with_call(
         assistant(None, function_call=SERIALIZED), result("16") | {"role": "function"}, functions=BARE_TOOLS
+    ),
+    "Hermes's tags": with_call(assistant(calls=[FUNCTION]), result("<tool_response>\n16\n</tool_response>")),
+    "other names for arguments and schemas": with_call(
+        assistant(calls=[{"name": "convert", "kwargs": {"length": "5 m"}}]),
+        result("16"),
+        tools=[{"name": "convert", "description": "Converts", "input_schema": PARAMETERS["properties"]}],
     ),
     "text parts": with_call(assistant([], [call("5 m")]), result([{"type": "text", "text": "16"}])),
     "Gemma's form": {
@@ -78,6 +96,10 @@ MEANINGS = {
     "a developer": ({"messages": [{"role": "developer", "content": "rule"}, *chat("q", "a")]}, RULED),
     "loss: false": ({"messages": [user("r"), assistant("b", loss=False), *chat("q", "a")]}, SKIPPED + ASKED),
     "train: false": ({"messages": [user("r"), assistant("b", train="False"), *chat("q", "a")]}, SKIPPED + ASKED),
+    "masked: true": ({"messages": [user("r"), assistant("b", masked=True), *chat("q", "a")]}, SKIPPED + ASKED),
+    "a refusal": ({"messages": [user("q"), assistant("", refusal="a")]}, ASKED),
+    "an answer beside the messages": ({"messages": chat("q"), "response": "a"}, ASKED),
+    "a completion that repeats its prompt": ({"prompt": "q", "completion": chat("q", "a")}, ASKED),
     "a greeting": ({"messages": [assistant("hi"), *chat("q", "a")]}, f"Assistant:« hi</s>»\n{ASKED}"),
     "a good answer": ({"prompt": "q", "completion": "a", "label": True}, "q«a</s>»"),
     "the class of a text": ({"text": "qa", "label": 0}, "q«a</s>»"),
@@ -108,6 +130,13 @@ REFUSALS = {
     "`context` is `c`, which the model would not see": {"context": "c", "prompt": "q", "completion": "a"},
     "other system prompt": {"system": "rule", "messages": [{"role": "system", "content": "law"}, *chat("q", "a")]},
     "`arguments` in message 2": {"messages": [user("q"), assistant(calls=[FUNCTION | {"arguments": '{"a": '}])]},
+    "leaves out `reasoning_details`": {"messages": [user("q"), assistant("a", reasoning_details=[{"text": "so"}])]},
+    "leaves out `custom_instructions`": {
+        "messages": chat("q", "a"),
+        "chat_template_kwargs": {"custom_instructions": "x"},
+    },
+    "a tool call with `metres`": {"messages": [user("q"), assistant(calls=[{"name": "convert", "metres": 5}])]},
+    "`loss_mask` has no `input_ids`": {"messages": chat("q", "a"), "loss_mask": [0]},
     "leaves out tool calls": CLEAN,
     "leaves out `documents`": {"messages": chat("q", "a"), "documents": [{"title": "t", "text": "d"}]},
     "`chat_template` is not an option": {"messages": chat("q", "a"), "chat_template_kwargs": {"chat_template": "x"}},
@@ -122,6 +151,18 @@ REFUSALS = {
 def test_a_row_that_cannot_be_honoured_is_refused_by_line(cause, write, tokenizer):
     message = refusal(write("a.jsonl", json_lines([{"text": "fine"}, REFUSALS[cause]])), tokenizer)
     assert message.startswith("a.jsonl, line 2: ") and cause in message
+
+
+def test_results_follow_the_order_of_their_calls(trained, qwen):
+    calls = [call(length) | {"id": length} for length in "ab"]
+    results = [result(f"of {length}") | {"tool_call_id": length} for length in "ba"]
+    (text,) = trained(with_call(assistant(calls=calls), *results), tokenizer=qwen)
+    assert text.index("of a") < text.index("of b")
+
+
+def test_prompts_do_not_go_through_the_template_only_in_some_rows(write, tokenizer):
+    path = write("a.csv", "system,prompt,completion\nrule,q,a\n,r,b\n")
+    assert refusal(path, tokenizer).startswith("a.csv, line 3: this prompt would be trained on as bare text")
 
 
 def test_columns_are_renamed_or_left_out(trained):

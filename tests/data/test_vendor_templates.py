@@ -125,6 +125,11 @@ def test_loss_is_on_all_that_the_assistant_wrote_and_on_nothing_else(name, write
     tokenizer = tokenizer_for(name)
     assert_sound(Trained(write, tokenizer, CHAT), CHAT)
     assert_sound(Trained(write, tokenizer, REASONED), REASONED)
+    for mention in ("Put <think> and </think> around it, as in <think>x</think> y", "Close it with </think>. Done."):
+        try:
+            assert Trained(write, tokenizer, [user("How?"), assistant(mention)]).turns[0].count(mention) == 1
+        except ShardwiseError as error:
+            assert "has `</think>` in its text" in str(error)
     assert_as_marked(Trained(write, tokenizer, CHAT[1:]), oracle(name, CHAT[1:]))
     try:
         called = Trained(write, tokenizer, CALLED, tools=TOOLS)

@@ -22,6 +22,7 @@ UNREADABLE, TOO_LARGE = 3, 4
 
 _BATCH_ROWS = 64
 _BATCH_BYTES = 4 << 20
+_PART_TYPES = ("text", "thinking", "reasoning", "image", "image_url", "audio", "video")
 _TEXT_KEYS = ("content", "value", "text", "prompt", "completion", "instruction", "output", "response", "system")
 
 
@@ -105,9 +106,8 @@ def _from_json(text: str, key: str) -> Any:
         value = json.loads(text)
     except ValueError:
         return text
-    is_parts = isinstance(value, list) and any(
-        isinstance(part, dict) and {"type", "role"} & set(part) for part in value
-    )
+    parts = [part for part in value if isinstance(part, dict)] if isinstance(value, list) else []
+    is_parts = any("role" in part or str(part.get("type")).endswith(_PART_TYPES) for part in parts)
     return value if key.lower() not in _TEXT_KEYS or isinstance(value, str | None) or is_parts else text
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from shardwise.errors import ShardwiseError
 from shardwise.train.data.examples import Conversation
-from shardwise.train.data.messages import Message, as_json, reasoning_of
+from shardwise.train.data.messages import Message, as_json, inline_reasoning, mentions_reasoning_tag, reasoning_of
 from shardwise.train.data.rows import Tally
 from shardwise.train.data.template import ANSWER, ANSWERING, ASKING, CALLING, OTHER_TEMPLATE, THOUGHT, Template
 from shardwise.train.data.turn_ends import TurnEnd, TurnEnds
@@ -112,11 +112,11 @@ class ChatFormat:
 
     def _with_reasoning(self, message: Message, prompt: str, before: str, turn: str) -> str:
         """Puts back the reasoning that a template takes out even of a last turn, as DeepSeek-R1's does."""
-        if reasoning := reasoning_of(message):
+        if (reasoning := reasoning_of(message)) and not mentions_reasoning_tag(message["content"]):
             opening, closing = self._reasoning_frame
             return before.removesuffix(opening) + opening + reasoning + closing + turn.removeprefix(closing.lstrip())
         thought, closed, answer = message["content"].rpartition("</think>")
-        if not closed:
+        if not inline_reasoning(message["content"]) or mentions_reasoning_tag(message["content"]):
             return before + turn
         if prompt.rstrip().endswith("<think>"):
             before, thought = (
@@ -234,7 +234,7 @@ def _missing(message: Message, turn: str) -> str | None:
         if (found := turn.find(written.strip(), position)) >= 0:
             position = found + len(written.strip())
             continue
-        words = _WORD.findall(written)
+        words = [] if mentions_reasoning_tag(written) else _WORD.findall(written)
         for word in words or [written.strip()]:
             if (found := turn.find(word, position)) < 0:
                 return what
@@ -257,6 +257,10 @@ def _segments(text: str, spans: list[Span]) -> Segments:
 
 
 def _incomplete(conversation: Conversation, message: Message, missing: str) -> ShardwiseError:
+    if mentions_reasoning_tag(message["content"]):
+        return conversation.place.error(
+            f"an answer has `</think>` in its text, where the chat template cuts it. Reword it, or {OTHER_TEMPLATE}."
+        )
     if "tool_calls" not in message:
         return conversation.place.error(
             f"the chat template leaves out {missing} of an answer. To train, {OTHER_TEMPLATE}."

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from shardwise.errors import ShardwiseError
 from shardwise.train.data.columns import TRAINING_COLUMNS, Columns
-from shardwise.train.data.examples import Conversation, Example, examples_of
+from shardwise.train.data.examples import Completion, Conversation, Example, examples_of, gains_template
 from shardwise.train.data.rows import Place, Tally, counted, printable, quoted
 from shardwise.train.data.sources import Source, open_source, without_held_out
 from shardwise.train.data.store import Samples, Stored, Summary, load_or_build
@@ -133,10 +133,19 @@ class _Job:
         return load_or_build(key, self._sequences(), self._summary)
 
     def _examples(self) -> Iterator[Example]:
+        templated: dict[bool, Place] = {}
         for row in self._source.rows(self._tally):
             self._rows += 1
             for example in examples_of(row, self._tally, self._columns):
                 self._has_conversations |= isinstance(example, Conversation)
+                if isinstance(example, Completion) or gains_template(row):
+                    templated.setdefault(isinstance(example, Conversation), row.place)
+                if len(templated) == 2:
+                    raise templated[False].error(
+                        f"this prompt would be trained on as bare text, and that of {templated[True]} through the chat "
+                        "template, for its `system`, `tools` or `history`. To make conversations of all, give the "
+                        "source `columns: {instruction: prompt, output: completion}` in a --config file."
+                    )
                 yield example
 
     def _sequences(self) -> Iterator[Sequence]:

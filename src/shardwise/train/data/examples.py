@@ -65,13 +65,23 @@ def examples_of(row: Row, tally: Tally, columns: Columns = Columns()) -> Iterato
             _require_within(row, _SYSTEM_COLUMNS, "`text`", text := text_of(row.place, "text", text))
         yield Text(row.place, text.parts if isinstance(text, Document) else iter([text]))
     elif len(shape) == 1:
-        yield from _conversation(row, [], messages_of(row.place, shape[0], row.fields[shape[0]]), tally)
+        yield from _conversation(row, [], _whole_conversation(row, shape[0]), tally)
     elif _is_bare_prompt(row, shape[0]) and not is_chat(row.fields["completion"]):
         if is_empty(row.fields["prompt"]):
             tally.count("Kept {} with an empty `prompt`", row.place)
         yield Completion(row.place, _prompt_text(row), text_of(row.place, "completion", row.fields["completion"]))
     else:
-        yield from _conversation(row, _question(row, shape[0]), _said(row, shape[1], "assistant"), tally)
+        context, given = _question(row, shape[0]), _said(row, shape[1], "assistant")
+        # In preference data, an answer often comes with the conversation that led to it.
+        said = [(message["role"], message["content"]) for message in given]
+        if (
+            context
+            and context[-1]["role"] == "user"
+            and (last := ("user", context[-1]["content"])) in said[len(context) - 1 :]
+        ):
+            after = said.index(last, len(context) - 1) + 1
+            context, given = given[:after], given[after:]
+        yield from _conversation(row, context, given, tally)
 
 
 def prompts_of(row: Row, tally: Tally) -> Iterator[Completion | Conversation]:
@@ -181,6 +191,31 @@ def _prompt_text(row: Row) -> str:
     prompt = text_of(row.place, "prompt", row.fields["prompt"])
     _require_within(row, _INPUT_COLUMNS, "`prompt`", prompt)
     return prompt
+
+
+def _whole_conversation(row: Row, column: str) -> list[Message]:
+    """With the answer that another column may hold to its last question."""
+    messages = messages_of(row.place, column, row.fields[column])
+    _require_within(row, ("context",), f"`{column}`", "\n".join(message["content"] for message in messages))
+    for mask in MASK_COLUMNS[1:] if "input_ids" not in row.fields else ():
+        if not is_empty(row.fields.get(mask)):
+            raise row.place.error(
+                f"`{mask}` has no `input_ids` to apply to. Mark the answers that are not to be learned with "
+                f'"weight": 0, and {_ignoring(mask)}.'
+            )
+    answer = next((name for name in ("completion", "output", "response") if not is_empty(row.fields.get(name))), None)
+    if answer and messages and messages[-1]["role"] != "assistant":
+        return messages + _said(row, answer, "assistant")
+    return messages
+
+
+def gains_template(row: Row) -> bool:
+    """Whether only a column such as `system` makes a conversation of this row's prompt and completion."""
+    strings = all(
+        isinstance(value := row.fields.get(name), str) and not is_chat(value) for name in ("prompt", "completion")
+    )
+    has_others = any(not is_empty(row.fields.get(name)) for name in ("messages", "conversations"))
+    return strings and not has_others and not _is_bare_prompt(row, "prompt")
 
 
 def _question(row: Row, column: str, *, asks: bool = False) -> list[Message]:

@@ -10,13 +10,16 @@ from shardwise.train.data.rows import Place, listed, quoted
 from shardwise.train.folder import RunFolder
 
 _SPLITS = {
-    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation", "evals"), "validation"),
-    **dict.fromkeys(("valset", "validset", "devset", "evalset", "heldout", "holdout"), "validation"),
-    **dict.fromkeys(("test", "testing", "testset"), "test"),
+    **dict.fromkeys(("heldout", "holdout"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 _FILLERS = frozenset({"of", "data", "dataset", "set", "split", "part", "shard", "chunk", "raw", "tokens", "v"})
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
+_HASH = re.compile(r"-[0-9a-f]{16}\b")
+_HELD_OUT = re.compile(r"(held|hold)[-_ ]out", re.IGNORECASE)
+_GLUED = re.compile(r"(train|training|test|dev|val|valid|validation|eval)(?:set|data|split|test|[ab])")
 _DOUBTFUL = "doubtful"
 
 _HIDDEN_PREFIXES = (".", "__MACOSX", "__pycache__", "~$")
@@ -104,8 +107,7 @@ def _splits_of(files: list[PurePath], requested: str | None) -> dict[PurePath, s
             is_named = re.compile(rf"{re.escape(requested)}([-_.]\d.*)?").fullmatch
             if any(map(is_named, parts[name])):
                 return requested
-        is_text = format_by_name(name) == "text"
-        found = [_split_named(part, stems, is_text=is_text, has_training=has_training) for part in parts[name]]
+        found = [_split_named(part, name, stems, has_training=has_training) for part in parts[name]]
         # A test file in a training folder is held out, and so is a training file in a test folder.
         ranked = sorted(filter(None, found), key=lambda split: {"train": 1, _DOUBTFUL: 2}.get(split, 0))
         return ranked[0] if ranked else None
@@ -113,31 +115,31 @@ def _splits_of(files: list[PurePath], requested: str | None) -> dict[PurePath, s
     return {name: split_of(name) for name in files}
 
 
-def _split_named(part: str, stems: set[tuple[str, ...]], *, is_text: bool, has_training: bool) -> str | None:
+def _split_named(part: str, file: PurePath, stems: set[tuple[str, ...]], *, has_training: bool) -> str | None:
     """`stems` has the words of every name in the folder. A text file's name is often a title, with any word in it."""
     words = _words(part)
     at = next((at for at in reversed(range(len(words))) if words[at] in _SPLITS), None)
     if at is None:
         return None
     split, before, after = _SPLITS[words[at]], words[:at], words[at + 1 :]
+    is_text = format_by_name(file) == "text"
+    is_markup = uncompressed(file).suffix.lower() in (".md", ".markdown", ".rst")
     is_title = is_text and " " in part
-    has_twin = any((*before, twin, *after) in stems for twin in ("train", "training", "trainset") if twin != words[at])
+    has_twin = any((*before, twin, *after) in stems for twin in ("train", "training") if twin != words[at])
     is_suffix = not is_title and re.search(rf"\.{words[at]}\b", part.lower())
     if len(words) == 1 or has_twin or is_suffix or (not is_title and not after and tuple(before) in stems):
         return split
     if split == "train" or any(_SPLITS.get(word) == "train" for word in words):
         return "train"
     if not is_text:
-        return split if has_training else _DOUBTFUL
+        return split if has_training and len(words) == 2 else _DOUBTFUL
     if not is_title and not after and words[at] in ("val", "valid", "eval"):
         return split
-    return _DOUBTFUL if len(words) == 2 and not after and "_" in part else None
+    looks_like_a_split = (has_training and not is_markup) if after else "_" in part
+    return _DOUBTFUL if len(words) == 2 and not is_title and looks_like_a_split else None
 
 
 def _words(part: str) -> list[str]:
-    words = _WORD.findall(
-        re.sub(
-            r"(?i)(held|hold)[-_ ]out|(?<=-)[0-9a-f]{16}\b", lambda found: f"{found[1]}out" if found[1] else "", part
-        )
-    )
-    return [word.lower() for word in words if word.lower() not in _FILLERS]
+    """Those that tell one file's name from another's: no numbers, hashes or words such as "data"."""
+    words = (word.lower() for word in _WORD.findall(_HELD_OUT.sub(r"\1out", _HASH.sub("", part))))
+    return [glued[1] if (glued := _GLUED.fullmatch(word)) else word for word in words if word not in _FILLERS]

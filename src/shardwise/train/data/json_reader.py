@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from shardwise.errors import ShardwiseError
@@ -30,6 +31,7 @@ class _SpelledFloat(float):
         return self._spelling
 
 
+@lru_cache(maxsize=1 << 16)  # Short spellings are few, and a row may hold millions of them.
 def _number(spelling: str) -> float:
     return number if repr(number := float(spelling)) == spelling else _SpelledFloat(spelling)
 

@@ -25,8 +25,9 @@ _ROLES = {
     **dict.fromkeys(("function", "ipython", "observation", "function_response", "tool_response"), "tool"),
 }
 _CONTENT_KEYS = frozenset({"content", "value", "tool_calls", _CALL, "refusal", *REASONING_KEYS})
-_LOSS_KEYS = ("weight", "loss", "train", "training")
-_UNHONOURED_KEYS = ("train_detail", "loss_scale", "toolcalls", "tool_call", "function_calls")
+_LOSS_KEYS = ("weight", "loss", "train", "training", "learn", "label", "loss_mask", "step_loss_mask", "masked")
+_UNHONOURED_KEYS = ("mask", "train_detail", "loss_scale", "toolcalls", "tool_call", "function_calls")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "kwargs", "params")
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _SERIALIZED = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
 _MESSAGE_FORM = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
@@ -58,7 +59,43 @@ def tools_of(place: Place, column: str, value: Any) -> list[dict[str, Any]]:
     tools = [deserialized(place, column, tool) for tool in (value if isinstance(value, list) else [value]) if tool]
     if not all(isinstance(tool, dict) for tool in tools):
         raise place.error(f'`{column}` is {quoted(value)}. Write it as [{{"name": "...", "parameters": {{...}}}}]')
-    return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
+    wrapped = [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
+    return [
+        tool | {"function": _with_schema(tool["function"])} if isinstance(tool.get("function"), dict) else tool
+        for tool in wrapped
+    ]
+
+
+def _with_schema(function: dict[str, Any]) -> dict[str, Any]:
+    """Many templates show only `parameters.properties`. Anthropic and xLAM put the same elsewhere."""
+    function = {
+        "parameters" if key in ("input_schema", "inputSchema") else key: value for key, value in function.items()
+    }
+    given = function.get("parameters")
+    if (
+        isinstance(given, dict)
+        and given
+        and "properties" not in given
+        and all(isinstance(each, dict) for each in given.values())
+    ):
+        function["parameters"] = {"type": "object", "properties": given}
+    return function
+
+
+def inline_reasoning(content: str) -> tuple[str, str] | None:
+    """The reasoning that begins `content`, and the rest. After a prompt that opens the block, it has only its end."""
+    thought, closed, rest = content.lstrip().partition("</think>")
+    is_opened = thought.startswith("<think>")
+    ends_a_line = "<think>" not in thought and (thought.endswith("\n") or rest.startswith("\n"))
+    if closed and (is_opened or ends_a_line):
+        return thought.removeprefix("<think>").strip("\n"), rest.lstrip("\n")
+    return None
+
+
+def mentions_reasoning_tag(content: str) -> bool:
+    """Whether an answer speaks of the tag, which templates take for the end of reasoning."""
+    inline = inline_reasoning(content)
+    return "</think>" in (inline[1] if inline else content)
 
 
 def reasoning_of(message: Message) -> str:
@@ -66,7 +103,7 @@ def reasoning_of(message: Message) -> str:
 
 
 def has_reasoning(message: Message) -> bool:
-    return message["role"] == "assistant" and bool(reasoning_of(message) or "</think>" in message["content"])
+    return message["role"] == "assistant" and bool(reasoning_of(message) or inline_reasoning(message["content"]))
 
 
 def has_writing(message: Message) -> bool:
@@ -82,7 +119,8 @@ def _message(place: Place, which: str, item: Any) -> Message:
     # Templates test whether a key is there, so a null must not stand for its absence.
     members = {key: value for key, value in given.items() if value is not None}
     spelling = members.pop("role", members.pop("from", None))
-    content = members.pop("content", members.pop("value", members.pop("refusal", None)))
+    content = members.pop("content", members.pop("value", None))
+    content = members.pop("refusal", content) if is_empty(content) else content
     if spelling is None or (_CONTENT_KEYS.isdisjoint(given) and members):
         raise place.error(f"{which} is {quoted(item)}. It needs a role and content, as in {_MESSAGE_FORM}")
     if (role := _ROLES.get(column_name(str(spelling)))) is None:
@@ -93,6 +131,8 @@ def _message(place: Place, which: str, item: Any) -> Message:
 
     calls = [members.pop(key, None) for key in ("tool_calls", _CALL)]
     if role == _CALL:
+        if isinstance(content, str) and (inline := inline_reasoning(content)):
+            members["reasoning_content"], content = inline
         calls, content = [*calls, content], None
     elif role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
         content = as_json(content)
@@ -116,7 +156,7 @@ def _message(place: Place, which: str, item: Any) -> Message:
 def _is_learned(place: Place, which: str, key: str, value: Any) -> bool:
     if (flag := flag_of(value)) is None:
         raise place.error(f"{which} has the `{key}` {quoted(value)}. An answer is learned or not: give 1 or 0.")
-    return flag
+    return flag != (key == "masked")
 
 
 def _is_parts(content: Any) -> bool:
@@ -129,13 +169,15 @@ def _joined_parts(place: Place, which: str, parts: list[Any], members: dict[str,
     texts = []
     for part in parts:
         fields = part if isinstance(part, dict) else {"text": part}
-        kind = fields.get("type")
-        if any(flag_of(fields[key]) is not True for key in _LOSS_KEYS if fields.get(key) is not None):
+        kind = fields.get("type") and str(fields["type"])
+        if not all(_is_learned(place, which, key, fields[key]) for key in _LOSS_KEYS if fields.get(key) is not None):
             raise place.error(f"{which} has a part that is not to be learned. Mark the whole message, or none of it.")
-        if kind in REASONING_KEYS and isinstance(thought := fields.get(kind) or fields.get("text"), str):
+        text = next((fields[key] for key in (kind, "text", "value", "content") if fields.get(key) is not None), None)
+        if kind in REASONING_KEYS and isinstance(text, str | list):
+            thought = text if isinstance(text, str) else _joined_parts(place, which, text, {})
             members["reasoning_content"] = members.get("reasoning_content", "") + thought
-        elif kind in _TEXT_PARTS and isinstance(fields.get("text"), str):
-            texts.append(fields["text"])
+        elif kind in _TEXT_PARTS and isinstance(text, str):
+            texts.append(text)
         else:
             raise place.error(
                 f"{which} has content that is not text ({quoted(kind or part)}). Remove it: only text is trained on, "
@@ -156,8 +198,12 @@ def _call(place: Place, which: str, item: Any) -> dict[str, Any]:
     function = deserialized(place, "function", call.get("function") or call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
         raise place.error(f"{which} has the tool call {quoted(item)}. Write it as {_CALL_FORM}")
-    given = [function[key] for key in ("arguments", "parameters", "args", "input") if not is_empty(function.get(key))]
-    arguments = given[0] if given else {}
+    members = {key: value for key, value in (call | function).items() if not is_empty(value)}
+    arguments = next((members[key] for key in _ARGUMENT_KEYS if key in members), {})
+    if not arguments and (
+        others := members.keys() - {"id", "call_id", "index", "type", "name", "function", *_ARGUMENT_KEYS}
+    ):
+        raise place.error(f"{which} has a tool call with {quoted(min(others))}. Write it as {_CALL_FORM}")
     for _ in range(2):  # Some exporters encode a string of JSON once more.
         arguments = deserialized(place, f"`arguments` in {which}", arguments)
     if not isinstance(arguments, dict):
@@ -168,7 +214,7 @@ def _call(place: Place, which: str, item: Any) -> dict[str, Any]:
 
 def _add_calls(messages: list[Message], calls: Message) -> None:
     """ShareGPT gives calls a message of their own, though they end the turn that the assistant may have begun."""
-    last = messages[-1] if messages else {}
+    last = messages[-1] if messages and not reasoning_of(calls) else {}
     if last.get("role") == "assistant" and last.get(CONTEXT_ONLY) == calls.get(CONTEXT_ONLY) and "tool_calls" in calls:
         last["tool_calls"] = last.get("tool_calls", []) + calls["tool_calls"]
     else:

@@ -10,12 +10,13 @@ from collections import deque
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
-from itertools import product
+from itertools import groupby, product
 from typing import Any
 
 from shardwise.errors import ShardwiseError
+from shardwise.train.data.cells import is_empty
 from shardwise.train.data.examples import Conversation
-from shardwise.train.data.messages import REASONING_KEYS, Message, as_json, reasoning_of
+from shardwise.train.data.messages import REASONING_KEYS, Message, as_json, inline_reasoning, reasoning_of
 from shardwise.train.data.rows import Place, Tally, printable, quoted
 
 PLAIN_CHAT_TEMPLATE = (
@@ -46,7 +47,10 @@ CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 REPORTING: Message = {"role": "tool", "content": RESULT, "name": _CALLED}
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_INLINE_REASONING = re.compile(r"\s*<think>\n*(.*?)\n*</think>\n*", re.DOTALL)
+_RESULT_TAGS = "<tool_response>", "</tool_response>"
+# These hold something that the model should see or write, and only some templates know them.
+_RARE_KEYS = ("tools", "functions", "tool_plan", "thought", "channel", "additional_kwargs")
+_OTHER_REASONING_KEYS = ("reasoning_details", "thinking_blocks")
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,9 @@ class Template:
         place, messages, tools = conversation.place, conversation.messages, conversation.tools
         if not self.writes_calls and any("tool_calls" in message for message in messages):
             raise place.error(f"the chat template leaves out tool calls. Remove such rows, or {OTHER_TEMPLATE}.")
+        self._refuse_unknown_keys(conversation)
+        if tools and messages[0]["role"] == "system" and _lists(messages[0]["content"], tools):
+            tools = None
         if tools and not self._shows_tools:
             tally.count("The chat template has no place for tools: listed them in the system prompt of {}", place)
             listing = "\n".join(["You may call these tools:", *map(as_json, tools)])
@@ -113,8 +120,12 @@ class Template:
             content = f"{messages[0]['content']}\n\n{messages[1]['content']}".lstrip("\n")
             messages = [messages[1] | {"content": content}, *messages[2:]]
         added = len(messages) - len(conversation.messages)
-        messages = [self._with_reasoning_placed(message) for message in _with_named_results(messages)]
-        return replace(conversation, messages=messages, answers=[answer + added for answer in conversation.answers])
+        messages = [
+            self._with_reasoning_placed(self._without_result_tags(each)) for each in _with_named_results(messages)
+        ]
+        return replace(
+            conversation, tools=tools, messages=messages, answers=[answer + added for answer in conversation.answers]
+        )
 
     @cached_property
     def reasoning_switch(self) -> dict[str, bool]:
@@ -140,15 +151,40 @@ class Template:
     def _with_reasoning_placed(self, message: Message) -> Message:
         """Under one key if the template has a place for it, and else as a block that begins the content."""
         reasoning, content = reasoning_of(message), message["content"]
-        inline = None if reasoning else _INLINE_REASONING.match(content)
-        if message["role"] != "assistant" or not (reasoning or inline):
+        inline = inline_reasoning(content)
+        if message["role"] != "assistant" or not (reasoning or "</think>" in content):
             return message
         bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        if inline and inline[0].strip() == reasoning.strip():  # Some exporters give it both ways.
+            reasoning = ""
         if self._spelling.reasoning is None:
-            return message if inline else bare | {"content": f"<think>\n{reasoning}\n</think>\n\n{content}"}
-        if inline:
-            reasoning, bare["content"] = inline[1], content[inline.end() :]
-        return bare | ({"reasoning": reasoning} if reasoning.strip() else {})
+            return bare | {"content": f"<think>\n{reasoning}\n</think>\n\n{content}"} if reasoning else bare
+        if inline and not reasoning:
+            reasoning, bare["content"] = inline
+        # Given no reasoning at all, a template may look for it in the content.
+        must_say = "</think>" in bare["content"] and "</think>" in self._source
+        return bare | ({"reasoning": reasoning} if reasoning.strip() or must_say else {})
+
+    def _refuse_unknown_keys(self, conversation: Conversation) -> None:
+        given = {key: value for key, value in conversation.options.items() if isinstance(value, str | list)}
+        unknown = [key for key, value in given.items() if not is_empty(value) and key not in self._source]
+        for message in conversation.messages:
+            keys = _RARE_KEYS if reasoning_of(message) else _RARE_KEYS + _OTHER_REASONING_KEYS
+            filled = (key for key in keys if not is_empty(message.get(key)) and message[key] not in ("final", "[]"))
+            unknown += [key for key in filled if not re.search(rf"[.'\"]{key}\b", self._source)]
+        if unknown:
+            raise conversation.place.error(
+                f"the chat template leaves out {quoted(unknown[0])}. Move what it holds to a message's `content`, "
+                f"`reasoning_content` or `tool_calls`, or to the `tools` column; or {OTHER_TEMPLATE}."
+            )
+
+    def _without_result_tags(self, message: Message) -> Message:
+        """Hermes's data has the tags that its template writes."""
+        opening, closing = _RESULT_TAGS
+        content = message["content"].strip() if message["role"] == "tool" and opening in self._source else ""
+        if content.startswith(opening) and content.endswith(closing):
+            return message | {"content": content.removeprefix(opening).removesuffix(closing).strip("\n")}
+        return message
 
     def _text_spelling(self) -> _Spelling:
         for spelling in (_Spelling(), _Spelling(parts=True)):
@@ -221,20 +257,30 @@ def _spelled_call(call: dict[str, Any], spelling: _Spelling) -> dict[str, Any]:
     )
 
 
+def _lists(system_prompt: str, tools: list[dict[str, Any]]) -> bool:
+    names = [function.get("name") if isinstance(function := tool.get("function"), dict) else None for tool in tools]
+    return "parameters" in system_prompt and all(
+        f'"{name}"' in system_prompt or f"'{name}'" in system_prompt for name in names
+    )
+
+
 def _with_named_results(messages: list[Message]) -> list[Message]:
-    """Some templates put a tool's name above its result. Without an id, results answer calls in their order."""
+    """Results in the order of their calls, which is all that many templates show, and with the names that others do."""
     named: list[Message] = []
-    calls: list[dict[str, Any]] = []
-    for message in messages:
-        if message["role"] == "assistant":
-            calls = list(message.get("tool_calls", ()))
-        elif message["role"] == "tool" and calls:
-            call = next((call for call in calls if call.get("id") == message.get("tool_call_id", ...)), calls[0])
-            calls.remove(call)
-            message = (
-                {"name": call["function"]["name"]} | ({"tool_call_id": call["id"]} if "id" in call else {}) | message
-            )
-        named.append(message)
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        results, calls = list(run), named[-1].get("tool_calls", []) if named else []
+        if not is_result:
+            named += results
+            continue
+        places = {call["id"]: at for at, call in enumerate(calls) if "id" in call}
+        order = [places.get(str(result.get("tool_call_id")), -1) for result in results]
+        if -1 in order or len(places) < len(calls):
+            order = list(range(len(results)))
+        for at, result in sorted(zip(order, results, strict=True), key=lambda pair: pair[0]):
+            if at < len(calls):
+                identity = {"tool_call_id": calls[at]["id"]} if "id" in calls[at] else {}
+                result = {"name": calls[at]["function"]["name"]} | identity | result
+            named.append(result)
     return named
 
 
