@@ -1,6 +1,7 @@
 """The best step, stopping early, exporting kept steps, and going on past a schedule's end."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,6 +67,27 @@ def test_any_kept_step_is_exported(ranks, settings, lora_rank, tmp_path, capsys)
     )
     said = capsys.readouterr().err
     assert "not an empty folder" in said and "Choose from: 4, 3, 2" in said and "is not the model that the run" in said
+
+
+def test_the_best_step_is_found_among_earlier_checkpoints_and_not_among_abandoned_steps(ranks, settings):
+    settings = replace(settings, steps=30, lr=1e-2, eval_fraction=0.3, eval_every=2, save_every=2, keep=99)
+    assert train_on(ranks, 1, settings).code == 0
+    best = min(rows(settings, "eval.jsonl")[1:], key=lambda row: row["loss"])["step"]
+    assert 2 < best < 28
+    assert f"Exporting step {best}," in train_on(ranks, 1, replace(settings, steps=32, keep_best=True)).said
+
+    # As if the run had been killed before its first checkpoint.
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(Path(settings.out, name))
+    assert "Exporting step 2," in train_on(ranks, 1, replace(settings, steps=2, lr=1e-5, keep_best=True)).said
+
+
+def test_an_export_has_the_runs_dtype_and_passes_over_a_torn_checkpoint(ranks, settings, tmp_path):
+    assert train_on(ranks, 1, replace(settings, steps=1, export_dtype="bf16")).code == 0
+    Path(settings.out, "checkpoints/step-00000002").mkdir()
+    assert main(["export", settings.out, "--out", str(tmp_path / "newest")]) == 0
+    ours, runs = (Path(folder, "model.safetensors") for folder in (tmp_path / "newest", f"{settings.out}/model"))
+    assert ours.read_bytes() == runs.read_bytes()
 
 
 def test_each_held_out_source_is_reported(ranks, settings, tmp_path):

@@ -2,15 +2,21 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import shardwise as sw
 from shardwise import comm
+from shardwise.checkpoint.formats import format_in
 from shardwise.train.folder import RunFolder, replace_text
+from shardwise.train.history import held_out_losses
 from shardwise.train.learner import Learner
 
 
 class Best:
-    """Every method is collective. Rank 0 alone reads and writes the record, which always names a whole checkpoint."""
+    """A step counts only while `eval.jsonl` has its line, which is written after its weights are whole.
+
+    So a step that a resume takes back, and one whose save was cut short, drop out by themselves.
+    """
 
     def __init__(self, folder: RunFolder, learner: Learner, *, trainable_only: bool) -> None:
         self._folder = folder
@@ -18,25 +24,50 @@ class Best:
         self._trainable_only = trainable_only
 
     def offer(self, step: int, loss: float) -> None:
+        """Collective."""
         kept = self._kept()
-        if not loss < (kept[1] if kept else float("inf")):
-            return
-        path, team = self._folder.best_checkpoint(step), comm.world()
-        sw.save(path, self._learner.model, extra={"step": step}, trainable_only=self._trainable_only)
-        with team.together():
-            if team.rank == 0:
-                replace_text(self._folder.best_record, json.dumps({"step": step, "loss": loss}) + "\n")
-                for older in set(self._folder.best.glob("step-*")) - {path}:
-                    shutil.rmtree(older, ignore_errors=True)
+        if loss < (kept[1] if kept else float("inf")):
+            path = self._folder.best_checkpoint(step)
+            sw.save(path, self._learner.model, extra={"step": step}, trainable_only=self._trainable_only)
 
     def restore(self) -> tuple[int, float] | None:
-        """Put them into the model. Return their step and loss."""
+        """Collective. Put them into the model, and return their step and loss."""
         if kept := self._kept():
             sw.load(self._folder.best_checkpoint(kept[0]), self._learner.model, trainable_only=self._trainable_only)
         return kept
+
+    def adopt(self) -> None:
+        """For rank 0, at the start. The best step may lie among the checkpoints from before --keep-best was given."""
+        folder, losses = self._folder, held_out_losses(self._folder)
+        steps = [
+            step for step in losses if _is_whole(folder.best_checkpoint(step)) or _is_whole(folder.checkpoint(step))
+        ]
+        if steps and not _is_whole(target := folder.best_checkpoint(step := min(steps, key=losses.__getitem__))):
+            draft = target.with_suffix(".draft")
+            for leftover in (draft, target):
+                shutil.rmtree(leftover, ignore_errors=True)
+            shutil.copytree(folder.checkpoint(step), draft)
+            draft.rename(target)
+
+    def prune(self) -> None:
+        """For rank 0. Until a checkpoint has passed the best step, a resume would need the best before it."""
+        folder, losses = self._folder, held_out_losses(self._folder)
+        ranked = [step for step in sorted(losses, key=losses.__getitem__) if _is_whole(folder.best_checkpoint(step))]
+        resumable = next((step for step in folder.checkpoint_steps() if _is_whole(folder.checkpoint(step))), 0)
+        needed = ranked[:1] + [step for step in ranked if step <= resumable][:1]
+        if ranked:
+            replace_text(folder.best_record, json.dumps({"step": ranked[0], "loss": losses[ranked[0]]}) + "\n")
+        else:
+            folder.best_record.unlink(missing_ok=True)
+        for path in set(folder.best.glob("step-*")) - set(map(folder.best_checkpoint, needed)):
+            shutil.rmtree(path, ignore_errors=True)
 
     def _kept(self) -> tuple[int, float] | None:
         team = comm.world()
         with team.together():
             kept = self._folder.best_step() if team.rank == 0 else None
         return team.exchange(kept)[0]
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    return checkpoint.is_dir() and format_in(checkpoint) is not None

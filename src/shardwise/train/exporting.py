@@ -8,6 +8,7 @@ import torch
 
 import shardwise as sw
 from shardwise import comm
+from shardwise.checkpoint.formats import format_in
 from shardwise.launch.console import say
 from shardwise.launch.environment import launched_world_size
 from shardwise.train.folder import Recipe, RunFolder
@@ -52,13 +53,15 @@ def export_step(run: str, step: str | None, out: str, *, model: str | None, dtyp
     pretrained.tokenizer.chat_template = recipe.chat_template or pretrained.tokenizer.chat_template
     sw.shard(module, weights=weights)
     sw.load(checkpoint, module, trainable_only=bool(settings.lora_rank))
+    dtype = dtype or recipe.export_dtype
     write_export(module, pretrained.tokenizer, None if adapter else target, target if adapter else None, dtype)
     if team.rank == 0:
         say(f"Exported {checkpoint} to {target}")
 
 
 def _kept_checkpoint(folder: RunFolder, step: str | None) -> Path:
-    kept = {str(number): folder.checkpoint(number) for number in folder.checkpoint_steps()}
+    whole = [number for number in folder.checkpoint_steps() if format_in(folder.checkpoint(number)) is not None]
+    kept = {str(number): folder.checkpoint(number) for number in whole}
     if best := folder.best_step():
         kept = kept | dict.fromkeys(("best", str(best[0])), folder.best_checkpoint(best[0])) | kept
     if not kept:

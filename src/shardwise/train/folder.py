@@ -35,7 +35,8 @@ class Recipe:
     # What an export needs besides the weights.
     chat_template: str | dict[str, str] | None = None
     stop_tokens: list[int] = field(default_factory=list)
-    precision: str | None = None
+    precision: str = "fp32"  # Version 1 does not say, and this loses nothing.
+    export_dtype: str | None = None
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,7 @@ class History:
         self._last_evaluated = step
 
     def evaluations_since_best(self) -> int:
-        """The model that the run began with is not among the candidates."""
-        rows = [row for row, _ in _rows(self._folder.evaluations) if row["step"]]
-        losses = [math.inf if row["loss"] is None else row["loss"] for row in rows]
+        losses = list(held_out_losses(self._folder).values())
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
     def sync(self) -> None:
@@ -84,6 +82,12 @@ class History:
         if self._board is not None:
             for name, value in figures.items():
                 self._board.add_scalar(name, value, step)
+
+
+def held_out_losses(folder: RunFolder) -> dict[int, float]:
+    """By step, without that of the model that the run began with."""
+    rows = (row for row, _ in _rows(folder.evaluations) if row["step"])
+    return {row["step"]: math.inf if row["loss"] is None else row["loss"] for row in rows}
 
 
 def _for_json(values: dict[str, float]) -> dict[str, float | None]:

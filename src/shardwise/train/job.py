@@ -120,6 +120,7 @@ class BaseJob(ABC):
             "--weight-decay": settings.weight_decay,
             "--max-grad-norm": settings.max_grad_norm,
             "--lora-dropout": settings.lora_dropout,
+            "--keep-best": settings.keeps_best or None,
             "--patience": settings.patience,
         }
         return Recipe(

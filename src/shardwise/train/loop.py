@@ -18,7 +18,7 @@ from shardwise.train.best import Best
 from shardwise.train.checkpoints import Checkpoints
 from shardwise.train.exporting import write_export
 from shardwise.train.folder import Recipe, RunFolder, replace_text
-from shardwise.train.history import History
+from shardwise.train.history import History, held_out_losses
 from shardwise.train.job import BaseJob
 from shardwise.train.progress import Progress
 
@@ -33,7 +33,7 @@ class Loop:
         self._folder = RunFolder(job.settings.out)
         self._learner, self._objective = job.start(device)
         self._checkpoints = Checkpoints(self._folder, job.settings, self._learner, self._objective.state)
-        self._recipe = replace(recipe, precision=self._learner.precision)
+        self._recipe = replace(recipe, precision=self._learner.precision, export_dtype=job.settings.export_dtype)
         self._best = Best(self._folder, self._learner, trainable_only=bool(job.settings.lora_rank))
         self._is_out_of_patience = False
         self._stop = StopRequest(on_insist=_die)
@@ -91,6 +91,9 @@ class Loop:
     def _open_reports(self, step: int, reports: ExitStack) -> None:
         self._history = History(self._folder, step, self._objective.headline, self._settings)
         reports.callback(self._history.close)
+        if self._settings.keeps_best:
+            self._best.adopt()
+        self._best.prune()
         self._progress = Progress(step, self._recipe.steps, self._objective.headline, self._device)
         reports.callback(self._progress.close)
 
@@ -177,17 +180,23 @@ class Loop:
             self._best.offer(step, loss)
         if self._history is not None:
             self._history.add_evaluation(step, loss, by_source)
+            if self._settings.keeps_best:
+                self._history.sync()
+                self._best.prune()
         parts = ", ".join(f"{source} {value:.4f}" for source, value in by_source.items())
         self._say(f"Held-out loss at step {step}: {loss:.4f}" + (f" ({parts})" if len(by_source) > 1 else ""))
 
     def _export(self, step: int) -> None:
         settings, folder = self._settings, self._folder
         if settings.keeps_best and (best := self._best.restore()):
-            self._say(f"Exporting step {best[0]}, which has the lowest held-out loss, {best[1]:.4f}.")
+            self._say(f"Exporting step {best[0]}, which of those kept has the lowest held-out loss, {best[1]:.4f}.")
+            if self._history is not None and (lowest := min(held_out_losses(folder).values())) < best[1]:
+                self._say(f"A step from before --keep-best was given had {lowest:.4f}, and was not kept.")
         adapter = folder.adapter if settings.lora_rank else None
         write_export(self._learner.model, self._job.pretrained.tokenizer, folder.model, adapter, settings.export_dtype)
         with self._team.together():
             if self._history is not None:
+                self._best.prune()
                 folder.write_record(self._recipe, finished_at=step)
 
     def _say(self, text: str) -> None:

@@ -33,7 +33,9 @@ class Upgrade:
         if self.record.version > 1 or before.data_fingerprint == self.recipe.data_fingerprint:
             return False
         is_same_name = [PurePath(source.path).name for source in settings.sources] == [PurePath(before.data).name]
-        return is_same_name and any(any(_affected(source)) for source in settings.sources + settings.eval_sources)
+        had_one_of_several = len(settings.eval_sources) > 1  # Only the last was evaluated.
+        sources = settings.sources + settings.eval_sources
+        return is_same_name and (had_one_of_several or any(any(_affected(source)) for source in sources))
 
     @property
     def steps(self) -> int:

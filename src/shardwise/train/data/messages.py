@@ -199,7 +199,7 @@ def _call(place: Place, which: str, item: Any) -> dict[str, Any]:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
         raise place.error(f"{which} has the tool call {quoted(item)}. Write it as {_CALL_FORM}")
     members = {key: value for key, value in (call | function).items() if not is_empty(value)}
-    arguments = next((members[key] for key in _ARGUMENT_KEYS if key in members), {})
+    arguments: Any = next((members[key] for key in _ARGUMENT_KEYS if key in members), {})
     if not arguments and (
         others := members.keys() - {"id", "call_id", "index", "type", "name", "function", *_ARGUMENT_KEYS}
     ):

@@ -258,7 +258,7 @@ def _spelled_call(call: dict[str, Any], spelling: _Spelling) -> dict[str, Any]:
 
 
 def _lists(system_prompt: str, tools: list[dict[str, Any]]) -> bool:
-    names = [function.get("name") if isinstance(function := tool.get("function"), dict) else None for tool in tools]
+    names = [tool["function"].get("name") if isinstance(tool.get("function"), dict) else None for tool in tools]
     return "parameters" in system_prompt and all(
         f'"{name}"' in system_prompt or f"'{name}'" in system_prompt for name in names
     )
