@@ -14,7 +14,7 @@ import transformers
 from shardwise.grpo.job import GrpoJob
 from shardwise.rollout import Rollout
 from shardwise.train.learner import Learner
-from tests.train.support import rows, train_on
+from tests.train.support import rows, save_tiny_model, train_on
 
 grpo_on = partial(train_on, kind=GrpoJob)
 
@@ -128,3 +128,15 @@ def test_a_reward_that_fails_on_one_rank_ends_all(ranks, settings, tmp_path):
     error = grpo_on(ranks, 2, replace(settings, reward=f"{tmp_path}/bad.py:f")).error
     assert "ZeroDivisionError" in error and "bad.py, line 3" in error and "on rank 1" in error
     assert not rows(settings)
+
+
+def test_a_mixture_of_experts_generates_and_is_balanced(ranks, settings, tmp_path):
+    losses = []
+    for name, is_asked in (("plain", False), ("balanced", True)):
+        experts = {"num_local_experts": 4, "num_key_value_heads": 2, "router_aux_loss_coef": 1.0}
+        save_tiny_model(tmp_path / name, family="mixtral", output_router_logits=is_asked, **experts)
+        run = replace(settings, model=str(tmp_path / name), out=str(tmp_path / f"{name}-out"), steps=1)
+        outcome = grpo_on(ranks, 2, run)
+        assert outcome.code == 0, outcome.error
+        losses.append(rows(run)[0]["loss"])
+    assert losses[1] - losses[0] == pytest.approx(2, abs=0.5)  # Even shares give the number of experts for a token.

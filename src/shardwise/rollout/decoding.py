@@ -31,6 +31,8 @@ class Decoder:
         config = model.config.get_text_config()
         learned = not getattr(config, "rope_parameters", None) and getattr(config, "max_position_embeddings", None)
         self._longest = learned if learned and learned > 0 else sys.maxsize
+        # A mixture of experts would compute its balancing loss, which fails once the mask is longer than the input.
+        self._always = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
 
     def complete(self, prompts: Sequence[list[int]], batch_size: int) -> list[Completion]:
         if (longest := max(map(len, prompts))) >= self._longest:
@@ -107,7 +109,8 @@ class Decoder:
             "use_cache": self._cache_name is not None,
             self._cache_name: cache,
         }
-        output = self._model(input_ids=text[:, new], **{key: offered[key] for key in self._takes if key in offered})
+        taken = {key: offered[key] for key in self._takes if key in offered}
+        output = self._model(input_ids=text[:, new], **taken, **self._always)
         if cache is None:
             cache = (
                 next((value for value in output.values() if isinstance(value, Cache)), None)
