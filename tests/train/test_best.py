@@ -32,8 +32,8 @@ def test_a_run_stops_when_it_overfits_and_exports_its_best_step(ranks, settings,
     assert outcome.code == 0 and "--patience 3 has run out" in outcome.said, outcome.error
     best = min(rows(settings, "eval.jsonl")[1:], key=lambda row: row["loss"])
     assert checkpoints(settings) == [f"step-{best['step'] + 6:08d}"] and len(rows(settings)) == best["step"] + 6
-    assert json.loads(Path(settings.out, "best/best.json").read_text()) == best
-    assert len(list(Path(settings.out, "best").glob("step-*"))) == 1
+    assert json.loads(Path(settings.out, "best-held-out/best.json").read_text()) == best
+    assert len(list(Path(settings.out, "best-held-out").glob("step-*"))) == 1
 
     assert main(["export", settings.out, "--step", "best", "--out", str(tmp_path / "best")]) == 0
     held_out = list(Job.prepare(settings).corpus.held_out)

@@ -61,7 +61,7 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.wandb, self.mlflow = self.path / "wandb", self.path / "mlflow"
         self.tracker_ids = self.path / "trackers.json"
-        self.best = self.path / "best"
+        self.best = self.path / "best-held-out"  # Not "best", which users may have made in a folder of version 1.
         self.best_record = self.best / "best.json"
         self.config = self.path / "resolved-config.yaml"
         self._record = self.path / "run.json"
