@@ -21,7 +21,7 @@ from shardwise.train.job import BaseJob
 from shardwise.train.learner import DTYPES, Learner
 from shardwise.train.objective import Objective
 from shardwise.train.order import SampleOrder
-from shardwise.train.pretrained import Pretrained, position_limit
+from shardwise.train.pretrained import Pretrained, position_limit, stop_tokens_of
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,4 @@ class GrpoJob(BaseJob):
 
 def _stop_tokens(model: Any, tokenizer: Any) -> list[int]:
     """Those of the generation config, to which the learner has added the tokenizer's and the chat template's."""
-    listed = getattr(model.generation_config, "eos_token_id", None)
-    tokens = set(listed if isinstance(listed, list) else [listed])
-    return sorted(token for token in tokens if token is not None and token < len(tokenizer))
+    return sorted({token for token in stop_tokens_of(model) if token < len(tokenizer)})

@@ -2,12 +2,10 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import shardwise as sw
 from shardwise import comm
-from shardwise.checkpoint.formats import format_in
-from shardwise.train.folder import RunFolder, replace_text
+from shardwise.train.folder import RunFolder, is_whole, replace_text
 from shardwise.train.history import held_out_losses
 from shardwise.train.learner import Learner
 
@@ -39,10 +37,8 @@ class Best:
     def adopt(self) -> None:
         """For rank 0, at the start. The best step may lie among the checkpoints from before --keep-best was given."""
         folder, losses = self._folder, held_out_losses(self._folder)
-        steps = [
-            step for step in losses if _is_whole(folder.best_checkpoint(step)) or _is_whole(folder.checkpoint(step))
-        ]
-        if steps and not _is_whole(target := folder.best_checkpoint(step := min(steps, key=losses.__getitem__))):
+        steps = [step for step in losses if is_whole(folder.best_checkpoint(step)) or is_whole(folder.checkpoint(step))]
+        if steps and not is_whole(target := folder.best_checkpoint(step := min(steps, key=losses.__getitem__))):
             draft = target.with_suffix(".draft")
             for leftover in (draft, target):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -52,8 +48,8 @@ class Best:
     def prune(self) -> None:
         """For rank 0. Until a checkpoint has passed the best step, a resume would need the best before it."""
         folder, losses = self._folder, held_out_losses(self._folder)
-        ranked = [step for step in sorted(losses, key=losses.__getitem__) if _is_whole(folder.best_checkpoint(step))]
-        resumable = next((step for step in folder.checkpoint_steps() if _is_whole(folder.checkpoint(step))), 0)
+        ranked = [step for step in sorted(losses, key=losses.__getitem__) if is_whole(folder.best_checkpoint(step))]
+        resumable = max(folder.whole_steps(), default=0)
         needed = ranked[:1] + [step for step in ranked if step <= resumable][:1]
         if ranked:
             replace_text(folder.best_record, json.dumps({"step": ranked[0], "loss": losses[ranked[0]]}) + "\n")
@@ -67,7 +63,3 @@ class Best:
         with team.together():
             kept = self._folder.best_step() if team.rank == 0 else None
         return team.exchange(kept)[0]
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    return checkpoint.is_dir() and format_in(checkpoint) is not None

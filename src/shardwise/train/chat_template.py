@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from copy import copy
 from datetime import date
 from pathlib import Path
@@ -99,10 +98,13 @@ def _end_in_plain_text(tokenizer: Any, template: str, name: str | None) -> str |
     """What ends an answer, if that is not a token. The model's own template need not work, as text does not use it."""
     trial = copy(tokenizer)
     trial.chat_template = template
-    with suppress(*[ShardwiseError] * (name is None)):
-        if not template.strip():
-            raise ShardwiseError(f"--chat-template {quoted(name)} is empty. Give a file with a template in it.")
-        first = Conversation(Place(f"--chat-template {name}"), [], [])
+    if not template.strip() and name is not None:
+        raise ShardwiseError(f"--chat-template {quoted(name)} is empty. Give a file with a template in it.")
+    first = Conversation(Place(f"--chat-template {name}"), [], [])
+    try:
         ends = TurnEnds(Template(trial, first, date.today()), trial)
-        return None if ends.marker.fullmatch(ends.of_text.last) else ends.of_text.last
-    return None
+    except ShardwiseError:
+        if name is not None:
+            raise
+        return None
+    return None if ends.marker.fullmatch(ends.of_text.last) else ends.of_text.last

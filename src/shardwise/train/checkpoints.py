@@ -8,9 +8,8 @@ from typing import Any
 
 import shardwise as sw
 from shardwise import comm
-from shardwise.checkpoint.formats import format_in
 from shardwise.launch.console import say
-from shardwise.train.folder import RunFolder
+from shardwise.train.folder import RunFolder, is_whole
 from shardwise.train.learner import Learner
 from shardwise.train.settings import Settings
 
@@ -102,7 +101,7 @@ class Checkpoints:
     def _finished_steps(self) -> list[int]:
         steps = self._folder.checkpoint_steps()
         # Saves go one at a time, so only the newest can have been cut short by a kill.
-        if steps and format_in(self._folder.checkpoint(steps[0])) is None:
+        if steps and not is_whole(self._folder.checkpoint(steps[0])):
             say(f"The checkpoint of step {steps[0]} is incomplete, and is discarded.")
             shutil.rmtree(self._folder.checkpoint(steps.pop(0)))
         return steps

@@ -8,7 +8,6 @@ import torch
 
 import shardwise as sw
 from shardwise import comm
-from shardwise.checkpoint.formats import format_in
 from shardwise.launch.console import say
 from shardwise.launch.environment import launched_world_size
 from shardwise.train.folder import Recipe, RunFolder
@@ -60,10 +59,10 @@ def export_step(run: str, step: str | None, out: str, *, model: str | None, dtyp
 
 
 def _kept_checkpoint(folder: RunFolder, step: str | None) -> Path:
-    whole = [number for number in folder.checkpoint_steps() if format_in(folder.checkpoint(number)) is not None]
-    kept = {str(number): folder.checkpoint(number) for number in whole}
+    kept = {str(number): folder.checkpoint(number) for number in folder.whole_steps()}
     if best := folder.best_step():
-        kept = kept | dict.fromkeys(("best", str(best[0])), folder.best_checkpoint(best[0])) | kept
+        kept["best"] = folder.best_checkpoint(best[0])
+        kept.setdefault(str(best[0]), kept["best"])
     if not kept:
         raise sw.ShardwiseError(f"{folder.path} has kept no checkpoint. A run keeps them unless it is given --keep 0.")
     if step is not None and (step.lstrip("0") not in kept):

@@ -11,6 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from shardwise.checkpoint.formats import format_in
 from shardwise.errors import ShardwiseError
 
 _VERSION = 2
@@ -89,6 +90,10 @@ class RunFolder:
         names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else []
         return sorted((int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8}", name)), reverse=True)
 
+    def whole_steps(self) -> list[int]:
+        """Newest first, without any whose save was cut short."""
+        return [step for step in self.checkpoint_steps() if is_whole(self.checkpoint(step))]
+
     def best_checkpoint(self, step: int) -> Path:
         return self.best / self.checkpoint(step).name
 
@@ -141,6 +146,10 @@ class RunFolder:
 
     def refusal(self, reason: str) -> ShardwiseError:
         return ShardwiseError(f"{self.path} {reason}. Choose another --out to start a new run.")
+
+
+def is_whole(checkpoint: Path) -> bool:
+    return checkpoint.is_dir() and format_in(checkpoint) is not None
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -12,7 +12,6 @@ import torch
 import transformers
 
 from shardwise.errors import ShardwiseError
-from shardwise.train.balancing import Balancing
 from shardwise.train.chat_template import choose_template
 from shardwise.train.data import Corpus, Prompts, Sample, prepare
 from shardwise.train.data_source import weights_of
@@ -72,7 +71,7 @@ class BaseJob(ABC):
             implied = window if record.version == 1 else record.recipe.implied_seq_len
         if settings.lora_rank:
             pretrained.check_lora(settings)
-        Balancing.of(pretrained.name, pretrained.config)
+        _ = pretrained.balancing  # Its refusal comes before the data is read.
 
         tokenizer, own = pretrained.tokenizer, pretrained.tokenizer.chat_template
         tokenizer.chat_template, notes = choose_template(tokenizer, settings.chat_template, offline=offline)

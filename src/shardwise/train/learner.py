@@ -49,7 +49,7 @@ class Learner:
             dtype: torch.dtype | str = torch.float32 if self.precision == "fp32" else "auto"
             model, weights = pretrained.for_sharding(settings, dtype)
         set_stop_tokens(model, stop_tokens)
-        self._balancing = Balancing.of(pretrained.name, pretrained.config)
+        self._balancing = pretrained.balancing
         self.packs = settings.packing and can_pack(model.config, longest)
         self._loss = TokenLoss(model, device, packs=self.packs, temperature=temperature, balancing=self._balancing)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())

@@ -4,6 +4,7 @@ import os
 import warnings
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from safetensors import safe_open
 
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.launch.console import describe
+from shardwise.train.balancing import Balancing
 from shardwise.train.causality import check_causal
 from shardwise.train.data.tokenizing import Lengths
 from shardwise.train.model_files import ModelFiles
@@ -47,6 +49,11 @@ class Pretrained:
             raise
         except Exception as error:  # The hub client, the tokenizers and the file formats share no root.
             raise ShardwiseError(f"Cannot open the model {name}: {describe(error).splitlines()[0]}") from error
+
+    @cached_property
+    def balancing(self) -> Balancing | None:
+        """Raises if the config asks for a balancing loss that cannot be computed."""
+        return Balancing.of(self.name, self.config)
 
     def fingerprint(self) -> str:
         """The same wherever the files lie. Of a weights file over 64 MiB it covers evenly spaced blocks."""
@@ -144,12 +151,16 @@ def sequence_length(settings: Settings, config: Any) -> int:
     return Lengths(settings.seq_len, limit).window
 
 
+def stop_tokens_of(model: Any) -> list[int]:
+    listed = model.generation_config.eos_token_id
+    return [token for token in (listed if isinstance(listed, list) else [listed]) if token is not None]
+
+
 def set_stop_tokens(model: Any, tokens: list[int]) -> None:
     """Adds to those of the model's generation config, which checkpoints and exports carry."""
-    generation = model.generation_config
-    own = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    generation, own = model.generation_config, stop_tokens_of(model)
     if added := [token for token in tokens if token not in own]:
-        generation.eos_token_id = [token for token in own if token is not None] + added
+        generation.eos_token_id = own + added
         generation._from_model_config = False  # Or transformers may make it anew from the model's config.
 
 

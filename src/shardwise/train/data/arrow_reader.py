@@ -52,7 +52,7 @@ def read_arrow(path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def _request(names: list[str], columns: Columns) -> list[list[str]]:
-    wanted = [name for name in names if columns.needs(name)] or names[:1]
+    wanted = [name for name in names if columns.needs(columns.name_of(name))] or names[:1]
     return [
         wanted,
         *([name for name in names if columns.name_of(name) in ours] for ours in (TRAINING_COLUMNS, COLUMNS)),

@@ -71,5 +71,10 @@ def is_empty(value: Any) -> bool:
     return _is_missing(value) or value in ([], {}) or (isinstance(value, str | bytes) and not value.strip())
 
 
+def lists_nothing(value: Any) -> bool:
+    """For a column of lists, whose empty one a table's cell spells out. As an answer, `[]` would be text."""
+    return is_empty(value) or value == "[]"
+
+
 def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))

@@ -47,6 +47,6 @@ class Columns:
                 return ours
         return None if name in self.renamed else name
 
-    def needs(self, spelling: str) -> bool:
-        name = self.name_of(spelling)
+    def needs(self, name: str | None) -> bool:
+        """`name` is what `name_of` gave."""
         return name is not None and (self.needed is None or name in self.needed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Any
 
-from shardwise.train.data.cells import deserialized, flag_of, is_empty, text_of
+from shardwise.train.data.cells import deserialized, flag_of, is_empty, lists_nothing, text_of
 from shardwise.train.data.columns import (
     EXPECTED_COLUMNS,
     MASK_COLUMNS,
@@ -141,7 +141,7 @@ def _shape_of(row: Row, tally: Tally, columns: Columns) -> tuple[str, ...] | Non
 
 def _refuse_media(row: Row) -> None:
     for column in MEDIA_COLUMNS:
-        if not is_empty(value := row.fields.get(column)) and value != "[]":
+        if not lists_nothing(row.fields.get(column)):
             raise row.place.error(
                 f"this row has `{column}`, and only text is trained on. Remove such rows or, if the text makes sense "
                 f"without it, {_ignoring(column)}."
@@ -183,7 +183,7 @@ def _is_bare_prompt(row: Row, column: str) -> bool:
     """Whether the column holds text for the model to continue, and not something to put in a chat template."""
     if column not in ("prompt", "text") or is_chat(value := row.fields[column]):
         return False
-    given = {name: each for name in _CHAT_COLUMNS if not is_empty(each := row.fields.get(name)) and each != "[]"}
+    given = {name: each for name in _CHAT_COLUMNS if not lists_nothing(each := row.fields.get(name))}
     return all(name in _SYSTEM_COLUMNS and str(each).strip() in str(value) for name, each in given.items())
 
 

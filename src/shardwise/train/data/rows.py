@@ -85,7 +85,7 @@ class Row:
         for spelling, value in cells:
             if (name := columns.name_of(spelling)) is None:
                 continue
-            if not columns.needs(spelling):
+            if not columns.needs(name):
                 fields[name] = UNREAD
             elif fields.get(name) is None:
                 fields[name] = value

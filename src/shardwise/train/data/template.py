@@ -14,7 +14,7 @@ from itertools import groupby, product
 from typing import Any
 
 from shardwise.errors import ShardwiseError
-from shardwise.train.data.cells import is_empty
+from shardwise.train.data.cells import is_empty, lists_nothing
 from shardwise.train.data.examples import Conversation
 from shardwise.train.data.messages import REASONING_KEYS, Message, as_json, inline_reasoning, reasoning_of
 from shardwise.train.data.rows import Place, Tally, printable, quoted
@@ -151,10 +151,10 @@ class Template:
     def _with_reasoning_placed(self, message: Message) -> Message:
         """Under one key if the template has a place for it, and else as a block that begins the content."""
         reasoning, content = reasoning_of(message), message["content"]
-        inline = inline_reasoning(content)
         if message["role"] != "assistant" or not (reasoning or "</think>" in content):
             return message
         bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        inline = inline_reasoning(content)
         if inline and inline[0].strip() == reasoning.strip():  # Some exporters give it both ways.
             reasoning = ""
         if self._spelling.reasoning is None:
@@ -170,7 +170,7 @@ class Template:
         unknown = [key for key, value in given.items() if not is_empty(value) and key not in self._source]
         for message in conversation.messages:
             keys = _RARE_KEYS if reasoning_of(message) else _RARE_KEYS + _OTHER_REASONING_KEYS
-            filled = (key for key in keys if not is_empty(message.get(key)) and message[key] not in ("final", "[]"))
+            filled = (key for key in keys if not lists_nothing(message.get(key)) and message[key] != "final")
             unknown += [key for key in filled if not re.search(rf"[.'\"]{key}\b", self._source)]
         if unknown:
             raise conversation.place.error(

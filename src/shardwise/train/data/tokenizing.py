@@ -62,8 +62,6 @@ class _Piece:
 class _End:
     """Follows an example's pieces."""
 
-    place: Place
-
 
 @dataclass(frozen=True)
 class _Start:
@@ -125,7 +123,7 @@ class Encoder:
                 windows += len(starts)
                 ids, learned = ids[len(starts) * starts.step :], learned[len(starts) * starts.step :]
             if isinstance(event, _End):
-                yield from self._last_sequence(event.place, ids, learned, windows)
+                yield from self._last_sequence(start.place, ids, learned, windows)
 
     def prompt(self, example: Completion | Conversation) -> list[int]:
         """The tokens after which a model is to answer."""
@@ -150,8 +148,8 @@ class Encoder:
             size = f"--seq-len {self._lengths.window}"
             self._tally.count(f"Cut {{}} into windows of {size}, losing nothing", place, noun="long text")
         if not any(sequence.learned):
-            reason = f"whose answer starts past {limit}" if any(learned[1:]) or len(ids) > most else ""
-            self._tally.count(f"Dropped {{}} {reason or 'with no token to predict'}", place)
+            reason = f"whose answer starts past {limit}" if len(ids) > most else "with no token to predict"
+            self._tally.count(f"Dropped {{}} {reason}", place)
             return
         if len(ids) > most:
             self._tally.count(f"Truncated {{}} to {limit}", place)
@@ -191,7 +189,7 @@ class Encoder:
                 context = (context + text)[-_CONTEXT_CHARS:]
         for oddity in sorted(oddities):
             self._tally.count(f"Kept {{}} with {oddity}", start.place)
-        yield _End(start.place)
+        yield _End()
 
     def _chat_format(self, conversation: Conversation) -> ChatFormat:
         key = as_json([bool(conversation.tools), conversation.options])
