@@ -116,3 +116,8 @@ def test_generation_stops_at_the_templates_end_of_turn_and_sources_are_mixed(set
     job = GrpoJob.prepare(replace(settings, model=str(tmp_path / "other"), data=data))
     assert job.pretrained.tokenizer.convert_ids_to_tokens(job.stop_tokens) == ["<unk>", "<end>"]
     assert (job.order.batch(1) < 7).sum() == 2
+
+
+def test_a_preview_shows_prompts_and_trains_nothing(settings, capsys):
+    assert main([*arguments(settings, "grpo"), "--preview"]) == 0
+    assert capsys.readouterr().out.count("<end> <assistant>") == 3 and not Path(settings.out).exists()

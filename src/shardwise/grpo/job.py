@@ -21,7 +21,7 @@ from shardwise.train.job import BaseJob
 from shardwise.train.learner import DTYPES, Learner
 from shardwise.train.objective import Objective
 from shardwise.train.order import SampleOrder
-from shardwise.train.pretrained import Pretrained, position_limit, stop_tokens_of
+from shardwise.train.pretrained import Pretrained, position_limit, sequence_length, stop_tokens_of
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ class GrpoJob(BaseJob):
         )
         learner.model.eval()  # With dropout, the policy that learns would not be the one that was sampled.
         if settings.engine == "vllm":
-            engine = start_vllm(settings, str(self.pretrained.folder), device, DTYPES[learner.precision], longest)
+            # The check of the weights has prompts of its own, which may be longer than any of the run's.
+            seq_len = max(longest, sequence_length(settings, self.pretrained.config))
+            engine = start_vllm(settings, str(self.pretrained.folder), device, DTYPES[learner.precision], seq_len)
         # The weights change at every step, so the engine need not keep them.
         rollout = Rollout(
             learner.model, engine, tp=settings.tp, seed=settings.seed, verify=settings.verify, keep_weights=False
