@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -70,6 +72,20 @@ def test_ctrl_c_leaves_no_part_running(tmp_path):
         command.wait_until(lambda: len(command.processes()) > 4)
         command.press_ctrl_c()
         assert command.finish().code == 130
+
+
+def test_a_signal_just_as_a_part_starts_leaves_it_not_running(tmp_path, monkeypatch):
+    started, start = [], subprocess.Popen
+
+    def start_and_interrupt(*args, **options):
+        started.append(start(*args, **options))
+        signal.raise_signal(signal.SIGINT)
+        return started[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_interrupt)
+    with pytest.raises(SystemExit, match="130"):
+        list(budget.run([Part("sleeps", ["sleep", "60"], 100)], tmp_path, os.environ))
+    assert [process.returncode for process in started] == [-signal.SIGKILL]
 
 
 @pytest.mark.parametrize(

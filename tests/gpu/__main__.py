@@ -6,7 +6,6 @@ Exits with 1 if a part fails or runs out of time, or if none could run.
 import argparse
 import math
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -87,9 +86,6 @@ def main() -> int:
     where = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "the CPU, as a dry run"
     print(f"On {where}, for at most {budget.longest(parts):.0f} s. Logs and samples go to {out}\n", flush=True)
     os.chdir(ROOT)
-    # The parts are in sessions of their own, where no signal to this process reaches them.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
 
     results = []
     for result in budget.run(parts, out, _environment(args.dry_run)):

@@ -14,6 +14,7 @@ from pathlib import Path
 PASSED, FAILED, OUT_OF_TIME, SKIPPED = "passed", "FAILED", "OUT OF TIME", "skipped"
 GRACE = 3
 """Seconds from the interrupt, on which pytest still reports what it has found, to the kill."""
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,9 @@ def run(parts: Sequence[Part], logs: Path, environment: Mapping[str, str]) -> It
 
 def _run_together(parts: list[Part], due: float, logs: Path, environment: Mapping[str, str]) -> Iterator[Result]:
     start, interrupted = time.monotonic(), set()
-    with ExitStack() as stack:
+    with _noting_stop_signals() as signals, ExitStack() as stack:
         running = {stack.enter_context(_started(part, logs, environment)): part for part in parts}
-        while running:
+        while running and not signals:
             time.sleep(0.05)
             for process, part in list(running.items()):
                 late = time.monotonic() - due - part.seconds
@@ -72,6 +73,23 @@ def _run_together(parts: list[Part], due: float, logs: Path, environment: Mappin
                 elif late > 0 and process not in interrupted:
                     interrupted.add(process)
                     _signal_group(process, signal.SIGINT)
+
+
+@contextmanager
+def _noting_stop_signals() -> Iterator[list[int]]:
+    """Exit after the block if a stop signal came during it. The parts are in sessions that it does not reach.
+
+    A handler that raised could do so between the start of a part and the arrangement to kill it.
+    """
+    signals: list[int] = []
+    previous = {number: signal.signal(number, lambda number, _: signals.append(number)) for number in _STOP_SIGNALS}
+    try:
+        yield signals
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if signals:
+        sys.exit(128 + signals[0])
 
 
 @contextmanager
