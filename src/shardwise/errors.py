@@ -1,6 +1,26 @@
 """The errors that Shardwise raises."""
 
+import shlex
 from importlib.util import find_spec
+
+REQUIREMENTS = {
+    "accelerate": "accelerate",
+    "chardet": "chardet>=7.8",
+    "datasets": "datasets",
+    "huggingface_hub": "huggingface-hub",
+    "lightning": "lightning>=2.6",
+    "matplotlib": "matplotlib",
+    "mlflow": "mlflow-skinny",
+    "peft": "peft",
+    "tensorboard": "tensorboard",
+    "tqdm": "tqdm",
+    "transformers": "transformers>=5.6",
+    "vllm": "vllm>=0.32",
+    "wandb": "wandb",
+    "xopen": "xopen[zstd]>=2",
+    "yaml": "pyyaml",
+}
+"""What installs each optional module, as pyproject.toml has it."""
 
 
 class ShardwiseError(RuntimeError):
@@ -15,8 +35,13 @@ class EchoedError(ShardwiseError):
     """Another rank has failed. The message is that rank's."""
 
 
+def install_command(*modules: str) -> str:
+    """It never names Shardwise, which is not on PyPI: a package of that name there would be a stranger's."""
+    return shlex.join(["pip", "install", *(REQUIREMENTS[module] for module in modules)])
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """Raise, with the command that mends it, unless all of `modules` are installed."""
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
-        raise ShardwiseError(f"This needs {', '.join(missing)}. Run: pip install 'shardwise[{extra}]'")
+        raise ShardwiseError(f"This needs {', '.join(missing)}, of the {extra} extra. Run: {install_command(*missing)}")

@@ -252,4 +252,4 @@ def test_deepspeed_is_refused(ranks, tiny, tmp_path):
 def test_enable_is_reached_from_a_bare_import_and_names_a_missing_extra():
     code = "import sys, shardwise; sys.modules['accelerate'] = None; shardwise.hf.enable(None)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
-    assert "pip install 'shardwise[train]'" in result.stderr
+    assert "Run: pip install accelerate" in result.stderr

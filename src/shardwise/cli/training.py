@@ -158,7 +158,7 @@ def settings_from(args: argparse.Namespace, kind: type[AnySettings]) -> AnySetti
     _refuse_idle_options(settings, previews=args.preview)
     require_extra("train", *["peft"] * bool(settings.lora_rank), *["tensorboard"] * settings.tensorboard)
     for tracker in settings.report_to:
-        require_extra(tracker, tracker)
+        require_extra(tracker, tracker, "accelerate")
     return settings
 
 

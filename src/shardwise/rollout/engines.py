@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from shardwise.errors import ShardwiseError, require_extra
+from shardwise.errors import ShardwiseError, install_command, require_extra
 from shardwise.rollout.group import group_ranks
 from shardwise.rollout.protocol import Engine
 from shardwise.rollout.trainer import Trainer
@@ -88,7 +88,7 @@ def choose_engine(trainer: Trainer, given: Any, tp: int | None) -> Tenancy:
     else:
         members = [*Engine.__annotations__, *(name for name in vars(Engine) if not name.startswith("_"))]
         raise ShardwiseError(
-            f"engine is None, a vllm.LLM (pip install 'shardwise[vllm]') or a shardwise.rollout.Engine. This "
+            f"engine is None, a vllm.LLM ({install_command('vllm')}) or a shardwise.rollout.Engine. This "
             f"{type(given).__name__} lacks {', '.join(name for name in members if not hasattr(given, name))}."
         )
     if tp not in (None, engine.tp):
