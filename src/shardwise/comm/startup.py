@@ -2,12 +2,13 @@
 
 import atexit
 import os
-import socket
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from shardwise.comm.loopback import confine_job, launcher_has_store, private_rendezvous, use_loopback
+from shardwise.comm.tasks import export_task, is_launched
 from shardwise.errors import ShardwiseError
 
 _DEFAULT_TIMEOUT = 600.0
@@ -15,14 +16,16 @@ _chosen_timeout: float | None = None
 
 
 def init(*, timeout: float | timedelta | None = None) -> torch.device:
-    """Return this rank's device. Uses the process group if there is one, else joins the launcher's, else makes a
-    world of one.
+    """Return this rank's device. Uses the process group if there is one, else joins the launcher's (srun and
+    mpirun count as launchers), else makes a world of one.
 
     `timeout` is how long, in seconds, a rank waits for the others. It defaults to `SHARDWISE_TIMEOUT`, or 600.
     """
     global _chosen_timeout
     if timeout is not None:
         _chosen_timeout = as_seconds(timeout)
+    if not dist.is_initialized():
+        export_task()
     _prefer_loopback()
     device = _own_device()
     if not dist.is_initialized():
@@ -44,19 +47,11 @@ def as_seconds(timeout: float | str | timedelta) -> float:
     return seconds
 
 
-def _launched() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
 def _prefer_loopback() -> None:
     """A job on one host opens no port to the network."""
     size = str(dist.get_world_size()) if dist.is_initialized() else os.environ.get("WORLD_SIZE", "1")
-    local_master = os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
-    if size in ("1", os.environ.get("LOCAL_WORLD_SIZE")) or (local_master and "LOCAL_WORLD_SIZE" not in os.environ):
-        loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-        if loopback:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    if (is_local := confine_job()) or size in ("1", os.environ.get("LOCAL_WORLD_SIZE")):
+        use_loopback(insist=is_local)
 
 
 def _own_device() -> torch.device:
@@ -85,15 +80,12 @@ def _join(device: torch.device) -> None:
     # Ranks start at different speeds, so a short timeout for training must not also bound the start.
     timeout = timedelta(seconds=max(default_timeout(), 60))
     try:
-        if _launched() and (restarts := os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) != "0":
-            # torchrun's store may still hold the addresses of the ranks before its restart.
-            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-            store = dist.PrefixStore(f"restart/{restarts}", store)
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        elif _launched():
-            dist.init_process_group(backend, timeout=timeout)
+        if is_launched() and (int(os.environ["WORLD_SIZE"]) != 1 or int(os.environ["RANK"]) or launcher_has_store()):
+            _meet(backend, timeout)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    except ShardwiseError:
+        raise
     except (RuntimeError, ValueError) as error:
         raise ShardwiseError(
             f"Rank {os.environ.get('RANK', 0)} could not join the job: {error}\n"
@@ -102,6 +94,29 @@ def _join(device: torch.device) -> None:
     atexit.register(_leave)
 
 
+def _meet(backend: str, timeout: timedelta) -> None:
+    address, port = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT") or 0)
+    with private_rendezvous(int(os.environ["RANK"]), address, port):
+        if (restarts := os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) != "0":
+            # torchrun's store may still hold the addresses of the ranks before its restart.
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            store = dist.PrefixStore(f"restart/{restarts}", store)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        else:
+            dist.init_process_group(backend, timeout=timeout)
+
+
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def prepare_process() -> bool:
+    """All that `init` does but join, for a rank whose group is made in another way. Returns whether to use NCCL."""
+    _prefer_loopback()
+    device = _own_device()
+    atexit.register(_leave)
+    shared_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count()
+    return (
+        device.type == "cuda" and dist.is_nccl_available() and ("SLURM_GPUS_PER_TASK" in os.environ or not shared_gpu)
+    )

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from shardwise import comm
+from shardwise.comm.loopback import LOOPBACK, confine_job
 from shardwise.errors import ShardwiseError
 from shardwise.grpo.settings import GrpoSettings
 from shardwise.launch.console import describe
-from shardwise.launch.site import LOOPBACK
 
 _CPU_CACHE_BYTES = 2**30
 
@@ -20,7 +20,7 @@ def start_vllm(settings: GrpoSettings, folder: str, device: torch.device, dtype:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     if team.size == 1:  # Perhaps no launcher started this process.
         defaults |= {"RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": LOOPBACK, "MASTER_PORT": "0"}
-    if str(team.size) in ("1", os.environ.get("LOCAL_WORLD_SIZE")):
+    if confine_job() or str(team.size) in ("1", os.environ.get("LOCAL_WORLD_SIZE")):
         defaults["VLLM_HOST_IP"] = LOOPBACK
     os.environ.update(defaults | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
 

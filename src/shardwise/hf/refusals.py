@@ -62,15 +62,16 @@ def _problems(trainer: Any, mesh: Any) -> Iterator[str]:
         yield "With `model_init`, train() would replace the sharded model by a plain one. Pass the Trainer `model`."
     if trainer.model_wrapped is not trainer.model:
         yield "This trainer has already wrapped its model. Call enable straight after making the trainer."
+    if args.world_size != ranks:
+        yield (
+            f"The job has {ranks} ranks and the Trainer knows of {args.world_size}, so they would read the same "
+            "samples. Under srun or mpirun, call shardwise.init() before making the training arguments. Without GPUs, "
+            "pass `use_cpu=True` in the training arguments."
+        )
     if args.n_gpu > 1:
         yield (
             f"One process has {args.n_gpu} GPUs, so the Trainer would use DataParallel. Start the script with "
             f"`shardwise run --nproc {args.n_gpu}` or torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
-        )
-    if args.world_size != ranks:
-        yield (
-            f"The job has {ranks} ranks and the Trainer knows of {args.world_size}, so they would read the same "
-            "samples. Without GPUs, pass `use_cpu=True` in the training arguments."
         )
     if len(grid_of(mesh).ranks) != ranks:
         yield "The Trainer deals its samples to all ranks, so `mesh` must hold them all."

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import torch
 
+from shardwise.comm.loopback import INTERFACE_VARIABLES, is_loopback
+from shardwise.comm.tasks import export_task, is_launched
 from shardwise.launch import board
 from shardwise.launch.site import LOOPBACK, Site
 
 
 def launched_world_size() -> int | None:
-    """The world size, if a launcher started this process as a rank."""
-    return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
+    """The world size, if a launcher started this process as a rank. srun and mpirun count, with several tasks."""
+    export_task()
+    return int(os.environ["WORLD_SIZE"]) if is_launched() else None
 
 
 def default_nproc() -> int:
@@ -33,12 +36,14 @@ def joiner_environment(site: Site, local_rank: int, name: str, own_port: int) ->
 
 def _environment(site: Site, local_rank: int, address: str, port: int, rank: int, size: int) -> dict[str, str]:
     interface = site.interface()
+    interfaces = dict.fromkeys(INTERFACE_VARIABLES, interface) if interface else {}
     defaults = {
-        **(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface) if interface else {}),
+        **interfaces,
         "OMP_NUM_THREADS": str(max(1, _usable_cores() // site.nproc)),
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
     }
     job = {
+        **(interfaces if is_loopback(site.hosts.address) else {}),
         "MASTER_ADDR": address,
         "MASTER_PORT": str(port),
         **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),

@@ -1,10 +1,8 @@
 """Where this launcher stands in the job, and its dealings with the launchers of other hosts."""
 
 import fcntl
-import ipaddress
 import socket
 import struct
-import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -14,10 +12,9 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from shardwise.comm.loopback import LOOPBACK, is_loopback, loopback_interface, serve_store
 from shardwise.errors import ShardwiseError
 from shardwise.launch import board
-
-LOOPBACK = "127.0.0.1"
 
 _START_SECONDS = 600.0
 _SILENCE_SECONDS = 15.0
@@ -42,19 +39,14 @@ class Hosts:
 
 
 def open_store(address: str = LOOPBACK, port: int = 0) -> dist.TCPStore:
-    """Left to itself TCPStore listens on every interface, so it is handed a bound socket."""
+    """The job's store, listening on that address only."""
     try:
-        bound = socket.gethostbyname(address)
-        if ipaddress.ip_address(bound).is_loopback and address not in (bound, "localhost"):
-            bound = ""  # Debian gives a host's own name a loopback address, and other hosts know it by another.
-        listener = socket.create_server((bound, port), backlog=socket.SOMAXCONN)
+        return serve_store(address, port)
     except OSError as error:
         raise ShardwiseError(
             f"Cannot listen on {address}:{port} ({error.strerror}). --master-addr must be an address of the host with "
             "--node-rank 0, and --master-port must be free there."
         ) from error
-    port = listener.getsockname()[1]
-    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class Site:
@@ -126,8 +118,8 @@ class Site:
 
     def interface(self) -> str | None:
         """The network interface that leads to the store's host, if that can be told."""
-        if self.hosts.address in (LOOPBACK, "localhost"):
-            return "lo0" if sys.platform == "darwin" else "lo"
+        if is_loopback(self.hosts.address):
+            return loopback_interface()
         with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((self.hosts.address, self.port))  # It only looks up the route.
             own = socket.inet_aton(probe.getsockname()[0])

@@ -2,9 +2,7 @@
 
 import atexit
 import math
-import os
-import socket
-import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -14,24 +12,30 @@ from lightning.fabric.utilities.distributed import _init_dist_connection
 from torch.distributed.device_mesh import init_device_mesh
 
 from shardwise.comm import grid_of, world
+from shardwise.comm.loopback import confine_job, is_loopback, private_rendezvous, use_loopback
+from shardwise.comm.tasks import current_task, export_task, is_launched
 from shardwise.errors import ShardwiseError
-
-_LOOPBACK = "127.0.0.1"
 
 
 def join_job(strategy: Any, backend: str, seconds: float) -> None:
     """Use the process group if there is one. Else make it, on the caller's store if any, and destroy it at exit."""
     cluster, device = strategy.cluster_environment, strategy.root_device
-    if not dist.is_initialized():
-        store = strategy.store
-        if strategy.num_nodes == 1:
-            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    if dist.is_initialized():
+        if confine_job():
+            use_loopback(insist=True)
+    else:
+        _check_task(strategy)
+        store = dist.HashStore() if strategy.store is None and strategy.world_size == 1 else strategy.store
+        # Lightning's address is loopback by default, and says nothing about a job that meets on the caller's store.
+        is_local = is_loopback(cluster.main_address) and (store is None or strategy.num_nodes == 1)
+        if is_local or strategy.num_nodes == 1:
+            use_loopback(insist=is_local)
         # Ranks start at different speeds, so a short timeout for training must not also bound the start.
         timeout = timedelta(seconds=max(seconds, 60))
-        store = _private_store(strategy, timeout) if store is None else store
         device_id = device if device.type == "cuda" else None
-        _init_dist_connection(cluster, backend, store=store, timeout=timeout, device_id=device_id)
+        rendezvous = private_rendezvous(strategy.global_rank, cluster.main_address, cluster.main_port)
+        with rendezvous if store is None else nullcontext():
+            _init_dist_connection(cluster, backend, store=store, timeout=timeout, device_id=device_id)
         atexit.register(_leave)
     if (dist.get_rank(), dist.get_world_size()) != (strategy.global_rank, strategy.world_size):
         raise ShardwiseError(
@@ -42,19 +46,20 @@ def join_job(strategy: Any, backend: str, seconds: float) -> None:
     world()  # From here on, a rank's uncaught exception reaches the others with its message.
 
 
-def _private_store(strategy: Any, timeout: timedelta) -> dist.Store | None:
-    """For a job on one host whose launcher has no store. torch's own would listen on every interface."""
-    cluster = strategy.cluster_environment
-    if strategy.world_size == 1:
-        return dist.HashStore()
-    has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if has_store or strategy.num_nodes > 1 or cluster.main_address not in (_LOOPBACK, "localhost"):
-        return None
-    port, size = cluster.main_port, strategy.world_size
-    if strategy.global_rank:
-        return dist.TCPStore(_LOOPBACK, port, size, timeout=timeout)
-    listener = socket.create_server((_LOOPBACK, port), backlog=socket.SOMAXCONN)
-    return dist.TCPStore(_LOOPBACK, port, size, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+def _check_task(strategy: Any) -> None:
+    """Lightning overlooks srun in a job named bash or interactive, and mpirun unless mpi4py is installed."""
+    if is_launched() or (task := current_task()) is None:
+        return
+    size = strategy.num_nodes * strategy.num_processes
+    if (strategy.global_rank, strategy.world_size, size) == (task.rank, task.size, task.size):
+        export_task()
+    elif (strategy.node_rank, strategy.num_nodes) != (task.rank, task.size):  # Else each task starts its host's ranks.
+        raise ShardwiseError(
+            f"This is task {task.rank} of the {task.size} that {task.launcher} started, but rank "
+            f"{strategy.global_rank} of {size} to Lightning, so the tasks would not train together. Call "
+            "shardwise.init() before making the Trainer or Fabric, and set `devices` to the tasks on each host and "
+            "`num_nodes` to the hosts."
+        )
 
 
 def _leave() -> None:

@@ -34,12 +34,12 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name, as for python -m")
 
     hosts = parser.add_argument_group("several hosts")
-    hosts.add_argument("--nnodes", type=values.positive_int, default=1, metavar="N", help="hosts (default: 1)")
+    hosts.add_argument("--nnodes", type=values.positive_int, metavar="N", help="hosts (default: 1, or srun's)")
     hosts.add_argument(*_spellings("--node-rank"), type=int, metavar="I", help="this host's number, from 0")
     hosts.add_argument(*_spellings("--master-addr"), metavar="HOST", help="host 0, which holds the job's store")
     hosts.add_argument(*_spellings("--master-port"), type=int, metavar="PORT", help="the store's port")
     hosts.add_argument(*_spellings("--rdzv-endpoint"), metavar="HOST:PORT", help="those two at once")
-    hosts.add_argument("--standalone", action="store_true", help="one host, which is the default")
+    hosts.add_argument("--standalone", action="store_true", help="one host, even as one of srun's tasks")
 
     elastic = parser.add_argument_group("for a script that uses shardwise.Elastic")
     elastic.add_argument("--respawn", action="store_true", help="start a new rank for each that dies")
@@ -60,9 +60,12 @@ def _run(args: argparse.Namespace) -> int:
     target, *arguments = args.command[1:] if args.command[0] == "--" else args.command
     if not args.module and not os.path.exists(target):
         raise ShardwiseError(f"There is no script {target}. To run a module, put -m before its name.")
+    is_placed = args.nnodes is not None or args.node_rank is not None or args.standalone or args.join
+    args.nnodes = args.nnodes or 1
     address, port = _endpoint(args)
     respawns = MOST_RESPAWNS * args.respawn if args.max_restarts is None else args.max_restarts
 
+    from shardwise.comm.tasks import current_task
     from shardwise.launch.environment import default_nproc
     from shardwise.launch.processes import Program
     from shardwise.launch.site import LOOPBACK, Hosts
@@ -70,6 +73,14 @@ def _run(args: argparse.Namespace) -> int:
 
     program = Program("module" if args.module else "script", target, arguments)
     hosts = Hosts(args.nnodes, args.node_rank or 0, address or LOOPBACK, port, args.join)
+    if not is_placed and (task := current_task()):
+        if not task.one_per_host:
+            raise ShardwiseError(
+                f"{task.launcher} started {task.size} tasks, and not one on each host, so each would launch a job of "
+                "its own. Start one task on each host (srun --ntasks-per-node=1), or run the script with python in "
+                "place of `shardwise run`, which makes each task a rank. For separate jobs, pass --standalone."
+            )
+        hosts = Hosts(task.size, task.rank, address or task.address(), port or task.port())
     return launch(program, nproc=args.nproc or default_nproc(), grace=args.grace, hosts=hosts, respawns=respawns)
 
 
