@@ -1,4 +1,5 @@
 import os
+import secrets
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 from tests.support.pool import RankPool
 
 torch.set_num_threads(1)
+os.environ["SHARDWISE_SECRET"] = secrets.token_hex(16)  # So that no test makes a file in the home folder.
 
 # With more ranks than cores, a gloo thread that wakes and takes the core spins on a lock that the thread it displaced
 # holds. Under this policy a thread that wakes waits its turn. Every process that a test starts inherits it.

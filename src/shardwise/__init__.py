@@ -7,7 +7,7 @@ from shardwise.errors import CheckpointError, ShardwiseError
 
 if TYPE_CHECKING:
     from shardwise import hf as hf
-    from shardwise.checkpoint import export, load, save
+    from shardwise.checkpoint import Checkpoints, export, load, save
     from shardwise.comm import init, joining
     from shardwise.elastic import Elastic
     from shardwise.engine import (
@@ -36,6 +36,7 @@ __all__ = [
     "EMA",
     "AdamW",
     "CheckpointError",
+    "Checkpoints",
     "Elastic",
     "Precision",
     "Rollout",

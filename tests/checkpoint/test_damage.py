@@ -122,7 +122,7 @@ HOSTILE = [
     ("nothing holds elements", lambda document: document["tensors"][0].update(cut=[0, 1])),
     ("do not add up", lambda document: document["tensors"][0].update(shape=[1 << 50], cut=[0, 1 << 50])),
     ("rank0.safetensors is damaged", _swap_two_tensors),
-    ("pip install --upgrade", lambda document: document.update(version=manifest.VERSION + 1)),
+    ("Upgrade Shardwise", lambda document: document.update(version=manifest.VERSION + 1)),
 ]
 
 

@@ -91,3 +91,41 @@ def test_a_failure_on_one_rank_reaches_all_and_spares_the_earlier_export(ranks, 
 def test_a_sequence_of_models_is_refused(tmp_path):
     with pytest.raises(sw.CheckpointError, match="one model"):
         sw.export(tmp_path, [mixed_module(), mixed_module()])
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_model_that_is_not_finite_replaces_nothing(tmp_path, value):
+    model = build("llama")
+    sw.export(tmp_path, model)
+    before = bytes_in(tmp_path)
+    model.requires_grad_(False).model.norm.weight[3] = value
+    with pytest.raises(sw.CheckpointError, match=r"'model\.norm\.weight' holds NaN or infinity"):
+        sw.export(tmp_path, model)
+    assert bytes_in(tmp_path) == before
+
+
+def test_a_buffer_may_be_a_mask_of_infinities_but_not_nan(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    sw.export(tmp_path, model)
+    assert_same(weights_in(tmp_path), model.state_dict())
+    model.mask[0] = torch.nan
+    with pytest.raises(sw.CheckpointError, match="'mask' holds NaN"):
+        sw.export(tmp_path, model)
+
+
+def test_a_model_of_another_library_is_not_replaced(tmp_path):
+    before = {"diffusion_pytorch_model.safetensors": b"weights", "config.json": b"{}"}
+    for name, content in before.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(sw.CheckpointError, match="another library"):
+        sw.export(tmp_path, build("llama"))
+    assert bytes_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("call", [sw.export, sw.save, sw.load, lambda url, _: sw.Checkpoints(url)])
+def test_a_url_does_not_become_a_local_folder(tmp_path, monkeypatch, call):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(sw.CheckpointError, match="is not a folder"):
+        call("s3://bucket/run", torch.nn.Linear(2, 2))
+    assert not list(tmp_path.iterdir())

@@ -156,24 +156,34 @@ def test_what_cannot_be_merged_is_refused(tmp_path, config, message):
         sw.export(tmp_path, peft.get_peft_model(build("llama"), config))
 
 
-def test_an_export_replaces_an_earlier_one_of_the_other_kind(tmp_path):
+@pytest.mark.parametrize("writer", ["shardwise", "transformers"])
+def test_an_adapter_goes_beside_its_base_and_deletes_nothing(tmp_path, writer):
+    model, base = trained("linear"), build("tied")
+    sw.export(tmp_path, base, max_file_bytes=10_000) if writer == "shardwise" else base.save_pretrained(tmp_path)
+    before = bytes_in(tmp_path)
+    for _ in range(2):
+        sw.export(tmp_path, model, lora="adapter")
+    assert before.items() < bytes_in(tmp_path).items()
+    torch.testing.assert_close(logits(reopen("tied", tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [("merged", "adapter", "not this adapter's base"), ("adapter", "merged", "holds an adapter")],
+)
+def test_an_adapter_and_a_merged_export_never_share_a_folder(tmp_path, first, second, message):
     model = trained("linear")
-    sw.export(tmp_path, model, max_file_bytes=10_000)
-    sw.export(tmp_path, model, lora="adapter")
-    assert bytes_in(tmp_path).keys() == {"adapter_config.json", "adapter_model.safetensors"}
-    sw.export(tmp_path, model)
-    assert bytes_in(tmp_path).keys() == {"config.json", "generation_config.json", "model.safetensors"}
+    sw.export(tmp_path, model, lora=first)
+    before = bytes_in(tmp_path)
+    with pytest.raises(sw.CheckpointError, match=message):
+        sw.export(tmp_path, model, lora=second)
+    assert bytes_in(tmp_path) == before
 
 
-def test_another_programs_model_or_adapter_is_never_deleted(tmp_path):
+def test_a_merge_that_overflows_is_refused(tmp_path):
     model = trained("linear")
-    build("tied").save_pretrained(tmp_path / "base")
-    base = bytes_in(tmp_path / "base")
-    sw.export(tmp_path / "base", model, lora="adapter")
-    assert base.items() <= bytes_in(tmp_path / "base").items()
-
-    model.save_pretrained(tmp_path / "adapter")
-    adapter = bytes_in(tmp_path / "adapter")
-    with pytest.raises(sw.CheckpointError, match="adapter from another program"):
-        sw.export(tmp_path / "adapter", model)
-    assert bytes_in(tmp_path / "adapter") == adapter
+    for name, param in model.named_parameters():
+        if "lora_" in name:
+            nn.init.constant_(param, 1e30)
+    with pytest.raises(sw.CheckpointError, match="NaN or infinity"):
+        sw.export(tmp_path, model)

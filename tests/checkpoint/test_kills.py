@@ -1,5 +1,6 @@
 """Whenever a save is killed, the folder holds the last finished checkpoint or the new one, and the next save tidies."""
 
+import errno
 import itertools
 import os
 import random
@@ -9,6 +10,8 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -77,7 +80,11 @@ def test_kills_at_random_moments_never_cost_the_last_checkpoint(ranks, tmp_path,
     assert len(os.listdir(folder)) == 4 and (folder / "notes.txt").read_text() == "mine"
 
 
-def _is_killed_at(operation, action):
+def _kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _is_killed_at(operation, action, strike=_kill):
     """Run `action` in a child that is killed just before its file operation number `operation`, if it gets so far."""
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -87,8 +94,10 @@ def _is_killed_at(operation, action):
 
     def audit(event, args):
         creates = event == "open" and args[2] & os.O_CREAT
-        if (creates or event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir")) and next(count) == operation:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if (creates or event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.symlink")) and next(
+            count
+        ) == operation:
+            strike()
 
     try:
         sys.addaudithook(audit)
@@ -112,7 +121,8 @@ def _kill_at_every_operation(folder, exporting):
     def write(version):
         _stamp(model, optimizer, version)
         if exporting:
-            sw.export(folder, model, max_file_bytes=1500)
+            with mock.patch("os.link", side_effect=PermissionError):  # As on a file system without links.
+                sw.export(folder, model, max_file_bytes=1500)
         else:
             sw.save(folder, model, optimizer, extra=version)
 
@@ -125,11 +135,64 @@ def _kill_at_every_operation(folder, exporting):
         found.append(_exported_version(folder) if exporting else _version_in(folder))
 
 
-@pytest.mark.parametrize("exporting", [False, True], ids=["save", "export"])
+@pytest.mark.parametrize("exporting", [False, True], ids=["save", "export without links"])
 def test_a_kill_before_each_file_operation_leaves_the_old_or_the_new(ranks, tmp_path, exporting):
     ((found, file_counts),) = ranks.run(1, _kill_at_every_operation, tmp_path, exporting)
     assert found == sorted(found) and set(found) == {1, 2}
     assert len(file_counts) == 1
+
+
+class _Tokenizer(dict):
+    def save_pretrained(self, folder):
+        for name, text in self.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_text(text)
+
+
+def _as_read(folder):
+    """What any program finds there, with no help from Shardwise."""
+    paths = [*folder.glob("[!.]*"), *folder.glob("[!.]*/*")]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
+
+
+def _interrupt_an_export_at_every_operation(root, fault):
+    model, optimizer = trained(1)
+    tokenizers = {
+        1: _Tokenizer({"tokenizer.json": "1", "chat_template.jinja": "1", "additional_chat_templates/a.jinja": "1"}),
+        2: _Tokenizer({"tokenizer.json": "2", "additional_chat_templates/b.jinja": "2"}),
+    }
+
+    def export(folder, version):
+        _stamp(model, optimizer, version)
+        sw.export(folder, model, tokenizer=tokenizers[version], max_file_bytes=1500 if version == 1 else 10**6)
+        return _as_read(folder)
+
+    def export_and_die():
+        with suppress(sw.CheckpointError, KeyboardInterrupt):
+            export(root / "out", 2)
+        if struck:
+            _kill()
+
+    def strike():
+        struck.append(fault)
+        raise fault
+
+    whole, found, struck = {version: export(root / str(version), version) for version in (1, 2)}, [], []
+    for operation in itertools.count():
+        assert export(root / "out", 1) == whole[1]
+        assert not [path for path in (root / "out").rglob("*") if path.is_symlink() or path.name[0] == "."]
+        if not _is_killed_at(operation, export_and_die, strike if fault else _kill):
+            assert _as_read(root / "out") == whole[2]
+            return found
+        left = _as_read(root / "out")
+        assert left in whole.values(), f"a mix after operation {operation}: {sorted(left)}"
+        found.append(1 if left == whole[1] else 2)
+
+
+@pytest.mark.parametrize("fault", [None, OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()], ids=repr)
+def test_an_export_and_its_tokenizer_read_as_old_or_new_at_every_moment(ranks, tmp_path, fault):
+    (found,) = ranks.run(1, _interrupt_an_export_at_every_operation, tmp_path, fault)
+    assert set(found) == {1, 2}
 
 
 def _outlive_the_other_rank(folder):

@@ -27,7 +27,7 @@ _INSIDE = {
     "gradients sent": ("shardwise.comm.regrouping", "settle_device"),
     "committed": ("shardwise.elastic.stepper", "make_update"),
     "save": ("shardwise.checkpoint.native.writer", "_write_ranges"),
-    "publishing": ("shardwise.elastic.checkpoints", "Checkpoints._publish"),
+    "publishing": ("shardwise.checkpoint.rolling", "Checkpoints._publish"),
     "check-in": ("shardwise.elastic.membership", "Membership.check_in"),
     "checked in": ("shardwise.comm.regrouping", "disband"),
     "regrouped": ("shardwise.elastic.protocol", "relayout"),

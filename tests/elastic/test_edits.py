@@ -35,6 +35,14 @@ def test_drift_is_caught_and_mended(tmp_path):
     assert_undisturbed(outcomes, recipe, tmp_path, survivors=[1])
 
 
+def test_copies_that_drift_at_every_step_are_refused(tmp_path):
+    faults = [Fault(1, step, "forward", spoil_standby) for step in (0, 1)]
+    with Job(tmp_path, 2, Recipe(), faults) as job:
+        outcomes = job.finish()
+        assert job.has_fired(0) and job.has_fired(1)
+    assert ["a recovery would give wrong weights" in str(each["error"]) for each in outcomes.values()] == [True] * 2
+
+
 def spoil_standby():
     import gc
 

@@ -2,15 +2,16 @@
 
 import os
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import transformers
 
+from shardwise.checkpoint.lock import FolderLock
 from shardwise.cli import main
 from shardwise.train import start
-from shardwise.train.folder import RunFolder
 from tests.train.support import arguments
 
 
@@ -78,5 +79,6 @@ def test_a_folder_where_our_names_are_taken(refusal, settings, name):
 def test_other_unusable_folders(refusal, settings):
     assert "is a file" in refusal(settings, out=settings.data)
     assert "which is read as data" in refusal(settings, data=str(Path(settings.out).parent))
-    with RunFolder(settings.out).locked():
+    with closing(FolderLock(Path(settings.out), job="another")) as lock:
+        lock.take()
         assert "in use" in refusal(settings)

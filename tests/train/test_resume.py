@@ -1,3 +1,4 @@
+import errno
 import os
 import resource
 import shutil
@@ -108,7 +109,6 @@ def test_damaged_and_unfinished_checkpoints_are_passed_over_aloud(ranks, finishe
 
     said = train_on(ranks, 3, longer).said
 
-    assert "step 8 is incomplete" in said
     assert "step 7 is damaged" in said
     assert "Resuming from step 6" in said
     assert_matches_oracle(longer)
@@ -119,7 +119,7 @@ def test_with_every_checkpoint_damaged_nothing_is_lost(ranks, finished):
     for step in (4, 6, 7):
         flip_a_bit(finished, step)
     before = contents(finished)
-    assert "No checkpoint loads" in train_on(ranks, 2, replace(finished, steps=9)).error
+    assert "loads, and none was touched" in train_on(ranks, 2, replace(finished, steps=9)).error
     assert contents(finished) == before
 
 
@@ -171,3 +171,40 @@ def test_other_files_in_the_folder_are_kept(ranks, settings):
     assert train_on(ranks, 1, replace(settings, keep=0)).code == 0
     assert notes.read_text() == "mine"
     assert not Path(settings.out, "checkpoints").exists()
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_the_precision_may_change_back_and_forth(ranks, finished, copies):
+    for steps, precision in ((8, "fp16"), (9, "fp32"), (10, "fp16")):
+        outcome = train_on(ranks, 2, replace(finished, steps=steps, precision=precision, copies=copies))
+        assert (outcome.code, f"Resuming from step {steps - 1}" in outcome.said) == (0, True), outcome.error
+    assert checkpoints(finished) == [f"step-{step:08d}" for step in (8, 9, 10)]
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_keep_0_resumes_from_the_checkpoints_that_exist_and_leaves_them(ranks, finished, copies):
+    longer, before = replace(finished, steps=9, keep=0, copies=copies), checkpoints(finished)
+    assert "Resuming from step 7" in train_on(ranks, 2, longer).said
+    assert checkpoints(finished) == before
+    assert_matches_oracle(longer)
+
+
+def _fail_to_read(patch):
+    def preadv(*arguments):
+        raise OSError(errno.EIO, "Input/output error")
+
+    if dist.get_rank() == 1:
+        patch.setattr(os, "preadv", preadv)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_passing_error_stops_the_resume_and_touches_nothing(ranks, finished, copies):
+    longer, before = replace(finished, steps=9, copies=copies), contents(finished)
+    for outcome in ranks.run(2, run_and_listen, longer, os.environ["HF_DATASETS_CACHE"], _fail_to_read):
+        assert "Input/output error" in outcome.error and "damaged" not in outcome.error
+    assert contents(finished) == before
+    assert "Resuming from step 7" in train_on(ranks, 2, longer).said
+
+
+def test_a_model_is_not_trained_into_its_own_folder(ranks, finished):
+    assert "would replace MODEL" in train_on(ranks, 1, replace(finished, model=f"{finished.out}/model")).error

@@ -2,6 +2,7 @@
 
 from shardwise.checkpoint.exporting import export
 from shardwise.checkpoint.loading import Loaded, load
+from shardwise.checkpoint.rolling import Checkpoints, Resumed
 from shardwise.checkpoint.saving import save
 
-__all__ = ["Loaded", "export", "load", "save"]
+__all__ = ["Checkpoints", "Loaded", "Resumed", "export", "load", "save"]

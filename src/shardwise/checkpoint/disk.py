@@ -2,12 +2,31 @@
 
 import errno
 import os
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
 
 from shardwise.errors import CheckpointError
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """A URL would become a local folder named after its scheme, and be lost with the machine."""
+    if scheme := re.match(r"[A-Za-z][\w+.-]*://", os.fspath(path)):
+        raise CheckpointError(f"A URL ({scheme[0]}...) is not a folder. Give a path on a mounted file system.")
+    return Path(path).expanduser().absolute()
+
+
+def files_under(folder: Path, *, within: Container[str] | None = None) -> list[str]:
+    """The relative paths of its files and links, and of those in its subfolders, or in the ones that `within` names."""
+    names = []
+    for path in sorted(folder.iterdir()):
+        if path.is_symlink() or not path.is_dir():
+            names.append(path.name)
+        elif within is None or path.name in within:
+            names += [f"{path.name}/{name}" for name in files_under(path)]
+    return names
 
 
 def patience() -> float:

@@ -13,6 +13,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import nn
 
 from shardwise.checkpoint.export_rules import Outline, Rule, Tensors, rename, stand_in
+from shardwise.checkpoint.finite import finiteness, not_finite
 from shardwise.errors import CheckpointError
 
 # Where a PeftModel keeps the user's model, and so how an adapter's keys begin.
@@ -87,7 +88,10 @@ def _merge_tensors(layer: nn.Module, source: str, target: str, tensors: Tensors)
         )
         for name, tensor in tensors.items()
     }
-    return _merge_layer(layer, source, copies).state_dict(prefix=target)
+    result = _merge_layer(layer, source, copies).state_dict(prefix=target)
+    if finiteness(result.values()):
+        raise not_finite(f"{target}weight")
+    return result
 
 
 def adapter(outline: Outline) -> tuple[Outline, list[Rule]]:

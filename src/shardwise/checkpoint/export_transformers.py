@@ -1,5 +1,6 @@
 """What transformers' `save_pretrained` does to a model's tensors and configuration, without the whole model."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from shardwise.checkpoint.export_rules import Outline, Rule, Tensors, rename
+from shardwise.checkpoint.subjects import generation_config_of
 
 
 def as_saved(outline: Outline, *, keep_tied: bool = False) -> tuple[Outline, list[Rule]]:
@@ -95,11 +97,12 @@ def write_config(folder: Path, outline: Outline, dtype: torch.dtype | None) -> N
     if model._auto_class is not None:
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    if model.can_generate():
-        # Its save_pretrained refuses harmless leftovers, such as a temperature without sampling, that load well.
-        generation = deepcopy(model.generation_config)
-        generation.compile_config = None
-        generation.to_json_file(folder / "generation_config.json")
+    write_generation_config(folder, model)
+
+
+def write_generation_config(folder: Path, model: Any) -> None:
+    if (fields := generation_config_of(model)) is not None:
+        (folder / "generation_config.json").write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
 
 
 def _describe(config: Any, dtype: torch.dtype, *, untie: bool) -> None:

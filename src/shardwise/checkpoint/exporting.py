@@ -14,12 +14,16 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint import huggingface
+from shardwise.checkpoint.disk import local_path
+from shardwise.checkpoint.export_beside import ADAPTER, DIFFUSERS_MODEL, MODEL, checking_base
 from shardwise.checkpoint.export_rules import Outline, Rule, Stream, follow, rename, stand_in
+from shardwise.checkpoint.finite import finiteness, not_finite
 from shardwise.checkpoint.together import failing_together
 from shardwise.comm import joining
 from shardwise.engine import Inventory, full_tensors, inventory, meet
 from shardwise.errors import CheckpointError
-from shardwise.weights.wrappers import is_a, is_diffusers_model, is_transformers_model
+from shardwise.weights.files import weight_files
+from shardwise.weights.wrappers import base_of, is_a, is_diffusers_model, is_transformers_model
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -28,6 +32,7 @@ def export(
     path: str | os.PathLike[str],
     model: nn.Module,
     *,
+    tokenizer: Any = None,
     dtype: torch.dtype | None = None,
     lora: Literal["merged", "adapter"] = "merged",
     max_file_bytes: int = huggingface.MAX_FILE_BYTES,
@@ -35,12 +40,13 @@ def export(
     """Write `model` to the folder `path` as `save_pretrained` would. Collective; rank 0 writes, a unit at a time.
 
     Args:
+        tokenizer: A tokenizer or processor. Its files are committed together with the weights.
         dtype: For all floating-point tensors. By default each has the dtype that it had before sharding.
         lora: Fold LoRA into the weights, or write only the adapter, for `PeftModel.from_pretrained`.
         max_file_bytes: A larger model is split into several files with an index. An adapter is always one file.
 
     Raises:
-        CheckpointError: On every rank, if any fails. An earlier export in the folder is then untouched.
+        CheckpointError: On every rank, if any fails or a weight is not finite. The folder is then as it was.
     """
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"export takes a path and one model, not {type(model).__name__}. Use a folder for each.")
@@ -52,22 +58,53 @@ def export(
     # Rank 0 commits when the stack closes, which is after all ranks have reported that they got through.
     with failing_together(team, doing), ExitStack() as commit, torch.no_grad():
         with failing_together(team, doing):
-            _check_options(dtype, lora)
+            folder = local_path(path)
+            _check_options(tokenizer, dtype, lora)
             if team.rank == 0:
                 plan = _plan(held, dtype, lora)
-                staging = commit.enter_context(huggingface.replacing_weights(Path(path).expanduser(), plan.stem))
+                replaced = {"config": plan.has_config, "tokenizer": tokenizer is not None}
+                staging = commit.enter_context(huggingface.replacing_weights(folder, plan.stem, **replaced))
                 plan.write_config(staging.folder)
+                if tokenizer is not None:
+                    _write_tokenizer(staging.folder, folder, tokenizer, plan)
         with failing_together(team, doing):
             tensors = full_tensors(model, reuse=True)
             try:
                 if team.rank == 0:
-                    limit = sys.maxsize if plan.stem == huggingface.ADAPTER else max_file_bytes
-                    huggingface.write_weights(staging, plan.stem, plan.specs(dtype), plan.convert(tensors), limit)
+                    limit = sys.maxsize if plan.stem == ADAPTER else max_file_bytes
+                    checked = _checking_finite(
+                        checking_base(folder, tensors) if plan.stem == ADAPTER else tensors, held
+                    )
+                    huggingface.write_weights(staging, plan.stem, plan.specs(dtype), plan.convert(checked), limit)
             finally:
                 deque(tensors, maxlen=0)  # Every rank takes part in every gather, even one that could not write.
 
 
-def _check_options(dtype: Any, lora: Any) -> None:
+def _write_tokenizer(staged: Path, folder: Path, tokenizer: Any, plan: "_Plan") -> None:
+    """A folder of an adapter gets the generation config too, so that it has all that chatting needs."""
+    if plan.stem == ADAPTER and weight_files(folder):
+        raise CheckpointError(
+            f"{folder} holds a model, whose tokenizer would be replaced. Leave out tokenizer=, or export the adapter "
+            "to another folder."
+        )
+    tokenizer.save_pretrained(str(staged))
+    if plan.stem == ADAPTER and is_transformers_model(base := base_of(plan.outline.module)[1]):
+        from shardwise.checkpoint.export_transformers import write_generation_config
+
+        write_generation_config(staged, base)
+
+
+def _checking_finite(tensors: Stream, held: Inventory) -> Stream:
+    """Only parameters are checked here, as a buffer may be a mask of infinities."""
+    for name, tensor in tensors:
+        if name not in held.buffers and finiteness([tensor]):
+            raise not_finite(name)
+        yield name, tensor
+
+
+def _check_options(tokenizer: Any, dtype: Any, lora: Any) -> None:
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise CheckpointError(f"tokenizer must have a save_pretrained, and a {type(tokenizer).__name__} has none.")
     if dtype is not None and dtype not in _DTYPES:
         raise CheckpointError(f"dtype must be None or one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
     if lora not in ("merged", "adapter"):
@@ -79,8 +116,9 @@ class _Plan:
     outline: Outline
     """What the files will hold."""
     stages: list[list[Rule]] = field(default_factory=list)
-    stem: str = huggingface.MODEL
+    stem: str = MODEL
     write_config: Callable[[Path], None] = lambda folder: None
+    has_config: bool = False
     keep_fp32: list[str] = field(default_factory=list)
     """Patterns of the keys that the model's library would not load in 16 bits."""
 
@@ -113,7 +151,7 @@ def _plan(held: Inventory, dtype: torch.dtype | None, lora: str) -> _Plan:
 
         if lora == "adapter":
             plan.add(*export_lora.adapter(plan.outline))
-            plan.stem = huggingface.ADAPTER
+            plan.stem = ADAPTER
             plan.write_config = lambda folder: export_lora.write_adapter_config(folder, plan.outline.module)
             return plan
         plan.add(*export_lora.merged(plan.outline))
@@ -129,9 +167,10 @@ def _plan(held: Inventory, dtype: torch.dtype | None, lora: str) -> _Plan:
         outline = plan.outline
         plan.add(*export_transformers.as_saved(outline))
         plan.write_config = lambda folder: export_transformers.write_config(folder, outline, dtype)
+        plan.has_config = True
         plan.keep_fp32 = export_transformers.fp32_patterns(model, dtype)
     elif is_diffusers_model(model):
-        plan.stem, plan.write_config = huggingface.DIFFUSERS_MODEL, model.save_config
+        plan.stem, plan.write_config = DIFFUSERS_MODEL, model.save_config
         plan.keep_fp32 = [rf"(^|\.){re.escape(name)}(\.|$)" for name in model._keep_in_fp32_modules or ()]
     return plan
 

@@ -1,14 +1,16 @@
 """Replace some files of a folder, from several ranks, so that a reader finds the old set or the new one, never a mix.
 
-New files are written to a hidden staging folder inside the folder, made durable, and moved up. The *marker*, the file
-that readers open first, moves last.
+New files are written to a hidden staging folder inside the folder, made durable, and moved up.
 
-- If no other new file has the name of an old one, replacing the marker is the commit, and it is atomic for any reader.
-- Otherwise the commit is a journal in the staging folder. The old marker goes first, so other programs find no
-  checkpoint while the files move; after a kill, `finish_interrupted` completes the move.
+- If no other new file has the name of an old one, replacing the *marker*, the file that readers open first, is the
+  commit.
+- Otherwise all are switched at one instant; see `switching`.
+- On a file system without links, the commit is a journal in the staging folder. The old marker goes first and the new
+  one comes last, so other programs find nothing to open while the files move.
+
+After a kill, `finish_interrupted` completes either of the last two.
 """
 
-import fcntl
 import json
 import os
 import re
@@ -16,12 +18,14 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardwise.checkpoint.disk import patience, size_seen, sync, wait_until
+from shardwise.checkpoint.disk import files_under, patience, size_seen, sync, wait_until
+from shardwise.checkpoint.mutex import exclusively, try_flock
+from shardwise.checkpoint.switching import NEW, finish_switch, is_switching, prepare_switch, switch
 from shardwise.checkpoint.together import failing_together
 from shardwise.errors import CheckpointError
 
@@ -53,14 +57,14 @@ class Staging:
 
 @contextmanager
 def replacing(folder: Path, team: "Team", *, marker: str, owns: str) -> Iterator[Staging]:
-    """Collective. What the block writes to the staging folder (files only) replaces the old files when it ends.
+    """Collective. What the block writes to the staging folder replaces the old files when it ends.
 
     `owns` is a regular expression for the whole names of files that an earlier save of this kind would have left. Those
     are deleted after the commit; nothing else is. The block need not fsync. If it fails on any rank, all raise
     `CheckpointError` and the folder is as it was. Of several saves at once to one folder, the last to commit stays.
     """
     token = team.broadcast_bytes(secrets.token_hex(8).encode() if team.rank == 0 else None).decode()
-    staging = Staging(folder / f"{_STAGING_PREFIX}{token}", token, marker)
+    staging = Staging(folder / f"{_STAGING_PREFIX}{token}" / NEW, token, marker)
     with ExitStack() as cleanup:
         with failing_together(team, f"Could not save to {folder}"):
             if team.rank == 0:
@@ -78,72 +82,83 @@ def replacing(folder: Path, team: "Team", *, marker: str, owns: str) -> Iterator
 
 def finish_interrupted(folder: Path) -> None:
     """Complete a replacement that was killed after its commit. Call it before reading the folder."""
-    if any((staged / _JOURNAL).exists() for staged in _staging_folders(folder)):
+    if any(_is_committing(staged) for staged in _staging_folders(folder)):
         with _locked(folder):
             _clear_leftovers(folder)
 
 
 def _begin(staging: Staging, cleanup: ExitStack) -> None:
-    folder = staging.folder.parent
+    staged, folder = staging.folder.parents[:2]
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for path in created:
         sync(path.parent)
     with _locked(folder):
         _clear_leftovers(folder)
-        staging.folder.mkdir()
+        staging.folder.mkdir(parents=True)
         # Held until the save ends or its process dies: that is how other saves tell it from a leftover.
-        alive = os.open(staging.folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        cleanup.callback(_discard, staging.folder, alive)
-        _try_lock(alive)
+        alive = os.open(staged / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        cleanup.callback(_discard, staged, alive)
+        try_flock(alive)
 
 
 def _discard(staged: Path, alive: int) -> None:
     os.close(alive)
-    if not (staged / _JOURNAL).exists():
+    if not _is_committing(staged):
         shutil.rmtree(staged, ignore_errors=True)
 
 
+def _is_committing(staged: Path) -> bool:
+    return (staged / _JOURNAL).exists() or is_switching(staged)
+
+
 def _commit(staging: Staging, sizes: dict[str, int], owns: str) -> None:
-    folder, staged, deadline = staging.folder.parent, staging.folder, time.monotonic() + patience()
+    new, deadline = staging.folder, time.monotonic() + patience()
+    staged, folder = new.parents[:2]
     for name, size in sizes.items():
-        if not wait_until(lambda: size_seen(staged / name) == size, deadline):  # noqa: B023
+        if not wait_until(lambda: size_seen(new / name) == size, deadline):  # noqa: B023
             raise CheckpointError(
-                f"Rank 0 does not see the whole of {staged / name} after {patience():g} s. Save to a file system that "
+                f"Rank 0 does not see the whole of {new / name} after {patience():g} s. Save to a file system that "
                 "all ranks share; if it is only slow, raise SHARDWISE_FILE_TIMEOUT."
             )
-    names = (set(os.listdir(staged)) | set(sizes)) - {_LOCK}
+    names = set(files_under(new)) | set(sizes)
     if staging.marker not in names:
         raise CheckpointError(f"The save to {folder} did not write {staging.marker}.")
     for name in names - set(sizes):
-        sync(staged / name)
+        sync(new / name)
     with _locked(folder):
         _clear_leftovers(folder, keep=staged)
-        present = set(os.listdir(folder))
+        subfolders = {name for name in os.listdir(folder) if re.fullmatch(owns, f"{name}/") or (new / name).is_dir()}
+        present = set(files_under(folder, within=subfolders))
         obsolete = sorted(name for name in present - names if re.fullmatch(owns, name))
-        if present & names <= {staging.marker}:
+        # Files that carry no token may be opened without the marker, so they must not come or go on their own.
+        by_marker = all(re.search(TOKEN, name) for name in (names | set(obsolete)) - {staging.marker})
+        if by_marker or not (present & names or obsolete):
             try:
-                _move_up(staged, staging.marker, obsolete)
+                _move_up(new, folder, staging.marker, obsolete)
             except OSError:
-                if (staged / staging.marker).exists():  # Not committed, so nothing refers to what has moved.
+                if (new / staging.marker).exists():  # Not committed, so nothing refers to what has moved.
                     _delete(folder, sorted(names - {staging.marker}))
                 raise
+        elif prepare_switch(staged, changed := [*sorted(names), *obsolete]):
+            switch(staged, changed)
         else:
             draft = staged / f"{_JOURNAL}.draft"
             draft.write_text(json.dumps({"marker": staging.marker, "obsolete": obsolete}))
             sync(draft)
             draft.replace(staged / _JOURNAL)
-            sync(staged)
-            sync(folder)
+            for each in (new, staged, folder):
+                sync(each)
             _replay(staged)
 
 
-def _move_up(staged: Path, marker: str, obsolete: list[str]) -> None:
-    folder = staged.parent
-    for name in sorted(set(os.listdir(staged)) - {marker, _LOCK, _JOURNAL}):
-        os.replace(staged / name, folder / name)
+def _move_up(new: Path, folder: Path, marker: str, obsolete: list[str]) -> None:
+    for name in sorted(set(files_under(new)) - {marker, _LOCK, _JOURNAL}):
+        if "/" in name:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(new / name, folder / name)
     sync(folder)
-    os.replace(staged / marker, folder / marker)
+    os.replace(new / marker, folder / marker)
     sync(folder)
     _delete(folder, obsolete)
 
@@ -153,14 +168,15 @@ def _replay(staged: Path) -> None:
     try:
         journal = json.loads((staged / _JOURNAL).read_bytes())
         marker, obsolete = journal["marker"], journal["obsolete"]
-        if any(Path(name).name != name or name in ("", "..") for name in (marker, *obsolete)):
+        if any({"", ".."} & set(name.split("/")) for name in (marker, *obsolete)):
             raise ValueError("it points outside the folder")
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise CheckpointError(f"{staged / _JOURNAL} is damaged ({error}). Delete {staged}.") from error
-    if (staged / marker).exists():
+    new = staged / NEW if (staged / NEW).exists() else staged  # Earlier releases staged the files beside the journal.
+    if (new / marker).exists():
         _delete(staged.parent, [marker, *obsolete])
         sync(staged.parent)
-        _move_up(staged, marker, [])
+        _move_up(new, staged.parent, marker, [])
     (staged / _JOURNAL).unlink()
 
 
@@ -178,6 +194,8 @@ def _clear_leftovers(folder: Path, keep: Path | None = None) -> None:
             continue
         if (staged / _JOURNAL).exists():
             _replay(staged)
+        if is_switching(staged):
+            finish_switch(staged)
         if not _is_alive(staged):
             shutil.rmtree(staged, ignore_errors=True)
 
@@ -189,39 +207,14 @@ def _staging_folders(folder: Path) -> list[Path]:
 
 
 def _is_alive(staged: Path) -> bool:
+    """Without `flock` a live save passes for a leftover, and then fails for lack of its files."""
     try:
         with open(staged / _LOCK, "r+b") as lock:
-            return not _try_lock(lock.fileno())
+            return try_flock(lock.fileno()) is False
     except OSError:
         return False
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keep other processes from committing to `folder`. The lock file exists only while it is held."""
-    path, deadline = folder / _LOCK, time.monotonic() + patience()
-    while True:
-        with open(path, "a+b") as lock:
-            if not wait_until(lambda: _try_lock(lock.fileno()), deadline):
-                raise CheckpointError(f"Another process has held {path} for {patience():g} s. End it, or let it end.")
-            # The last holder deleted the file that it had locked; a lock on that one keeps nobody out.
-            try:
-                if not os.path.samestat(os.fstat(lock.fileno()), path.stat()):
-                    continue
-            except FileNotFoundError:
-                continue
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-            return
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # This file system has no locks. One save at a time needs none.
-    return True
+def _locked(folder: Path) -> AbstractContextManager[None]:
+    """Keep other processes from committing to `folder`."""
+    return exclusively(folder / _LOCK, patience())

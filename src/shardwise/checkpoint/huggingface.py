@@ -6,30 +6,32 @@ written first, and each tensor goes to its place as it arrives.
 
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
 
+from shardwise.checkpoint.export_beside import ADAPTER, MODEL, refuse_other_kind, weight_file_pattern
+from shardwise.checkpoint.finite import Finiteness, finiteness, not_finite
 from shardwise.checkpoint.folder import Staging, replacing
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
-from shardwise.weights.files import DTYPE_NAMES
+from shardwise.weights.files import DTYPE_NAMES, weight_files
 
 Specs = Mapping[str, tuple[torch.Size, torch.dtype]]
 
 MAX_FILE_BYTES = 5 * 10**9
 
-# How the names of weight files begin.
-MODEL, DIFFUSERS_MODEL, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
-
 _METADATA = {"format": "pt", "writer": "shardwise"}
 _CHUNK_ELEMENTS = 2**21
+# What a tokenizer would read in preference to a new one's files, or in addition to them.
+_TOKENIZER_FILES = (
+    r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens)\.json|chat_template\.(jinja|json)"
+    r"|additional_chat_templates/.*"
+)
 
 
 def write_folder(
@@ -46,7 +48,7 @@ def write_folder(
     `tensors` gives each tensor of `specs` once, in any order, on any device; it is cast to its spec's dtype and is not
     used after the next is asked for. Each config that is given becomes its JSON file. An error leaves the folder be.
     """
-    with replacing_weights(Path(path), MODEL) as staging:
+    with replacing_weights(Path(path), MODEL, config=config is not None) as staging:
         if config is not None:
             staging.file("config.json").write_text(_json(config))
         if generation_config is not None:
@@ -55,38 +57,17 @@ def write_folder(
 
 
 @contextmanager
-def replacing_weights(folder: Path, stem: str) -> Iterator[Staging]:
-    """`replacing`, in this process alone, for the weight files that begin with `stem`."""
-    stale = [_weight_files(stem), *_other_kinds(folder, stem)]
+def replacing_weights(folder: Path, stem: str, *, config: bool = False, tokenizer: bool = False) -> Iterator[Staging]:
+    """`replacing`, in this process alone, for the weight files that begin with `stem`.
+
+    With a new `config` or `tokenizer`, the old one's files go too. But those beside an adapter are its base model's.
+    """
+    refuse_other_kind(folder, stem)
+    stale = [weight_file_pattern(stem)]
+    if stem != ADAPTER or not weight_files(folder):
+        stale += [r"generation_config\.json"] * (config and stem == MODEL) + [_TOKENIZER_FILES] * tokenizer
     with replacing(folder, Team.alone(), marker=f"{stem}.safetensors", owns="|".join(stale)) as staging:
         yield staging
-
-
-def _weight_files(stem: str) -> str:
-    return rf"{stem}(-\d{{5,}}-of-\d{{5,}})?\.safetensors|{stem}\.safetensors\.index\.json"
-
-
-def _other_kinds(folder: Path, stem: str) -> Iterator[str]:
-    """Patterns for an earlier export of another kind, which must go: transformers puts an adapter on top of the weights
-    beside it, so that LoRA would count twice. What another program wrote, such as the base model, stays."""
-    for other in {MODEL, DIFFUSERS_MODEL, ADAPTER} - {stem}:
-        files = [path for path in folder.glob(f"{other}*.safetensors") if re.fullmatch(_weight_files(other), path.name)]
-        if files and all(map(_is_ours, files)):
-            yield _weight_files(other)
-            yield r"adapter_config\.json" if other == ADAPTER else r"(generation_)?config\.json"
-    if stem == MODEL and (folder / "adapter_config.json").exists() and not _is_ours(folder / f"{ADAPTER}.safetensors"):
-        raise CheckpointError(
-            f"{folder} holds an adapter from another program, which from_pretrained would apply on top of this export. "
-            "Move the adapter away, or export to another folder."
-        )
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return file.metadata() == _METADATA
-    except (OSError, safetensors.SafetensorError):
-        return False
 
 
 def write_weights(
@@ -172,8 +153,11 @@ def _chunks(name: str, tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryvie
         return
     for chunk in tensor.detach().reshape(-1).split(_CHUNK_ELEMENTS):
         cast = chunk.to(dtype)
-        if dtype == torch.float16 != chunk.dtype and (cast.isinf() & chunk.isfinite()).any():
-            raise CheckpointError(f"{name!r} has values too large for float16. Export it as bfloat16 or float32.")
+        if (found := finiteness([cast])) == Finiteness.NAN:
+            raise not_finite(name)
+        if found and (cast.isinf() & chunk.isfinite()).any():
+            name_of_dtype = str(dtype).removeprefix("torch.")
+            raise CheckpointError(f"{name!r} has values too large for {name_of_dtype}. Export it in a wider dtype.")
         # A copy with a fresh stride: `contiguous` keeps any stride on one element, which a view as bytes refuses.
         packed = cast if cast.stride() == (1,) else cast.clone(memory_format=torch.contiguous_format)
         yield packed.cpu().view(torch.uint8).numpy().data

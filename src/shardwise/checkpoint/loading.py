@@ -13,6 +13,7 @@ import torch
 from shardwise.checkpoint import formats
 from shardwise.checkpoint.background import finish_earlier_saves
 from shardwise.checkpoint.contents import Catalogue, Key
+from shardwise.checkpoint.disk import local_path
 from shardwise.checkpoint.matching import Fill, Match, Matcher, ParameterState
 from shardwise.checkpoint.saving import require_agreement
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects, is_sharded, stored_dtype
@@ -80,7 +81,7 @@ def load_with(
     trainable_only: bool = False,
 ) -> Loaded:
     """`load`, from whatever `open_reader` makes of `path`."""
-    folder, subjects = Path(path).expanduser().absolute(), Subjects(model, optimizer, state)
+    folder, subjects = local_path(path), Subjects(model, optimizer, state)
     team, doing = subjects.team, f"Could not load {folder}"
     meet(subjects.modules, "load")
     require_agreement(team, "load", path)

@@ -50,7 +50,7 @@ class Match:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
-    """Missing, but on purpose: the frozen parameters of a save with `trainable_only`."""
+    """Missing, but on purpose: the frozen parameters of a save with `trainable_only`, and optional objects."""
 
 
 class Matcher:
@@ -73,7 +73,9 @@ class Matcher:
                 match.missing.append(section)
         saved_objects = self._plain.objects | self._own.get("objects", {})
         match.objects = {name: saved_objects[name] for name in subjects.objects if name in saved_objects}
-        match.missing += [name for name in subjects.objects if name not in saved_objects]
+        for name, item in subjects.objects.items():
+            if name not in saved_objects:
+                (match.left_out if getattr(item, "is_optional_state", False) else match.missing).append(name)
         return match
 
     def _match_model(self, section: str, model: Inventory) -> None:

@@ -1,7 +1,7 @@
 """`save`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 from shardwise.checkpoint import formats
 from shardwise.checkpoint.background import SaveFuture, Snapshot, finish_earlier_saves
 from shardwise.checkpoint.collect import Collected, Collector
+from shardwise.checkpoint.contents import Contents
+from shardwise.checkpoint.disk import local_path
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects
 from shardwise.checkpoint.together import failing_together
 from shardwise.comm import Team, joining
@@ -58,9 +60,10 @@ def save_subjects(
     trainable_only: bool = False,
     format: str,
     wait: bool,
+    then: Callable[[], None] = lambda: None,
 ) -> Future[None] | None:
-    """`save`, for a caller that may have taken some tensors out of `subjects`."""
-    folder = Path(path).expanduser().absolute()
+    """`save`, for a caller that may have taken some tensors out of `subjects`. Rank 0 calls `then` after the commit."""
+    folder = local_path(path)
     if joining():  # It has none of the job's state yet, and must not replace what the job wrote.
         done: Future[None] = Future()
         done.set_result(None)
@@ -76,10 +79,16 @@ def save_subjects(
         collector = Collector(subjects, extra, per_rank, bool(trainable_only))
     with failing_together(team, doing):
         collected = collector.agree()
+
+    def write(contents: Callable[[], Contents], team: Team) -> None:
+        with failing_together(team, doing):
+            writer.write(folder, contents(), team)
+            if team.rank == 0:
+                then()
+
     if not wait:
-        return _save_in_background(folder, writer, collected, subjects)
-    with failing_together(team, doing):
-        writer.write(folder, collected.contents([source.part() for source in collected.sources]), team)
+        return _save_in_background(folder, write, collected, subjects)
+    write(lambda: collected.contents([source.part() for source in collected.sources]), team)
     return None
 
 
@@ -94,7 +103,9 @@ def require_agreement(team: Team, call: str, path: str | os.PathLike[str], **opt
             )
 
 
-def _save_in_background(folder: Path, writer: formats.Format, collected: Collected, subjects: Subjects) -> SaveFuture:
+def _save_in_background(
+    folder: Path, write: Callable[[Callable[[], Contents], Team], None], collected: Collected, subjects: Subjects
+) -> SaveFuture:
     team, doing = subjects.team.fork("checkpoint"), f"Could not save to {folder}"
     snapshot = None
     try:
@@ -105,8 +116,7 @@ def _save_in_background(folder: Path, writer: formats.Format, collected: Collect
         def work() -> None:
             with failing_together(team, doing):
                 snapshot.complete()
-            with failing_together(team, doing):
-                writer.write(folder, contents, team)
+            write(lambda: contents, team)
 
         return SaveFuture(folder, work)
     except BaseException:

@@ -98,7 +98,7 @@ class Subjects:
                 specs[Key(section, piece.names[0])] = spec
             specs |= {Key(section, name): Spec(buffer.shape, buffer.dtype) for name, buffer in model.buffers.items()}
         first = self.models[MODEL].module
-        return Catalogue(specs, _config_of(first), _generation_config_of(first))
+        return Catalogue(specs, _config_of(first), generation_config_of(first))
 
     def require_values(self) -> None:
         for section, model in self.models.items():
@@ -154,7 +154,7 @@ def _config_of(module: nn.Module) -> dict[str, Any] | None:
     return fields | {"architectures": fields.get("architectures") or [type(module).__name__]}
 
 
-def _generation_config_of(module: nn.Module) -> dict[str, Any] | None:
+def generation_config_of(module: nn.Module) -> dict[str, Any] | None:
     """Not by `save_pretrained`, which refuses leftovers that load well, such as a temperature without sampling."""
     generation: Any = getattr(module, "generation_config", None)
     if not hasattr(generation, "to_json_string"):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from shardwise.checkpoint.damage import DamagedError
 from shardwise.errors import CheckpointError, ShardwiseError
 
 if TYPE_CHECKING:
@@ -18,7 +19,10 @@ class _RankLostError(CheckpointError):
 
 @contextmanager
 def failing_together(team: "Team", doing: str) -> Iterator[None]:
-    """Collective at exit: any error in the block, on any rank, is a `CheckpointError` on all that starts `doing`."""
+    """Collective at exit: any error in the block, on any rank, is a `CheckpointError` on all that starts `doing`.
+
+    It is a `DamagedError` if every rank that failed found damage.
+    """
     failure = None
     try:
         yield
@@ -27,7 +31,9 @@ def failing_together(team: "Team", doing: str) -> Iterator[None]:
     except Exception as error:
         failure = error
     try:
-        with team.together(CheckpointError):
+        is_other = failure is not None and not isinstance(failure, DamagedError)
+        kind = CheckpointError if team.any(is_other, "for all ranks to finish their part") else DamagedError
+        with team.together(kind):
             if isinstance(failure, CheckpointError):
                 raise failure
             if failure is not None:

@@ -29,7 +29,7 @@ def uses_nccl() -> bool:
 def calm_watchdog() -> bool:
     """Keep NCCL's watchdog from killing a rank whose peer has gone. Returns whether that takes new communicators."""
     was_calm, os.environ[_WATCHDOG] = os.environ.get(_WATCHDOG) == "0", "0"
-    return uses_nccl() and not was_calm
+    return not was_calm and dist.is_initialized() and uses_nccl()
 
 
 def regroup(store: dist.Store, rank: int, size: int, *, nccl: bool, timeout: float) -> Team:

@@ -70,13 +70,15 @@ def default_backend(nccl: bool) -> str:
     return "cpu:gloo,cuda:nccl" if nccl else "gloo"
 
 
-def _join(device: torch.device) -> None:
+def _wants_nccl(device: torch.device) -> bool:
     # NCCL refuses two ranks on one GPU. Slurm may show each rank just its own GPU, which is not that case.
     shared_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count()
-    nccl = (
-        device.type == "cuda" and dist.is_nccl_available() and ("SLURM_GPUS_PER_TASK" in os.environ or not shared_gpu)
-    )
-    backend = default_backend(nccl)
+    has_own_gpu = "SLURM_GPUS_PER_TASK" in os.environ or not shared_gpu
+    return device.type == "cuda" and dist.is_nccl_available() and has_own_gpu
+
+
+def _join(device: torch.device) -> None:
+    backend = default_backend(_wants_nccl(device))
     # Ranks start at different speeds, so a short timeout for training must not also bound the start.
     timeout = timedelta(seconds=max(default_timeout(), 60))
     try:
@@ -114,9 +116,5 @@ def _leave() -> None:
 def prepare_process() -> bool:
     """All that `init` does but join, for a rank whose group is made in another way. Returns whether to use NCCL."""
     _prefer_loopback()
-    device = _own_device()
     atexit.register(_leave)
-    shared_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count()
-    return (
-        device.type == "cuda" and dist.is_nccl_available() and ("SLURM_GPUS_PER_TASK" in os.environ or not shared_gpu)
-    )
+    return _wants_nccl(_own_device())

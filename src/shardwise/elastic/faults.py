@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from shardwise.comm.severing import SeveredError, severed
 from shardwise.elastic.watcher import leave
+from shardwise.errors import ShardwiseError
 
 # How gloo and NCCL fail in a collective of the user's own.
 _BROKEN_LINK = re.compile(r"gloo/transport|Connection (closed|reset) by peer|pair closure|NCCL (communicator|error)")
@@ -20,9 +21,17 @@ class FinalError(Exception):
         self.error = error
 
 
+class StateLostError(ShardwiseError):
+    """The ranks that are left lack some of the state. Only a new start, from what is on disk, can go on."""
+
+    def __init__(self, cause: str, cure: str = "") -> None:
+        super().__init__(f"{cause} {cure}".strip())
+        self.cause = cause
+
+
 def may_be_fault(error: BaseException) -> bool:
     """If an error of the user's is taken for a fault, it comes again in the redo. A rank whose GPU has died leaves."""
-    if not isinstance(error, Exception):
+    if not isinstance(error, Exception) or isinstance(error, StateLostError):
         return False
     if broken := _BROKEN_DEVICE.search(str(error)):
         leave(f"its device has failed ({broken[0]})")

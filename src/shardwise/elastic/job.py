@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from shardwise import comm
+from shardwise.checkpoint import Checkpoints
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful
-from shardwise.elastic.checkpoints import Checkpoints
 from shardwise.elastic.loop import Limits, Loop
 from shardwise.elastic.membership import membership
+from shardwise.elastic.persistence import Persistence
 from shardwise.elastic.safe import Safe
 from shardwise.elastic.step import Result, Step
 from shardwise.elastic.stepper import Callbacks
@@ -27,7 +27,7 @@ class Elastic:
         state: As in `save`. It is restored before a redo, sent to joiners and saved.
         copies: How many ranks hold each shard. With 1, a lost rank costs the steps since the last checkpoint.
         checkpoint_dir: Where to resume from, and to save to: every `save_every` steps, and whenever a run ends.
-        keep: How many checkpoints stay.
+        keep: As in `Checkpoints`, which is what `.checkpoints` is.
         min_ranks: With fewer ranks than this, the job saves and ends.
         copies_on_host: Whether standby copies rest in host memory. By default they do if anything is offloaded.
         timeout: After how many seconds a silent rank is dropped. By default 30, or the model's timeout if that is less.
@@ -62,10 +62,10 @@ class Elastic:
         self._copies, self._on_host = copies, copies_on_host
         self._save_every, self._min_ranks = save_every, min_ranks
         self._timeout = comm.as_seconds(min(comm.world().timeout, _LONGEST_SILENCE) if timeout is None else timeout)
-        self._checkpoints = None
-        if checkpoint_dir is not None:
-            folder = Path(checkpoint_dir).expanduser().absolute()
-            self._checkpoints = Checkpoints(folder, tracked, keep, trainable_only=trainable_only)
+        self.checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, keep=keep)
+        self._saves = (
+            Persistence(self.checkpoints, tracked, trainable_only=trainable_only) if self.checkpoints else None
+        )
         self._step: int | None = None
 
     def run(
@@ -73,28 +73,35 @@ class Elastic:
         gradients: Callable[[Step], Any],
         *,
         steps: int | None = None,
+        first_step: int | None = None,
         after_step: Callable[[Step], Any] | None = None,
         on_resize: Callable[[Step], Any] | None = None,
         on_start: Callable[[Step], Any] | None = None,
+        on_finish: Callable[[Step], Any] | None = None,
     ) -> Result:
         """Train until `steps` are committed in all, or until something stops the job. Collective.
 
         Args:
             gradients: Runs forward, backward and clipping. It is called again if a fault cuts the step short.
+            first_step: How many steps are done, for a caller that has resumed by itself.
             after_step: Called after the update, for logging, evaluation or an EMA.
             on_resize: Called on every rank, joiners too, after the ranks have changed.
             on_start: Called once before the first step, after any resume. A joiner does not call it.
+            on_finish: Called after the last step and its checkpoint, for an export. It is called again after a fault.
         """
-        callbacks = Callbacks(gradients, after_step, on_resize, on_start)
+        callbacks = Callbacks(gradients, after_step, on_resize, on_start, on_finish)
         for name, function in callbacks._asdict().items():
             if not callable(function) and (function is not None or name == "gradients"):
                 raise ShardwiseError(f"{name} must be a function that takes the step, not {type(function).__name__}.")
         if steps is not None:
             _require_count("steps", steps, least=0)
+        if first_step is not None:
+            _require_count("first_step", first_step, least=0)
+            self._step = first_step
         members = membership(self._timeout)
         safe = Safe(self._tracked, self._copies, on_host=self._on_host)
         limits = Limits(steps, self._save_every, self._min_ranks, self._timeout)
-        result = Loop(self._tracked, safe, members, self._checkpoints, callbacks, limits).run(self._step)
+        result = Loop(self._tracked, safe, members, self._saves, callbacks, limits).run(self._step)
         self._step = result.step
         return result
 

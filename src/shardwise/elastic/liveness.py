@@ -3,13 +3,11 @@
 import os
 import socket
 import time
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from shardwise.comm.identity import namespace, start_time
 from shardwise.launch import board
 
 _LONGEST_TICK = 1.0
@@ -26,15 +24,8 @@ class Member(NamedTuple):
 
     @classmethod
     def this(cls, name: str) -> "Member":
-        machine = f"{socket.gethostname()}/{_namespace('net')}"
-        return cls(name, machine, os.environ.get("GROUP_RANK", "0"), _namespace("pid"), os.getpid())
-
-
-@cache
-def _namespace(kind: str) -> str:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink(f"/proc/self/ns/{kind}")
-    return ""
+        machine = f"{socket.gethostname()}/{namespace('net')}"
+        return cls(name, machine, os.environ.get("GROUP_RANK", "0"), namespace("pid"), os.getpid())
 
 
 def beat(store: dist.Store, name: str) -> None:
@@ -60,9 +51,4 @@ class Pulses:
 
 
 def _has_exited(member: Member) -> bool:
-    if not member.processes or member.processes != _namespace("pid"):
-        return False
-    try:
-        return Path(f"/proc/{member.pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"Z", b"X")
-    except OSError:
-        return True
+    return bool(member.processes) and member.processes == namespace("pid") and start_time(member.pid) is None

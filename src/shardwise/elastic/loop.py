@@ -1,15 +1,16 @@
 """One call of `Elastic.run`: when to save, when to end, and what to do when anything is cut short."""
 
 import logging
+import signal
 import time
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from shardwise import comm
 from shardwise.comm import regrouping, severing
-from shardwise.elastic.checkpoints import Checkpoints
-from shardwise.elastic.faults import FinalError, is_broken_link, may_be_fault, without_frames
-from shardwise.elastic.membership import Membership, Roll, StoreLostError
+from shardwise.elastic.faults import FinalError, StateLostError, is_broken_link, may_be_fault, without_frames
+from shardwise.elastic.membership import RESTARTING, Membership, Roll, StoreLostError
+from shardwise.elastic.persistence import Persistence
 from shardwise.elastic.protocol import Protocol
 from shardwise.elastic.safe import Decays, Safe
 from shardwise.elastic.step import Change, Reason, Result
@@ -35,12 +36,12 @@ class Loop:
         tracked: Tracked,
         safe: Safe,
         members: Membership,
-        checkpoints: Checkpoints | None,
+        saves: Persistence | None,
         callbacks: Callbacks,
         limits: Limits,
     ) -> None:
-        self._safe, self._members, self._checkpoints, self._limits = safe, members, checkpoints, limits
-        self._protocol = Protocol(tracked, safe, members, checkpoints)
+        self._safe, self._members, self._saves, self._limits = safe, members, saves, limits
+        self._protocol = Protocol(tracked, safe, members, saves)
         self._stepper = Stepper(tracked, safe, members, self._protocol, callbacks)
         self._stop = StopRequest(on_insist=_interrupt, on_first=self._stepper.hurry)
         self._no_decays: Decays = [[] for _ in tracked.averages]
@@ -51,10 +52,22 @@ class Loop:
 
     def run(self, step: int | None) -> Result:
         """`step` is where an earlier run ended, if there was one."""
+        try:
+            return self._run(step)
+        except StateLostError:
+            # No step is left to save, and a program that starts again must not miss the request to stop.
+            if self._members.restarts and (asked := self._stop.signal or self._stepper.signal):
+                signal.raise_signal(asked)
+            raise
+
+    def _run(self, step: int | None) -> Result:
         with ExitStack() as stack:
             stack.enter_context(severing.recovering(self._limits.timeout))
             stack.enter_context(self._members.taking_part(self._limits.timeout))
             stack.enter_context(self._safe.following())
+            if self._saves:
+                self._saves.checkpoints.fence = lambda: self._members.watcher.confirm()
+                stack.callback(self._saves.checkpoints.release)
             self._safe.mark()
             if comm.joining() and not self._members.await_invitation():
                 return Result(self._limits.steps or 0, "finished", 0, 1)
@@ -63,7 +76,7 @@ class Loop:
             try:
                 return self._outlive_faults(step)
             except BaseException as error:
-                if self._lost_store is None:
+                if self._lost_store is None and not (self._members.restarts and isinstance(error, StateLostError)):
                     self._members.fail(f"Rank {self._members.rank} failed: {describe(error)}")
                 severing.sever()
                 raise
@@ -78,7 +91,9 @@ class Loop:
                 elif comm.joining():
                     self._recover(self._no_decays, time.monotonic())
                 if not self._protocol.position.has_begun:
-                    self._stepper.begin(step, self._checkpoints)
+                    self._stepper.begin(step, self._saves)
+                if self._saves:
+                    self._saves.checkpoints.claim(self._protocol.team)
                 return self._train()
             except FinalError as final:
                 raise final.error from final.error.__cause__
@@ -94,13 +109,17 @@ class Loop:
             stepper.run_interlude()
             has_joiners = stepper.close_interlude(self._stop.signal)
             step, reason = self._protocol.position.step, self._reason()
-            if self._checkpoints and step and (reason or stepper.saves or (every and step % every == 0)):
-                self._checkpoints.save(step, self._members.watcher.confirm, prune=self._lost_store is None)
+            if self._saves and step and (reason or stepper.saves or (every and step % every == 0)):
+                self._saves.save(step, prune=self._lost_store is None)
             stepper.saves = False
-            if self._checkpoints and self._lost_store:
+            if self._saves and self._lost_store:
                 # An error, as the ranks that still reach the store may go on, and these must not pass for the job.
-                saved = f"Step {step} is saved in {self._checkpoints.path(step)}" if step else "No step was committed"
+                saved = (
+                    f"Step {step} is saved in {self._saves.checkpoints.path(step)}" if step else "No step was committed"
+                )
                 raise FinalError(ShardwiseError(f"{self._lost_store}, so these ranks stop. {saved}."))
+            if reason in ("finished", "stopped"):
+                stepper.finish()
             if not (reason or has_joiners):
                 stepper.compute()
             elif self._regroup(None, leaving=bool(reason), admit=not reason) and reason:
@@ -111,8 +130,8 @@ class Loop:
         protocol, limits = self._protocol, self._limits
         reasons: dict[Reason, Any] = {
             "finished": limits.steps is not None and protocol.position.step >= limits.steps,
-            "signal": self._stepper.signal,
             "stopped": self._stepper.stops,
+            "signal": self._stepper.signal,
             "min_ranks": protocol.team.size < limits.min_ranks,
             "memory": protocol.is_parked,
         }
@@ -142,11 +161,14 @@ class Loop:
 
     def _call_roll(self, fault: BaseException | None, *, leaving: bool, admit: bool) -> Roll:
         try:
-            return self._check_in(is_fault=fault is not None, leaving=leaving, admit=admit)
+            roll = self._check_in(is_fault=fault is not None, leaving=leaving, admit=admit)
         except EchoedError as echo:  # This rank may have come to the same error by itself.
             raise FinalError(echo if fault is None or is_broken_link(fault) else fault) from None
         except ShardwiseError as error:
             raise FinalError(error) from None
+        if RESTARTING in roll.reports:
+            raise FinalError(StateLostError("A fault came before all ranks had the job's state."))
+        return roll
 
     def _check_in(self, *, is_fault: bool, leaving: bool, admit: bool) -> Roll:
         protocol, members, stepper = self._protocol, self._members, self._stepper
@@ -163,10 +185,10 @@ class Loop:
         try:
             return members.check_in(report, alarm=is_fault, admit=admit, patience=protocol.team.timeout)
         except StoreLostError as error:
-            if self._checkpoints is None or self._lost_store:
+            if self._saves is None or self._lost_store:
                 raise
             self._lost_store = error
-        members.move_to_files(self._checkpoints.folder)
+        members.move_to_files(self._saves.checkpoints.folder)
         return members.check_in(report | {"leaving": False}, alarm=True, admit=False, patience=protocol.team.timeout)
 
     def _reconcile(self, roll: Roll) -> Decays | None:

@@ -21,11 +21,17 @@ import torch.distributed as dist
 from shardwise import comm
 from shardwise.comm import severing
 from shardwise.comm.absence import job_store
+from shardwise.comm.identity import job_id, set_job_id
 from shardwise.comm.regrouping import uses_nccl
+from shardwise.comm.startup import prepare_process
+from shardwise.elastic.admission import Admission
 from shardwise.elastic.liveness import Member, Pulses
 from shardwise.elastic.watcher import Watcher, alarm_key, leave
 from shardwise.errors import EchoedError, ShardwiseError
 from shardwise.launch import board
+
+RESTARTING = "restarting"
+"""The report of a rank that checks in with no state; see `restarting`."""
 
 
 class StoreLostError(ShardwiseError):
@@ -45,25 +51,47 @@ class Roll:
 class Membership:
     """One for each process, as a job may call `Elastic.run` several times. Making it is collective."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, *, launched: int = 0) -> None:
+        """With the number of ranks that were `launched`, it is local and needs no process group."""
         self.generation, self.runs, self.admitted = 0, 0, 0
-        self.nccl = uses_nccl()
+        self.restarts = False
+        """Whether the program starts again when state is lost, so that this is no failure."""
+        self.nccl = prepare_process() if launched else uses_nccl()
         address = os.environ.get(board.ADDRESS_VARIABLE)
+        self.admission = Admission(is_open=bool(address))
+        self._judged, self._last_accepted, self._token = 0, -1, ""
         if comm.joining():
             if not address:
                 raise ShardwiseError(f"A joiner needs {board.ADDRESS_VARIABLE}. Start it with `shardwise run --join`.")
             self.me = Member.this(os.environ.get(board.MEMBER_VARIABLE) or uuid.uuid4().hex)
-            self.members, self._token = [self.me], ""
+            self.members = [self.me]
+        elif launched:  # Until they meet, the others are known only by name.
+            self.me = Member.this(os.environ["RANK"])
+            names = map(str, range(launched))
+            self.members = [self.me if name == self.me.name else Member(name, "", "", "", 0) for name in names]
         else:
             team = comm.world()
             self.me = Member.this(str(team.rank))
-            self.members = [Member(*fields) for fields in team.exchange(self.me)]
+            self.introduce(team)
             self._token = team.broadcast_bytes(secrets.token_hex(8).encode()).decode()
         root = board.connect(address, max(timeout, 10)) if address else _root_of(job_store())
         # Another launcher's store may have served an earlier job.
         self._prefix = "" if address else self._token
         self._use(root)
-        atexit.register(self._post, board.ENDED, "")
+        if launched:
+            self._token = self._store.compare_set("token", "", secrets.token_hex(8)).decode()
+            set_job_id(self._token)
+        self._job = job_id()
+        atexit.register(self._note_end)
+
+    def introduce(self, team: comm.Team) -> None:
+        """Collective over the members."""
+        self.members = [Member(*fields) for fields in team.exchange(self.me)]
+        self.admission.share(team)
+
+    def _note_end(self) -> None:
+        if not comm.joining():  # One that was never taken in does not speak for the job.
+            self.announce(board.ENDED)
 
     def _use(self, root: dist.Store) -> None:
         self._root = root
@@ -85,12 +113,20 @@ class Membership:
         return machines if len(set(machines)) > 1 else [member.launcher for member in self.members]
 
     @contextmanager
-    def taking_part(self, timeout: float) -> Iterator[None]:
-        self._timeout, self.runs = timeout, self.runs + 1
+    def watching(self, timeout: float) -> Iterator[None]:
+        self._timeout = timeout
         with ExitStack() as self._watching:
             self._start_watcher()
             if not comm.joining():
                 self._store.set(board.ELASTIC, "")
+            yield
+
+    @contextmanager
+    def taking_part(self, timeout: float) -> Iterator[None]:
+        """In one call of `Elastic.run`."""
+        self.runs += 1
+        with self.watching(timeout):
+            if not comm.joining():
                 self._store.set(f"run/{self.runs}", "")
                 self.resume_watching()
             yield
@@ -114,9 +150,9 @@ class Membership:
         """End the job on every rank, with this message."""
         with suppress(RuntimeError):
             comm.publish_failure(self._store, message)
-        self._post(alarm_key(self.generation), "")
+        self.announce(alarm_key(self.generation))
 
-    def _post(self, key: str, value: str) -> None:
+    def announce(self, key: str, value: str = "") -> None:
         with suppress(RuntimeError):
             self._store.set(key, value)
 
@@ -139,12 +175,13 @@ class Membership:
                     lost.append(f"rank {rank} ({how})")
             # Nobody is taken in during a recovery, which may be in the middle of a step.
             asked = 0 if lost else min(fates[member.name]["joiners"] for member in present)
-            newcomers = self._joiners()[self.admitted : asked] if asked > self.admitted else []
+            verdicts = map(self.admission.judge, self._applications()[self.admitted : asked] if asked else ())
+            newcomers = [member for member, refusal in verdicts if member and not refusal]
             self.members, self.generation = present + newcomers, self.generation + 1
-            self.admitted += len(newcomers)
+            self.admitted = max(self.admitted, asked)
             for member in newcomers:
-                invitation = [self.generation, self.runs, self.admitted, self._token, self.nccl, self.members]
-                self._store.set(board.invitation(member.name), json.dumps(invitation))
+                invitation = [self.generation, self.runs, self.admitted, self._token, self._job, self.nccl]
+                self._store.set(board.invitation(member.name), json.dumps([*invitation, self.members]))
         return Roll([fates[member.name]["report"] for member in present], lost, len(newcomers))
 
     def _await_fates(self, log: str, patience: float) -> dict[str, Any]:
@@ -162,28 +199,47 @@ class Membership:
                     board.append_line(self._store, log, _line(member.name, {"gone": how}))
         return fates
 
-    def _joiners(self) -> list[Member]:
-        return [Member(*json.loads(line)) for line in self._store.get(board.JOINERS).splitlines()]
+    def has_joiners(self) -> bool:
+        """Whether any process waits that may be taken in. Those that may not are told why."""
+        if self.watcher.joiners > self._judged:
+            with _reaching_store():
+                for application in self._applications()[self._judged : self.watcher.joiners]:
+                    member, refusal = self.admission.judge(application)
+                    if not refusal:
+                        self._last_accepted = self._judged
+                    elif member and self.rank == 0:
+                        self._store.set(board.refusal(member.name), refusal)
+                    self._judged += 1
+        return self._last_accepted >= self.admitted
+
+    def _applications(self) -> list[bytes]:
+        return self._store.get(board.JOINERS).splitlines() if self._store.check([board.JOINERS]) else []
 
     def await_invitation(self) -> bool:
         """On a joiner. False if the job has left this run for a later one."""
-        invitation, store = board.invitation(self.me.name), self._store
+        invitation, store, refusal = board.invitation(self.me.name), self._store, ""
         with suppress(RuntimeError):
             if store.add(f"asked/{self.me.name}", 1) == 1:
-                board.append_line(store, board.JOINERS, json.dumps(self.me))
+                board.append_line(store, board.JOINERS, self.admission.application(self.me))
                 store.add(f"{board.JOINERS}/count", 1)
             for _ in _polls():
                 is_over = store.check([f"run/{self.runs + 1}"])
                 if store.check([invitation]):
-                    generation, run, admitted, token, self.nccl, members = json.loads(store.get(invitation))
+                    generation, run, admitted, token, job, self.nccl, members = json.loads(store.get(invitation))
                     if run == self.runs:
-                        self.generation, self.admitted, self._token = generation, admitted, token
+                        self.generation, self.admitted, self._token, self._job = generation, admitted, token, job
+                        set_job_id(job)
                         self.members = [Member(*fields) for fields in members]
                     return run == self.runs
+                if store.check([board.refusal(self.me.name)]):
+                    refusal = store.get(board.refusal(self.me.name)).decode(errors="replace")
+                    break
                 if is_over:
                     return False
                 if store.check([board.ENDED]) or store.check([board.FAILED]):
                     break
+        if refusal:
+            raise ShardwiseError(f"The job refuses this joiner, as {refusal}.")
         raise SystemExit(0)  # The rest of the script must not take this rank's first weights for the result.
 
     def move_to_files(self, folder: Path) -> None:

@@ -23,9 +23,9 @@ from shardwise.checkpoint import plain
 from shardwise.checkpoint.background import finish_earlier_saves
 from shardwise.comm import regrouping, return_memory
 from shardwise.comm.joining import note_joined
-from shardwise.elastic.checkpoints import Checkpoints
-from shardwise.elastic.faults import FinalError, is_broken_link
+from shardwise.elastic.faults import FinalError, StateLostError, is_broken_link
 from shardwise.elastic.membership import Membership, Roll, note_group
+from shardwise.elastic.persistence import Persistence
 from shardwise.elastic.randomness import common_part, digests
 from shardwise.elastic.resharding import NoRoomError, OwnShare, empty_models, make_room, require_room
 from shardwise.elastic.safe import Safe
@@ -59,8 +59,8 @@ class Position:
 
 
 class Protocol:
-    def __init__(self, tracked: Tracked, safe: Safe, members: Membership, checkpoints: Checkpoints | None) -> None:
-        self._tracked, self._safe, self._members, self._checkpoints = tracked, safe, members, checkpoints
+    def __init__(self, tracked: Tracked, safe: Safe, members: Membership, saves: Persistence | None) -> None:
+        self._tracked, self._safe, self._members, self._saves = tracked, safe, members, saves
         self.position = Position()
         self.team = comm.world()
         self.pending: Callable[[Sequence[int]], None] | None = None
@@ -111,6 +111,7 @@ class Protocol:
             store, size = members.group_store(), len(members.members)
             self.team = regrouping.regroup(store, members.rank, size, nccl=members.nccl, timeout=self._timeout)
             note_group(members)
+            members.admission.share(self.team)
             self._rebuild(sources, began, park=park, then=then)
 
     def _rebuild(self, sources: list[Share], began: float, *, park: bool, then: Callable[[Change], None]) -> None:
@@ -173,7 +174,7 @@ class Protocol:
         """Rank 0 has been here longest. Returns which flats have masters."""
         tracked, safe, team = self._tracked, self._safe, self.team
         if team.rank == 0 and comm.joining():
-            raise ShardwiseError("Every rank that had the job's state was lost. Start the job again to resume it.")
+            raise StateLostError("Every rank that had the job's state was lost.", "Start the job again to resume it.")
         promoted = [flat.is_trained for model in tracked.models for flat in model.flats]
         shapes = [[slot.name, list(slot.shape)] for slot in tracked.slots]
         likeness = zlib.crc32(json.dumps([shapes, list(tracked.objects), len(tracked.optimizers)]).encode())
@@ -194,15 +195,16 @@ class Protocol:
         return facts[0]
 
     def _fall_back(self) -> int:
-        steps = self._checkpoints.steps() if self._checkpoints else []
-        if not self._checkpoints or not steps:
-            raise ShardwiseError(
-                f"Lost {', '.join(self._lost)} after step {self.position.step}, and with that every sound copy of a "
-                "shard. There is no checkpoint to fall back to. Raise copies=, or pass checkpoint_dir= and save_every=."
+        lost, saves = ", ".join(self._lost), self._saves
+        if saves and saves.lacks_frozen and (steps := saves.steps()):
+            raise StateLostError(
+                f"Lost {lost}, and with that every copy of some frozen weights, which checkpoints leave out.",
+                f"Start the job again: it resumes from step {steps[0]}.",
             )
-        if self._checkpoints.lacks_frozen:
-            raise ShardwiseError(
-                f"Lost {', '.join(self._lost)}, and with that every copy of some frozen weights, which checkpoints "
-                f"leave out. Start the job again: it resumes from step {steps[0]}."
+        if saves is None or (step := saves.resume()) is None:
+            raise StateLostError(
+                f"Lost {lost} after step {self.position.step}, and with that every sound copy of a shard. There is no "
+                "checkpoint to fall back to.",
+                "Raise copies=, or pass checkpoint_dir= and save_every=.",
             )
-        return self._checkpoints.resume(steps)
+        return step

@@ -8,21 +8,24 @@ from typing import Any, Literal, NamedTuple
 
 from shardwise import comm
 from shardwise.comm import regrouping
-from shardwise.elastic.checkpoints import Checkpoints
 from shardwise.elastic.membership import Membership
+from shardwise.elastic.persistence import Persistence
 from shardwise.elastic.protocol import Protocol
 from shardwise.elastic.safe import Safe
 from shardwise.elastic.standby import Standby
 from shardwise.elastic.step import Change, Step
 from shardwise.elastic.tracked import Tracked
 from shardwise.elastic.update import agree_on_update, make_update
+from shardwise.errors import ShardwiseError
 
 _CHECK_EVERY = 16
 _REFRESH_EVERY = 256  # For standbys that other kernels update.
 _PATIENCE_AFTER_SIGNAL = 5.0  # A longer step is given up, as the launcher's grace is short.
-_DRIFT = (
-    "A standby copy had drifted from its shard by step %d, and is sent anew. If this repeats, the optimizer is not "
-    "element-wise or not deterministic, or a hook changes its result, and a recovery may not be exact."
+_DRIFT = "A standby copy had drifted from its shard by step %d, and is sent anew."
+_ALWAYS_DRIFTS = (
+    "A fresh standby copy differs from its shard after one update, so a recovery would give wrong weights. The "
+    "optimizer is not element-wise or not deterministic, or a hook changes its result. Move such a change to "
+    "after_step, or pass copies=1 to recover from checkpoints."
 )
 _logger = logging.getLogger("shardwise")
 
@@ -34,6 +37,7 @@ class Callbacks(NamedTuple):
     after_step: Callback | None
     on_resize: Callback | None
     on_start: Callback | None
+    on_finish: Callback | None
 
 
 class Stepper:
@@ -53,18 +57,18 @@ class Stepper:
     def start_over(self) -> None:
         """After a recovery, which has dropped all that was done since the last vote."""
         self.interlude: Literal["due", "running", "done"] = "due"
-        self.is_computing = self._is_stale = False
+        self.is_computing = self._is_stale = self._has_drifted = False
         self._unchecked = math.inf
         """How many updates the standbys have made since they were last compared."""
 
-    def begin(self, step: int | None, checkpoints: Checkpoints | None) -> None:
+    def begin(self, step: int | None, saves: Persistence | None) -> None:
         """Resume, unless an earlier run ended at `step`, and make the first standbys."""
         protocol, safe = self._protocol, self._safe
         protocol.position.step = step or 0
         regrouping.open_trade(protocol.team)
         safe.choose_keepers(protocol.team, self._members.hosts)
-        if step is None and checkpoints and (steps := checkpoints.steps()):
-            step = checkpoints.resume(steps)
+        if step is None and saves:
+            step = saves.resume()
         standbys = safe.copy_shares(protocol.team)
 
         def adopt(_: Sequence[int]) -> None:
@@ -135,9 +139,14 @@ class Stepper:
             self.stops, self.saves, self.signal = bool(outcome[0]), bool(outcome[1]), outcome[2]
             self.end_interlude(refreshed)
 
-        has_joiners = self._members.watcher.joiners > self._members.admitted
-        flags = [self.stops, self.saves, self.signal or signal, has_joiners]
+        flags = [self.stops, self.saves, self.signal or signal, self._members.has_joiners()]
         return bool(self._protocol.vote(flags, adopt, "at the end of a step")[3])
+
+    def finish(self) -> None:
+        """A recovery after this puts the state back and comes here again, as no vote follows."""
+        if self._callbacks.on_finish is not None:
+            self._callbacks.on_finish(self._step(self._protocol.position.step))
+            self._tracked.models[0].coordinator.meet("the end of on_finish")
 
     def end_interlude(self, refreshed: list[Standby] | None) -> None:
         self._protocol.position.owes_after_step, self.unannounced, self._owes_start = False, None, False
@@ -158,10 +167,13 @@ class Stepper:
         safe, team, step = self._safe, self._protocol.team, self._protocol.position.step
         if self._unchecked >= _CHECK_EVERY:
             if team.any(safe.has_drifted(team), "to compare standby copies"):
+                if self._has_drifted:
+                    raise ShardwiseError(_ALWAYS_DRIFTS)
                 if team.rank == 0:
                     _logger.warning(_DRIFT, step)
+                self._has_drifted = True
                 return True
-            self._unchecked = 0
+            self._unchecked, self._has_drifted = 0, False
         return not safe.is_exact and step % _REFRESH_EVERY == 0
 
     def _refreshed_standbys(self, *, force: bool = False) -> list[Standby] | None:

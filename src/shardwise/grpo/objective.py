@@ -15,6 +15,7 @@ from shardwise.grpo.reward import Reward
 from shardwise.grpo.settings import GrpoSettings
 from shardwise.rollout import Rollout
 from shardwise.train.data import NO_LOSS, Prompt, Sample, Samples
+from shardwise.train.divergence import loss_limit
 from shardwise.train.learner import Learner
 from shardwise.train.order import SampleOrder
 
@@ -35,6 +36,16 @@ class Reinforcement:
     @property
     def state(self) -> dict[str, Any]:
         return {"rollout": self.rollout}
+
+    def is_sound(self, figures: dict[str, float], first_loss: float | None) -> bool:
+        """The loss is near 0 whatever the model. But a ruined one gives equal answers, and so has no gradient."""
+        return figures["grad_norm"] > 0
+
+    def symptom(self, first_loss: float | None) -> str | None:
+        """It is tried on the first prompts. Nothing trains it to predict those, so the limit is a wide one."""
+        prompts = [self.prompts[index].ids for index in self.order.batch(1)]
+        limit = 5 * loss_limit(self.learner.vocabulary, None) / min(self.settings.temperature, 1)
+        return self.learner.symptom([_sample(ids[:1], [*ids[1:], ids[0]], 1.0) for ids in prompts], limit)
 
     def gradients(self, step: int, rank: int, world_size: int) -> dict[str, float]:
         batch, group = self.order.batch(step), self.settings.generations

@@ -18,6 +18,8 @@ FAILED = "failed"
 """The message of the exception that ended the job."""
 ENDED = "ended"
 """Set when a member's program ends outside `Elastic.run`. No joiner will be taken in any more."""
+COMPLETE = "complete"
+"""Set by a program whose results are all on disk. A rank that dies after that is no failure."""
 JOINERS = "joiners"
 """A line for each process that has asked to join."""
 
@@ -30,6 +32,11 @@ def exited(member: str) -> str:
 def invitation(member: str) -> str:
     """Set for a joiner that the others have taken in."""
     return f"invitation/{member}"
+
+
+def refusal(member: str) -> str:
+    """Why a joiner will not be taken in."""
+    return f"refusal/{member}"
 
 
 def dropped(member: str) -> str:

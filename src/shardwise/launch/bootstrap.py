@@ -10,17 +10,19 @@ import signal
 import sys
 from pathlib import Path
 
+from shardwise.launch.credentials import PROGRAM_VARIABLE, program_digest
 from shardwise.launch.failure import Failure
 from shardwise.launch.signals import STOP_SIGNALS
 
 
 def _run(kind: str, target: str, arguments: list[str]) -> None:
     sys.argv = [target, *arguments]
+    if kind != "function":
+        sys.path.insert(0, os.path.dirname(os.path.realpath(target)) if kind == "script" else os.getcwd())
+    os.environ[PROGRAM_VARIABLE] = program_digest(kind, target, arguments)
     if kind == "script":
-        sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
         runpy.run_path(os.path.abspath(target), run_name="__main__")
     elif kind == "module":
-        sys.path.insert(0, os.getcwd())
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
         # A function of ours handles Ctrl-C once it has something to save. Until then it should just end, and

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from shardwise.launch import board
 from shardwise.launch.console import say
+from shardwise.launch.credentials import secret_environment
 from shardwise.launch.environment import joiner_environment, rank_environment
 from shardwise.launch.processes import Program, RankProcess, RankProcesses
 from shardwise.launch.site import Site, open_store
@@ -18,20 +19,22 @@ class Crew:
         """Those whose end is no failure of the job's, unless the others turn out to have needed them."""
         self._outside: dict[str, dist.Store] = {}
         """The joiners that have not been taken in, each with the store of its world of one."""
+        self.is_stopping = False
+        self._secret = secret_environment(joins=site.hosts.join)
         self._is_elastic = False
         self._joiners = 0
         for local_rank in range(site.nproc):
             if site.hosts.join:
                 self._start_joiner(local_rank)
             else:
-                environment = rank_environment(site, local_rank)
+                environment = rank_environment(site, local_rank) | self._secret
                 name = environment["RANK"]
                 processes.start(program, environment, name=name, label=f"rank {name}")
 
     def _start_joiner(self, local_rank: int) -> None:
         name, store, self._joiners = uuid.uuid4().hex, open_store(), self._joiners + 1
         self._outside[name] = store
-        environment = joiner_environment(self._site, local_rank, name, store.port)
+        environment = joiner_environment(self._site, local_rank, name, store.port) | self._secret
         self._processes.start(self._program, environment, name=name, label=f"joiner {self._joiners}")
 
     @property
@@ -46,8 +49,13 @@ class Crew:
     @property
     def missed(self) -> list[RankProcess]:
         """The lost that the job did not drop: they went outside `Elastic.run`, or nobody was left to drop them."""
-        were_members = [rank for rank in self.lost if rank.name not in self._outside]
-        return [rank for rank in were_members if not self._site.has(board.dropped(rank.name))]
+        if self._site.has(board.COMPLETE):
+            return []
+        return [rank for rank in self.lost_members if not self._site.has(board.dropped(rank.name))]
+
+    @property
+    def lost_members(self) -> list[RankProcess]:
+        return [rank for rank in self.lost if rank.name not in self._outside]
 
     def may_bear(self, rank: RankProcess) -> bool:
         """Whether the job goes on without a rank that has ended badly. An exception in a member ends it."""
@@ -69,7 +77,11 @@ class Crew:
                 self._processes.bury(rank)  # Its children may hold its sockets open.
                 site.post(board.exited(rank.name))
                 replaces = respawn and self._respawns > 0 and not rank.report.exists()
-                say(f"shardwise: {rank.label} is lost: {failure.message}." + " Starting another." * replaces)
+                if not (self.is_stopping and failure.interrupted):
+                    say(
+                        f"shardwise: {rank.label} is lost: {failure.message.rstrip('.')}."
+                        + " Starting another." * replaces
+                    )
                 if replaces:
                     self._respawns -= 1
                     self._start_joiner(rank.local_rank)

@@ -19,13 +19,18 @@ _GRACE_AFTER_FAILURE_SECONDS = 2.0
 _SUCCEEDED = "succeeded"
 
 
-def launch(program: Program, *, nproc: int, grace: float, hosts: Hosts | None = None, respawns: int = 0) -> int:
+def launch(
+    program: Program, *, nproc: int, grace: float, hosts: Hosts | None = None, respawns: int = 0, elastic: bool = False
+) -> int:
     """Return 0, or 128 + the signal that stopped the job. Raise the first failing rank's error.
 
     A stop signal is passed on to the ranks, which then have `grace` seconds, or until a second Ctrl-C. Once the
-    program is in `Elastic.run`, a rank that dies is no failure, and up to `respawns` of them are replaced.
+    program is in `Elastic.run`, a rank that dies is no failure, and up to `respawns` of them are replaced. For
+    a program that is `elastic`, that holds from its first moment.
     """
     site = Site(hosts or Hosts(), nproc)
+    if elastic:
+        site.post(board.ELASTIC)
     with RankProcesses() as processes, StopRequest(on_insist=_interrupt) as stop:
         try:
             code = _watch(Crew(site, processes, program, respawns), site, stop, grace)
@@ -44,6 +49,7 @@ def _watch(crew: Crew, site: Site, stop: StopRequest, grace: float) -> int:
     stopping, deadline, failed_at = 0, math.inf, math.inf
     while True:
         alive = [rank for rank in crew.members if rank.running]  # First, so that `tend` sees every end that this does.
+        crew.is_stopping = bool(stopping or stop.signal)
         crew.tend(respawn=not stopping and not stop.signal)
         members, running = crew.members, [rank for rank in crew.members if rank.running or rank in alive]
         site.report("busy" if running else "idle")
@@ -68,13 +74,15 @@ def _watch(crew: Crew, site: Site, stop: StopRequest, grace: float) -> int:
 
 def _job_goes_on(crew: Crew, site: Site) -> bool:
     """Without any rank of this host."""
+    if site.hosts.join and not crew.waiting and not crew.lost_members:  # None of them was ever taken in.
+        return False
     return "busy" in site.others() or (site.hosts.join and bool(crew.waiting))
 
 
 def _outcome(crew: Crew, site: Site, stopping: int) -> int:
     if stopping and (not crew.members or any(rank.process.returncode for rank in crew.members)):
         return 128 + stopping
-    has_succeeded = bool(crew.members) or site.has(_SUCCEEDED)
+    has_succeeded = bool(crew.members) or site.has(_SUCCEEDED) or site.has(board.COMPLETE)
     for rank in crew.missed or ([] if has_succeeded else crew.lost):
         if failure := rank.failure():
             raise failure.as_error(rank.label)

@@ -49,7 +49,7 @@ class Best:
         """For rank 0. Until a checkpoint has passed the best step, a resume would need the best before it."""
         folder, losses = self._folder, held_out_losses(self._folder)
         ranked = [step for step in sorted(losses, key=losses.__getitem__) if is_whole(folder.best_checkpoint(step))]
-        resumable = max(folder.whole_steps(), default=0)
+        resumable = max(folder.checkpoint_steps(), default=0)
         needed = ranked[:1] + [step for step in ranked if step <= resumable][:1]
         if ranked:
             replace_text(folder.best_record, json.dumps({"step": ranked[0], "loss": losses[ranked[0]]}) + "\n")

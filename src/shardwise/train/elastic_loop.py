@@ -10,15 +10,17 @@ from shardwise.train.loop import Loop
 class ElasticLoop(Loop):
     """Whichever rank is rank 0 keeps the records. `Elastic` counts steps from 0, and a run from 1."""
 
-    _taken: tuple[int, dict[str, float]] = 0, {}
+    _taken: tuple[int, dict[str, float]] | None = None
     """The last step that this rank has seen committed, with its figures."""
 
-    def run(self) -> int:
+    def _prepare(self) -> None:
         settings, learner = self._settings, self._learner
-        elastic = sw.Elastic(
+        # With --keep 0, `Elastic` gets no folder to save to, and so none to resume from.
+        self._first_step = None if settings.keep or sw.joining() else self._resume()
+        self._elastic = sw.Elastic(
             learner.model,
             learner.optimizer,
-            state=self._checkpoints.state,
+            state=self._state,
             copies=settings.copies,
             checkpoint_dir=self._folder.checkpoints if settings.keep else None,
             keep=max(settings.keep, 1),
@@ -26,22 +28,27 @@ class ElasticLoop(Loop):
             copies_on_host=settings.copies_on_host or None,
             trainable_only=bool(settings.lora_rank),
         )
-        self._has_lock = self._team.rank == 0 and not sw.joining()
-        if self._has_lock:
-            self._record_start()
-        with ExitStack() as self._lock:
-            with ExitStack() as self._reports:
-                result = elastic.run(
-                    self._step,
-                    steps=self._recipe.steps,
-                    after_step=self._after,
-                    on_resize=self._resize,
-                    on_start=self._start,
-                )
-            if result.reason == "min_ranks":
-                self._say(f"Only {result.world_size} of the {settings.min_ranks} ranks of --min-ranks are left.")
-            elif result.reason == "memory":
-                self._say(f"The run does not fit the {result.world_size} ranks that are left.")
+        self._checkpoints = self._elastic.checkpoints or self._checkpoints
+
+    def _run(self) -> int:
+        settings = self._settings
+        with ExitStack() as self._reports:
+            result = self._elastic.run(
+                self._step,
+                steps=self._recipe.steps,
+                first_step=self._first_step,
+                after_step=self._after,
+                on_resize=self._resize,
+                on_start=self._start,
+                on_finish=lambda step: self._finish(step.index),
+            )
+        if sw.joining():  # The job ended without it.
+            return 0
+        if result.reason == "min_ranks":
+            self._say(f"Only {result.world_size} of the {settings.min_ranks} ranks of --min-ranks are left.")
+        elif result.reason == "memory":
+            self._say(f"The run does not fit the {result.world_size} ranks that are left.")
+        with suppress(sw.ShardwiseError):  # Nothing is left to do that a lost rank could spoil.
             self._conclude(result.step, is_finished=result.reason in ("finished", "stopped"))
         return result.exit_code
 
@@ -58,14 +65,18 @@ class ElasticLoop(Loop):
 
     def _resize(self, step: Step) -> None:
         assert step.change is not None
+        self._lock.acquire(self._team)
         if step.rank == 0 and (self._history is None or step.change.from_checkpoint):
             self._take_over(step.index)
-            if self._taken[0] == step.index and not step.change.from_checkpoint:  # The last rank 0 may have missed it.
-                self._figures = self._taken[1]
+            if self._taken and self._taken[0] == step.index and not step.change.from_checkpoint:
+                self._figures = self._taken[1]  # The last rank 0 may have missed that step.
                 self._report(step.index)
+        if step.change.from_checkpoint:
+            self._mark_sound(step.index - 1)
 
     def _take_over(self, step: int) -> None:
         self._reports.close()
+        self._record_start()
         self._open_reports(step, self._reports)
 
     def _step(self, step: Step) -> None:
@@ -78,12 +89,8 @@ class ElasticLoop(Loop):
         number = step.index + 1
         self._taken = number, self._figures
         self._report(number)
-        if step.rank == 0 and not self._has_lock:
-            with suppress(sw.ShardwiseError):  # A frozen rank holds it until it is killed.
-                self._lock.enter_context(self._folder.locked())
-                self._has_lock = True
-        if self._history is not None and self._checkpoints.due(number):
+        if self._history is not None and self._is_save_due(number):
             self._history.sync()
-            self._checkpoints.note_saved(number)
+            self._saved_at = number, self._step_began
             step.save()
         self._judge(step, number)

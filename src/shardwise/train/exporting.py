@@ -10,7 +10,7 @@ import shardwise as sw
 from shardwise import comm
 from shardwise.launch.console import say
 from shardwise.launch.environment import launched_world_size
-from shardwise.train.folder import Recipe, RunFolder
+from shardwise.train.folder import Record, RunFolder
 from shardwise.train.learner import DTYPES
 from shardwise.train.pretrained import Pretrained, set_stop_tokens
 from shardwise.train.settings import Settings
@@ -18,15 +18,9 @@ from shardwise.train.settings import Settings
 
 def write_export(model: Any, tokenizer: Any, merged: Path | None, adapter: Path | None, dtype: str | None) -> None:
     """Collective."""
-    team = comm.world()
     for folder, lora in ((merged, "merged"), (adapter, "adapter")):
         if folder is not None:
-            sw.export(folder, model, dtype=DTYPES.get(dtype or ""), lora=lora)  # type: ignore[arg-type]
-            with team.together():
-                if team.rank == 0 and not sw.joining():
-                    tokenizer.save_pretrained(folder)
-                    if lora == "adapter":
-                        model.generation_config.to_json_file(folder / "generation_config.json")
+            sw.export(folder, model, tokenizer=tokenizer, dtype=DTYPES.get(dtype or ""), lora=lora)  # type: ignore[arg-type]
 
 
 def export_step(run: str, step: str | None, out: str, *, model: str | None, dtype: str | None, adapter: bool) -> None:
@@ -39,10 +33,10 @@ def export_step(run: str, step: str | None, out: str, *, model: str | None, dtyp
         raise sw.ShardwiseError("This run trained all weights, so it has no adapter. Leave out --adapter.")
     if not launched_world_size():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    pretrained = _base_model(recipe, model)
+    pretrained = _base_model(record, model)
     team = comm.world()
     with team.together():
-        if team.rank == 0 and os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+        if team.rank == 0 and os.path.lexists(target) and not (target.is_dir() and not _holds_files(target)):
             raise sw.ShardwiseError(f"{target} exists, and is not an empty folder. Choose another --out.")
 
     lora = {name[2:].replace("-", "_"): value for name, value in recipe.fixed.items() if name.startswith("--lora")}
@@ -58,8 +52,13 @@ def export_step(run: str, step: str | None, out: str, *, model: str | None, dtyp
         say(f"Exported {checkpoint} to {target}")
 
 
+def _holds_files(folder: Path) -> bool:
+    """An export that was killed leaves a hidden folder, which must not stop the next."""
+    return any(not path.name.startswith(".shardwise-") for path in folder.iterdir())
+
+
 def _kept_checkpoint(folder: RunFolder, step: str | None) -> Path:
-    kept = {str(number): folder.checkpoint(number) for number in folder.whole_steps()}
+    kept = {str(number): folder.checkpoint(number) for number in folder.checkpoint_steps()}
     if best := folder.best_step():
         kept["best"] = folder.best_checkpoint(best[0])
         kept.setdefault(str(best[0]), kept["best"])
@@ -71,7 +70,8 @@ def _kept_checkpoint(folder: RunFolder, step: str | None) -> Path:
     return kept[step.lstrip("0")] if step else next(iter(kept.values()))
 
 
-def _base_model(recipe: Recipe, moved_to: str | None) -> Pretrained:
+def _base_model(record: Record, moved_to: str | None) -> Pretrained:
+    recipe = record.recipe
     name = moved_to or recipe.model
     try:
         pretrained = Pretrained.find(
@@ -79,6 +79,6 @@ def _base_model(recipe: Recipe, moved_to: str | None) -> Pretrained:
         )
     except sw.ShardwiseError as error:
         raise sw.ShardwiseError(f"{error} The run began from that model. If it has moved, give --model.") from error
-    if pretrained.fingerprint() != recipe.model_fingerprint:
+    if not pretrained.is_model_of(record):
         raise sw.ShardwiseError(f"{name} is not the model that the run began from. Give that one with --model.")
     return pretrained

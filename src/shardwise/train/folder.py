@@ -2,15 +2,11 @@
 
 import json
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from shardwise.checkpoint import Checkpoints
 from shardwise.checkpoint.formats import format_in
 from shardwise.errors import ShardwiseError
 
@@ -83,16 +79,11 @@ class RunFolder:
             return False
 
     def checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step-{step:08d}"
+        return Checkpoints(self.checkpoints).path(step)
 
     def checkpoint_steps(self) -> list[int]:
-        """Newest first."""
-        names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else []
-        return sorted((int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8}", name)), reverse=True)
-
-    def whole_steps(self) -> list[int]:
         """Newest first, without any whose save was cut short."""
-        return [step for step in self.checkpoint_steps() if is_whole(self.checkpoint(step))]
+        return Checkpoints(self.checkpoints).steps()
 
     def best_checkpoint(self, step: int) -> Path:
         return self.best / self.checkpoint(step).name
@@ -107,20 +98,14 @@ class RunFolder:
     def check_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise ShardwiseError(f"--out {self.path} is a file, not a folder.")
-        if self.record() is None and (taken := [path.name for path in self.outputs if os.path.lexists(path)]):
+        if self.record() is None and (taken := [path.name for path in self.outputs if self._is_taken(path)]):
             raise self.refusal(f"holds {', '.join(taken)}, which no run of `shardwise train` is on record for")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so a killed run never blocks the next."""
-        self.check_ours()
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / ".shardwise.lock").acquire(timeout=0)
-        except Timeout:
-            raise self.refusal("is in use by a run that is still going") from None
-        with held:
-            yield
+    def _is_taken(self, path: Path) -> bool:
+        """A run takes the lock of its checkpoints before it writes its record, and may be killed in between."""
+        if path == self.checkpoints and path.is_dir():
+            return any(not name.startswith(".shardwise-") for name in os.listdir(path))
+        return os.path.lexists(path)
 
     def write_record(self, recipe: Recipe, *, finished_at: int | None = None) -> None:
         record = {"version": _VERSION, "shardwise_run": asdict(recipe), "finished": finished_at is not None}
@@ -141,8 +126,8 @@ class RunFolder:
 
     def binding_record(self) -> Record | None:
         """An attempt that left nothing to resume or to lose binds nobody."""
-        record = self.record()
-        return record if record and (record.finished or self.checkpoint_steps() or self.best_step()) else None
+        record, has_saves = self.record(), any(self.checkpoints.glob("step-????????/[!.]*"))
+        return record if record and (record.finished or has_saves or self.best_step()) else None
 
     def refusal(self, reason: str) -> ShardwiseError:
         return ShardwiseError(f"{self.path} {reason}. Choose another --out to start a new run.")

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,11 @@ class History:
         if self._board is not None:
             for name, value in figures.items():
                 self._board.add_scalar(name, value, step)
+
+
+def first_loss(folder: RunFolder) -> float | None:
+    """That of the model that the run began with, on the first batch."""
+    return next((row["loss"] for row, _ in islice(_rows(folder.metrics), 1) if row["step"] == 1), None)
 
 
 def held_out_losses(folder: RunFolder) -> dict[int, float]:

@@ -145,6 +145,8 @@ def _earlier_record(settings: Settings) -> Record | None:
     for source in settings.sources + settings.eval_sources:
         if source.path and folder.path.resolve().is_relative_to(Path(source.path).expanduser().resolve()):
             raise ShardwiseError(f"--out lies inside {source.path}, which is read as data. Choose another.")
+    if Path(settings.model).expanduser().resolve() in (folder.model.resolve(), folder.adapter.resolve()):
+        raise ShardwiseError(f"The run would replace MODEL, {settings.model}, by its export. Choose another --out.")
     return folder.binding_record()
 
 

@@ -26,6 +26,11 @@ _PASS_COST = {"cpu": 128, "cuda": 1024}
 _FIRST_LOSS_SCALE = 16.0
 
 
+class _LossScaler(torch.amp.GradScaler):
+    is_optional_state = True
+    """A run may change to fp16 when it resumes. Its checkpoint then has no scale, and the scaler starts afresh."""
+
+
 class Learner:
     """Keeps nothing that depends on the number of ranks, which may change between steps."""
 
@@ -53,6 +58,7 @@ class Learner:
         self.packs = settings.packing and can_pack(model.config, longest)
         self._loss = TokenLoss(model, device, packs=self.packs, temperature=temperature, balancing=self._balancing)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.vocabulary = getattr(pretrained.config.get_text_config(), "vocab_size", len(pretrained.tokenizer))
         self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if settings.compile:
             _compile_blocks(model)
@@ -63,7 +69,7 @@ class Learner:
         matrices, vectors = [p for p in trainable if p.ndim >= 2], [p for p in trainable if p.ndim < 2]
         groups = [{"params": matrices}, {"params": vectors}]
         self.optimizer = sw.AdamW(groups, weight_decay=0.0, offload_state=settings.offload_state)
-        self.scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "fp16")
+        self.scaler = _LossScaler(device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "fp16")
 
     def share(
         self, samples: Samples | Sequence[Sample], lengths: np.ndarray, batch: np.ndarray, rank: int, world_size: int
@@ -94,6 +100,17 @@ class Learner:
         norm = sw.clip_grad_norm_(self.model, self._settings.max_grad_norm or float("inf"))
         (loss,) = comm.world().sum([total.item()])
         return {"loss": loss / max(count_on_all_ranks, 1), "grad_norm": float(norm)}
+
+    def symptom(self, samples: Sequence[Sample], limit: float) -> str | None:
+        """Collective. Take a step on `samples` but for its update. Say so if it fails, or its loss is over `limit`."""
+        team, lengths = comm.world(), np.array([len(sample.input_ids) for sample in samples])
+        figures = self.gradients(self.share(samples, lengths, np.arange(len(samples)), team.rank, team.size))
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        loss, norm = figures["loss"], figures["grad_norm"]
+        if loss <= limit and (math.isfinite(norm) or self.has_overflowed(norm)):
+            return None
+        return f"on the first batch the loss is now {loss:.4g} and the gradient norm {norm:.4g}"
 
     def set_rate(self, lr: float) -> None:
         """Call at every step, so that this command's options win over those that a checkpoint restored."""
@@ -182,7 +199,7 @@ def _shard_options(settings: Settings, precision: str, ranks: int, device: torch
     }
     if settings.bucket_mib is not None:
         options["bucket_bytes"] = int(settings.bucket_mib * 2**20)
-    if settings.replicas > 1 and not sw.joining():
+    if settings.replicas > 1 and ranks % settings.replicas == 0:  # A joiner is alone, and ranks may have been lost.
         shape = settings.replicas, ranks // settings.replicas
         options["mesh"] = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
     return options

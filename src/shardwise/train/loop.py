@@ -3,8 +3,10 @@
 import math
 import signal
 import time
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -12,27 +14,35 @@ import yaml
 
 import shardwise as sw
 from shardwise import comm
+from shardwise.checkpoint.lock import FolderLock
 from shardwise.launch.console import say
 from shardwise.launch.signals import STOP_SIGNALS, StopRequest
 from shardwise.train.best import Best
-from shardwise.train.checkpoints import Checkpoints
+from shardwise.train.divergence import diverged
 from shardwise.train.exporting import write_export
 from shardwise.train.folder import Recipe, RunFolder, replace_text
-from shardwise.train.history import History, held_out_losses
+from shardwise.train.history import History, first_loss, held_out_losses
 from shardwise.train.job import BaseJob
 from shardwise.train.progress import Progress
 
 
 class Loop:
-    """Rank 0 holds the folder's lock throughout. It alone writes the record, and has a history and a progress bar."""
+    """Making one is collective. Rank 0 alone writes the record, and has a history and a progress bar."""
 
-    def __init__(self, job: BaseJob, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, job: BaseJob, recipe: Recipe, device: torch.device, lock: FolderLock) -> None:
         self._job = job
         self._settings = job.settings
         self._device = device
+        self._lock = lock
         self._folder = RunFolder(job.settings.out)
         self._learner, self._objective = job.start(device)
-        self._checkpoints = Checkpoints(self._folder, job.settings, self._learner, self._objective.state)
+        scaler = self._learner.scaler
+        self._state = {**self._objective.state, **({"scaler": scaler} if scaler.is_enabled() else {})}
+        self._checkpoints = sw.Checkpoints(self._folder.checkpoints, keep=max(job.settings.keep, 1))
+        self._saving: Future[None] | None = None
+        self._saved_at = 0, time.perf_counter()
+        """The step and the time of the last save."""
+        self._first_loss: float | None = None
         self._recipe = replace(recipe, precision=self._learner.precision, export_dtype=job.settings.export_dtype)
         self._best = Best(self._folder, self._learner, trainable_only=bool(job.settings.lora_rank))
         self._is_out_of_patience = False
@@ -41,6 +51,8 @@ class Loop:
         self._progress: Progress | None = None
         self._figures: dict[str, float] = {}
         self._step_began = 0.0
+        self._prepare()
+        self._mark_sound(-1)
 
     @property
     def _team(self) -> comm.Team:
@@ -49,17 +61,39 @@ class Loop:
 
     def run(self) -> int:
         """Return 0, or 128 + the signal that stopped the run."""
-        step = self._checkpoints.resume()
-        with self._stop:
-            with ExitStack() as reports:
-                with self._team.together():
-                    if self._team.rank == 0:
-                        self._record_start()
-                        self._introduce(step)
-                        self._open_reports(step, reports)
-                step, stopped_by = self._train(step)
+        try:
+            return self._run()
+        finally:
+            if self._saving is not None:  # It must end while the folder is still this run's.
+                wait([self._saving])
+            self._checkpoints.release()
+
+    def _prepare(self) -> None:
+        """Collective."""
+
+    def _run(self) -> int:
+        step = self._resume()
+        with self._stop, ExitStack() as reports:
+            with self._team.together():
+                if self._team.rank == 0:
+                    self._record_start()
+                    self._introduce(step)
+                    self._open_reports(step, reports)
+            step, stopped_by = self._train(step)
+            if not stopped_by:
+                self._finish(step)
+            reports.close()
             self._conclude(step, is_finished=not stopped_by)
         return 128 + stopped_by if stopped_by else 0
+
+    def _resume(self) -> int:
+        """What --keep says does not matter to the checkpoints that exist."""
+        learner, is_lora = self._learner, bool(self._settings.lora_rank)
+        if not self._team.exchange(bool(self._settings.keep) or self._folder.checkpoints.exists())[0]:
+            return 0
+        resumed = self._checkpoints.resume(learner.model, learner.optimizer, state=self._state, trainable_only=is_lora)
+        self._saved_at = resumed.step if resumed else 0, time.perf_counter()
+        return self._saved_at[0]
 
     def _record_start(self) -> None:
         self._folder.write_record(self._recipe)
@@ -71,7 +105,6 @@ class Loop:
         if is_finished:
             if step < self._recipe.steps:
                 self._say(f"Stopping at step {step}: --patience {self._settings.patience} has run out.")
-            self._export(step)
             self._say(f"Finished. The model is in {self._folder.model}")
         else:
             again = "Run the same command to carry on." if self._settings.keep else "With --keep 0 nothing is saved."
@@ -94,6 +127,7 @@ class Loop:
         if self._settings.keeps_best:
             self._best.adopt()
         self._best.prune()
+        self._first_loss = first_loss(self._folder)
         self._progress = Progress(step, self._recipe.steps, self._objective.headline, self._device)
         reports.callback(self._progress.close)
 
@@ -108,7 +142,7 @@ class Loop:
             stopped_by = self._after_step(step)
         if self._is_out_of_patience:
             self._save(step)
-        self._checkpoints.wait()
+        self._await_save()
         return step, stopped_by
 
     def _gradients(self, step: int, rank: int, world_size: int) -> None:
@@ -122,43 +156,84 @@ class Loop:
         loss, grad_norm = figures.pop("loss"), figures.pop("grad_norm")
         self._refuse_divergence(step, loss, grad_norm)
         self._figures = {"loss": loss, "grad_norm": grad_norm, "lr": lr, **figures}
+        self._first_loss = loss if step == 1 else self._first_loss
+        if math.isfinite(grad_norm) and self._objective.is_sound(self._figures, self._first_loss):
+            self._mark_sound(step - 1)
+
+    def _mark_sound(self, step: int) -> None:
+        self._sound_step = step
+        self._checkpoints.mark_sound(step)
 
     def _after_step(self, step: int) -> int:
         """Report, save and evaluate. Return the signal that stops the run, or 0."""
         self._report(step)
         # A signal or a timer reaches each rank at its own moment. All act on it here, after the same step.
         asked = [self._stop.signal == number for number in STOP_SIGNALS]
-        due, ended, *votes = self._team.sum([self._checkpoints.due(step), self._checkpoints.save_has_ended, *asked])
+        has_ended = self._saving is not None and self._saving.done()
+        due, ended, *votes = self._team.sum([self._is_save_due(step), has_ended, *asked])
         stopped_by = next((number for number, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), 0)
+        if step == self._recipe.steps:  # Only the export is left, and a stop now could cost the model.
+            stopped_by = 0
         if ended:
-            self._checkpoints.wait()
+            self._await_save()
         if due or stopped_by or step == self._recipe.steps:
             self._save(step)
         if not stopped_by:
             self._evaluate_if_due(step)
         return stopped_by
 
+    def _is_save_due(self, step: int) -> bool:
+        """Clocks differ, so the ranks must agree on the answer before they act on it."""
+        if self._settings.save_every:
+            return step % self._settings.save_every == 0
+        return time.perf_counter() - self._saved_at[1] >= 60 * self._settings.save_minutes
+
     def _save(self, step: int) -> None:
+        """Start a save in the background, after the one before has ended."""
+        if not self._settings.keep or step == self._saved_at[0]:
+            return
         if self._history is not None:
             self._history.sync()
-        self._checkpoints.save(step)
+        self._await_save()
+        self._saving = self._checkpoints.save(
+            step,
+            self._learner.model,
+            self._learner.optimizer,
+            state=self._state,
+            extra={"step": step},
+            trainable_only=bool(self._settings.lora_rank),
+            wait=False,
+        )
+        self._saved_at = step, time.perf_counter()
+
+    def _await_save(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
 
     def _report(self, step: int) -> None:
         if self._history is not None and self._progress is not None and not self._history.has_step(step):
+            self._lock.confirm()
             figures, seconds = self._figures, time.perf_counter() - self._step_began
             self._history.add_step(step, **figures, seconds=seconds, world_size=self._team.size)
             self._progress.advance(step, figures[self._objective.headline], figures["tokens"] / seconds)
 
     def _refuse_divergence(self, step: int, loss: float, grad_norm: float) -> None:
-        fp16 = self._learner.scaler.is_enabled()
         if math.isfinite(loss) and self._learner.has_overflowed(grad_norm):
             self._say(f"Step {step} overflowed in fp16, so it made no update, and the loss scale was lowered.")
         elif not (math.isfinite(loss) and math.isfinite(grad_norm)):
-            self._checkpoints.wait()
-            raise sw.ShardwiseError(
-                f"Training diverged at step {step}: the loss is {loss:g} and the gradient norm {grad_norm:g}. "
-                f"That step was not saved. Try a lower --lr{', or --precision bf16' if fp16 else ''}."
-            )
+            self._give_up(f"at step {step}: the loss is {loss:g} and the gradient norm {grad_norm:g}")
+
+    def _give_up(self, symptom: str) -> NoReturn:
+        """Collective. Leave the folder so that a lower rate can go on from the last checkpoint that could train."""
+        self._await_save()
+        with self._team.together():
+            if self._team.rank == 0:
+                retired, steps = self._checkpoints.retire_unproven(), self._checkpoints.steps()
+                suspect, fp16 = bool(steps) and steps[0] > self._sound_step, self._learner.scaler.is_enabled()
+                left = list(map(self._checkpoints.path, steps))
+                raise diverged(symptom, retired=retired, left=left, suspect=suspect, fp16=fp16)
+        raise AssertionError("Rank 0's error is raised on all ranks.")
 
     def _evaluate_if_due(self, step: int) -> None:
         every, held_out = self._settings.eval_every, self._objective.held_out
@@ -176,7 +251,7 @@ class Loop:
         by_source = {source: total / tokens for source, (total, tokens) in sums.items()}
         loss = sum(total for total, _ in sums.values()) / sum(tokens for _, tokens in sums.values())
         if step and self._settings.keeps_best:  # Before its line is written, after which it is not done again.
-            self._checkpoints.wait()
+            self._await_save()
             self._best.offer(step, loss)
         if self._history is not None:
             self._history.add_evaluation(step, loss, by_source)
@@ -186,16 +261,23 @@ class Loop:
         parts = ", ".join(f"{source} {value:.4f}" for source, value in by_source.items())
         self._say(f"Held-out loss at step {step}: {loss:.4f}" + (f" ({parts})" if len(by_source) > 1 else ""))
 
-    def _export(self, step: int) -> None:
+    def _finish(self, step: int) -> None:
+        """Collective. Export the model, unless training has ruined it. It can be called again, on other ranks too."""
         settings, folder = self._settings, self._folder
-        if settings.keeps_best and (best := self._best.restore()):
+        self._lock.acquire(self._team)
+        if best := self._best.restore() if settings.keeps_best else None:
             self._say(f"Exporting step {best[0]}, which of those kept has the lowest held-out loss, {best[1]:.4f}.")
             if self._history is not None and (lowest := min(held_out_losses(folder).values())) < best[1]:
                 self._say(f"A step from before --keep-best was given had {lowest:.4f}, and was not kept.")
+        if symptom := self._objective.symptom(self._team.exchange(self._first_loss)[0]):
+            self._give_up(f"by step {best[0] if best else step}: {symptom}")
         adapter = folder.adapter if settings.lora_rank else None
         write_export(self._learner.model, self._job.pretrained.tokenizer, folder.model, adapter, settings.export_dtype)
         with self._team.together():
             if self._history is not None:
+                if settings.keep and (not best or best[0] == step):  # The last step's weights have just been tried.
+                    self._mark_sound(step)
+                    self._checkpoints.prune()
                 self._best.prune()
                 folder.write_record(self._recipe, finished_at=step)
 

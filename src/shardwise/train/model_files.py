@@ -34,6 +34,9 @@ _OTHER_TOKENIZER_FILES = (
     "emoji.json",
 )
 _TEMPLATES = "additional_chat_templates"
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+OTHER_FILES = ("config.json", "generation_config.json", *_ADAPTER_FILES, *_TOKENIZER_FILES)
+"""Besides the weights, those that decide what a model computes and how its export chats."""
 
 
 class ModelFiles:

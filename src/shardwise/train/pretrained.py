@@ -1,6 +1,5 @@
 """Finding, checking and loading the Hugging Face model that a run starts from."""
 
-import os
 import warnings
 from copy import deepcopy
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from typing import Any
 
 import torch
 import transformers
-import xxhash
 from safetensors import safe_open
 
 from shardwise.errors import CheckpointError, ShardwiseError
@@ -18,14 +16,14 @@ from shardwise.launch.console import describe
 from shardwise.train.balancing import Balancing
 from shardwise.train.causality import check_causal
 from shardwise.train.data.tokenizing import Lengths
-from shardwise.train.model_files import ModelFiles
+from shardwise.train.fingerprint import fingerprint, version_1_fingerprint
+from shardwise.train.folder import Record
+from shardwise.train.model_files import OTHER_FILES, ModelFiles
 from shardwise.train.settings import Settings
 from shardwise.weights.files import CHUNK, read_entries
 from shardwise.weights.matching import kept_in_fp32, match
 from shardwise.weights.meta import as_if_on_cpu, replace_data
 from shardwise.weights.sources import Tied
-
-_HASHED_BLOCKS, _BLOCK_BYTES = 1024, 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -56,15 +54,16 @@ class Pretrained:
         return Balancing.of(self.name, self.config)
 
     def fingerprint(self) -> str:
-        """The same wherever the files lie. Of a weights file over 64 MiB it covers evenly spaced blocks."""
-        digest = xxhash.xxh3_128((self.folder / "config.json").read_bytes())
-        for path in self.weight_files:
-            size = path.stat().st_size
-            digest.update(str(size).encode())
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_BLOCK_BYTES, size // _HASHED_BLOCKS)):
-                    digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
-        return digest.hexdigest()
+        """Of all the files that the model and its tokenizer are opened from."""
+        others = (self.folder / name for name in OTHER_FILES)
+        return fingerprint([*self.weight_files, *filter(Path.is_file, others)])
+
+    def is_model_of(self, record: Record) -> bool:
+        if record.version == 1:
+            return record.recipe.model_fingerprint == version_1_fingerprint(
+                self.folder / "config.json", self.weight_files
+            )
+        return record.recipe.model_fingerprint == self.fingerprint()
 
     def check_lora(self, settings: Settings) -> None:
         with torch.device("meta"):

@@ -24,7 +24,7 @@ def review(folder: RunFolder, job: BaseJob) -> Verdict:
     if record is None:
         return Verdict(recipe, False, [])
     before = record.recipe
-    if before.model_fingerprint != recipe.model_fingerprint:
+    if not job.pretrained.is_model_of(record):
         raise folder.refusal(f"holds a run of another model ({before.model}, as it was then)")
     if changes := _changes(before.fixed, recipe.fixed):
         raise folder.refusal(f"holds a run with other settings ({changes})")

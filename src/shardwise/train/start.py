@@ -4,13 +4,18 @@ import json
 import os
 import pkgutil
 import socket
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, replace
+from functools import cache
 
 import torch
+import torch.distributed as dist
 
 import shardwise as sw
 from shardwise import comm
+from shardwise.checkpoint.lock import FolderLock
+from shardwise.elastic.restarting import run_restarting
 from shardwise.launch import MOST_RESPAWNS
 from shardwise.launch.console import describe, say
 from shardwise.launch.environment import default_nproc, launched_world_size
@@ -46,7 +51,8 @@ def train(settings: Settings, nproc: int | None = None, kind: type[BaseJob] = Jo
     job = kind.prepare(settings)
     if ranks == 1:
         return run_rank(job)
-    with folder.locked():  # Only a check: rank 0 takes the lock for the run, and reviews the folder again under it.
+    with closing(FolderLock(folder.path)) as lock:  # Only a check: the ranks take the lock, and review it again.
+        lock.take()
         verdict = review(folder, job)
     if verdict.finished:
         say("\n".join(verdict.notes))
@@ -54,20 +60,23 @@ def train(settings: Settings, nproc: int | None = None, kind: type[BaseJob] = Jo
     arguments = [f"{kind.__module__}:{kind.__name__}", json.dumps(asdict(job.settings))]
     del job
     program = Program("function", f"{__name__}:{_as_our_rank.__name__}", arguments)
-    return launch(program, nproc=ranks, grace=settings.timeout, respawns=MOST_RESPAWNS * settings.respawn)
+    respawns = MOST_RESPAWNS * settings.respawn
+    return launch(program, nproc=ranks, grace=settings.timeout, respawns=respawns, elastic=settings.copies > 1)
 
 
-def _as_our_rank(kind_name: str, settings: str) -> int:
+def _as_our_rank(kind_name: str, fields: str) -> int:
     kind: type[BaseJob] = pkgutil.resolve_name(kind_name)
-    return run_rank(kind.prepare(kind.settings_type(**json.loads(settings)), offline=True, quiet=True))
+    settings = kind.settings_type(**json.loads(fields))
+    return _take_part(settings, cache(lambda: kind.prepare(settings, offline=True, quiet=True)))
 
 
 def _as_rank_of_another_launcher(settings: Settings, kind: type[BaseJob]) -> int:
     """No process of ours came first. So each rank prepares, all but one finding the caches full, before they meet."""
     quiet = os.environ.get("LOCAL_RANK", "0") != "0"
-    job, problem = _try_to_prepare(settings, kind, quiet)
-    team = comm.world()
-    try:
+    prepared = cache(lambda: _try_to_prepare(settings, kind, quiet))
+
+    def agreed_job() -> BaseJob:
+        (job, problem), team = prepared(), comm.world()
         # A branch or the date may have moved between two ranks' questions, and rank 0's answers hold.
         own = job and {"revision": job.settings.revision, "template_date": job.settings.template_date}
         first = team.exchange(own)[0]
@@ -75,9 +84,12 @@ def _as_rank_of_another_launcher(settings: Settings, kind: type[BaseJob]) -> int
             job, problem = _try_to_prepare(replace(settings, **first), kind, quiet)
         if (problem := next(filter(None, team.exchange(problem)), None)) or job is None:
             raise sw.ShardwiseError(problem)
-        return run_rank(job)
+        return job
+
+    try:
+        return _take_part(settings, agreed_job)
     except Exception as error:
-        if _speaks_for_this_host(team, error):
+        if not dist.is_initialized() or _speaks_for_this_host(comm.world(), error):
             raise
         return 1
 
@@ -102,27 +114,39 @@ def _speaks_for_this_host(team: comm.Team, error: Exception) -> bool:
 
 def run_rank(job: BaseJob) -> int:
     """Collective over the world: take this rank's part in the job, and return its exit code."""
+    return _take_part(job.settings, lambda: job)
+
+
+def _take_part(settings: Settings, prepare: Callable[[], BaseJob]) -> int:
+    with closing(FolderLock(RunFolder(settings.out).path)) as lock:
+        if settings.copies > 1 and not dist.is_initialized():
+            return run_restarting(lambda: _build(prepare(), lock), settings.timeout)
+        return _build(prepare(), lock)()
+
+
+def _build(job: BaseJob, lock: FolderLock) -> Callable[[], int]:
+    """Collective. Take the folder and make the model. Returns what is left to do."""
     device, team = sw.init(), comm.world()
     folder = RunFolder(job.settings.out)
-    with ExitStack() as held:
-        decided = None
+    if not sw.joining():
         with team.together():
-            if sw.joining():
-                record = folder.record()
-                decided = False, asdict(record.recipe if record else job.recipe())
-            elif team.rank == 0:
-                held.enter_context(folder.locked())
-                verdict = review(folder, job)
-                decided = verdict.finished, asdict(verdict.recipe)
-                for note in verdict.notes if verdict.finished else job.notes + verdict.notes:
-                    say(note)
-        finished, fields = team.exchange(decided)[0]
-        if finished:
-            return 0
-        recipe = Recipe(**fields)
-        with team.together():
-            if job.data.fingerprint != recipe.data_fingerprint:
-                raise sw.ShardwiseError(
-                    "This rank's data gives other tokens than rank 0's. Give all hosts the same files."
-                )
-        return (ElasticLoop if job.settings.copies > 1 else Loop)(job, recipe, device).run()
+            if team.rank == 0:
+                folder.check_ours()
+        lock.acquire(team)
+    decided = None
+    with team.together():
+        if team.rank == 0:
+            verdict = review(folder, job)
+            decided = verdict.finished, asdict(verdict.recipe)
+            for note in [] if sw.joining() else verdict.notes if verdict.finished else job.notes + verdict.notes:
+                say(note)
+    finished, fields = team.exchange(decided)[0]
+    if finished:
+        return lambda: 0
+    recipe = Recipe(**fields)
+    with team.together():
+        if job.data.fingerprint != recipe.data_fingerprint:
+            raise sw.ShardwiseError("This rank's data gives other tokens than rank 0's. Give all hosts the same files.")
+        if job.pretrained.fingerprint() != recipe.model_fingerprint:
+            raise sw.ShardwiseError("This rank's MODEL has other files than rank 0's. Give all hosts the same model.")
+    return (ElasticLoop if job.settings.copies > 1 else Loop)(job, recipe, device, lock).run

@@ -98,7 +98,7 @@ def read_entries(files: Iterable[Path]) -> dict[str, Entry]:
 def _entries_of(file: Path) -> dict[str, Entry]:
     try:
         # The library checks the header against the file's size, but does not tell the offsets.
-        with safetensors.safe_open(file, "numpy"), file.open("rb") as stream:
+        with file.open("rb") as stream, safetensors.safe_open(file, "numpy"):
             length = int.from_bytes(stream.read(8), "little")
             header = json.loads(stream.read(length))
     except (OSError, ValueError, safetensors.SafetensorError) as error:
@@ -143,4 +143,6 @@ def sample_digest(files: Iterable[Path]) -> str:
 
 
 def _damaged(file: Path, error: Exception) -> CheckpointError:
+    if isinstance(error, OSError) and error.errno is not None and not isinstance(error, FileNotFoundError):
+        return CheckpointError(f"Could not read {file}: {error}. Check the disk and the file's permissions.")
     return CheckpointError(f"{file} is missing or damaged: {error}. Download or export it again.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.errors import CheckpointError
+from shardwise.checkpoint.damage import DamagedError, raise_if_passing
 from shardwise.layout.boxes import Box, tiles
 
 METADATA = ".metadata"
@@ -122,8 +122,9 @@ def decode(data: bytes, source: str) -> Index:
                 raise ValueError("it refers to more objects than it can hold")
         return _index_of(_RestrictedUnpickler(io.BytesIO(data)).load().state)
     except Exception as error:
+        raise_if_passing(error)
         reason = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise CheckpointError(f"{source} is damaged or unsafe to load: {reason}. Use another checkpoint.") from error
+        raise DamagedError(f"{source} is damaged or unsafe to load: {reason}. Use another checkpoint.") from error
 
 
 class _RestrictedUnpickler(pickle.Unpickler):

@@ -13,6 +13,7 @@ import torch
 import xxhash
 
 from shardwise.checkpoint.contents import Catalogue, Key, Spec
+from shardwise.checkpoint.damage import DamagedError
 from shardwise.checkpoint.dcp.metadata import Index
 from shardwise.checkpoint.folder import TOKEN
 from shardwise.errors import CheckpointError
@@ -85,7 +86,7 @@ class Seal:
             for entry in fields["tensors"]:
                 seal._add(index, *entry)
         except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise CheckpointError(
+            raise DamagedError(
                 f"{source} is damaged, or the .metadata beside it is: {error!r}. Use another checkpoint."
             ) from error
         return seal

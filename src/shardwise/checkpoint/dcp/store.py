@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from shardwise.checkpoint.damage import DamagedError, raise_if_passing
 from shardwise.checkpoint.dcp import metadata
 from shardwise.checkpoint.dcp.archive import Archive, StoredTensor
 from shardwise.checkpoint.dcp.metadata import METADATA, Chunk, Extent, TensorItem
@@ -118,7 +119,7 @@ class Store:
 
     def _check_file(self, name: str, data: bytes) -> None:
         if self.seal and self.seal.files.get(name) != checksum(data):
-            raise CheckpointError(f"{self.folder / name} is damaged: its checksum is wrong. Use another checkpoint.")
+            raise DamagedError(f"{self.folder / name} is damaged: its checksum is wrong. Use another checkpoint.")
 
     def _check_sizes(self) -> None:
         for name in self._sizes:
@@ -126,12 +127,13 @@ class Store:
 
     def _open(self, name: str) -> int:
         path, needed = self.folder / name, self._sizes.get(name, 0)
+        absent = DamagedError if self._leads else CheckpointError  # Another rank's file system may only be behind.
         if not self._leads:
             wait_until(lambda: (size_seen(path) or 0) >= max(needed, 1), time.monotonic() + patience())
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
-            raise CheckpointError(f"{path} is missing. Copy the whole folder, or use another checkpoint.") from None
+            raise absent(f"{path} is missing. Copy the whole folder, or use another checkpoint.") from None
         found = os.fstat(descriptor)
         if stat.S_ISREG(found.st_mode) and found.st_size >= needed:
             return descriptor
@@ -139,7 +141,7 @@ class Store:
         fault = (
             f"is cut short: it has {found.st_size} bytes of {needed}" if stat.S_ISREG(found.st_mode) else "is no file"
         )
-        raise CheckpointError(f"{path} {fault}. Copy it again, or use another checkpoint.")
+        raise absent(f"{path} {fault}. Copy it again, or use another checkpoint.")
 
     @contextmanager
     def _archive(self, name: str, extent: Extent) -> Iterator[Archive]:
@@ -151,7 +153,8 @@ class Store:
         try:
             yield Archive(self._descriptors[extent.file], extent)
         except Exception as error:
-            raise CheckpointError(
+            raise_if_passing(error)
+            raise DamagedError(
                 f"{name} in {self.folder / extent.file} is damaged or unsafe to load: {_reason(error)}. "
                 "Use another checkpoint."
             ) from error

@@ -12,6 +12,7 @@ import torch
 
 from shardwise.checkpoint import plain
 from shardwise.checkpoint.contents import MODEL, OPTIMIZER, Plain
+from shardwise.checkpoint.damage import DamagedError, raise_if_passing
 from shardwise.checkpoint.dcp.metadata import StandIn, stand_in
 from shardwise.checkpoint.dcp.store import Store
 from shardwise.checkpoint.megatron.optimizer import common_entries
@@ -47,7 +48,7 @@ def check_backend(store: Store) -> None:
     try:
         backend = json.loads(store.read_file(BACKENDS))["sharded_backend"]
     except (ValueError, TypeError, KeyError) as error:
-        raise CheckpointError(f"{store.folder / BACKENDS} is damaged: {error!r}. Use another checkpoint.") from error
+        raise DamagedError(f"{store.folder / BACKENDS} is damaged: {error!r}. Use another checkpoint.") from error
     if backend != "torch_dist":
         raise CheckpointError(f"{store.folder} has Megatron's {backend!r} format. Save it as 'torch_dist'.")
 
@@ -62,7 +63,8 @@ def read_common(store: Store) -> dict[Any, Any]:
                 raise ValueError("its CRC is wrong")
         needed = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
     except Exception as error:
-        raise CheckpointError(f"{source} is damaged or unsafe to load: {error}. Use another checkpoint.") from error
+        raise_if_passing(error)
+        raise DamagedError(f"{source} is damaged or unsafe to load: {error}. Use another checkpoint.") from error
     with torch.serialization.safe_globals([(stand_in(name), name) for name in needed if _STOOD_IN_FOR.fullmatch(name)]):
         common = _as_plain(plain.loads(data, source), {})
     if not isinstance(common, dict):

@@ -20,6 +20,7 @@ import torch
 import xxhash
 
 from shardwise.checkpoint.contents import Catalogue, Key, Spec
+from shardwise.checkpoint.damage import DamagedError
 from shardwise.checkpoint.folder import TOKEN
 from shardwise.checkpoint.native.fields import LARGEST, integer, require, strings, typed
 from shardwise.errors import CheckpointError
@@ -121,7 +122,7 @@ def parse(data: bytes, source: str) -> Manifest:
         if integer(document["version"], "the version", 1) > VERSION:
             raise CheckpointError(
                 f"{source} has format version {document['version']}, and this release reads up to {VERSION}. "
-                "Run: pip install --upgrade shardwise"
+                "Upgrade Shardwise to read it."
             )
         return _parse_body(document)
 
@@ -132,7 +133,7 @@ def _reporting_damage(source: str) -> Iterator[None]:
         yield
     except (ValueError, KeyError, RecursionError, UncoveredError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise CheckpointError(f"{source} is damaged: {reason[:300]}. Use another checkpoint.") from error
+        raise DamagedError(f"{source} is damaged: {reason[:300]}. Use another checkpoint.") from error
 
 
 def _seal_for(rest: bytes) -> bytes:

@@ -12,6 +12,7 @@ import torch
 
 from shardwise.checkpoint import plain
 from shardwise.checkpoint.contents import Catalogue, Key, Plain, bytes_of
+from shardwise.checkpoint.damage import DamagedError
 from shardwise.checkpoint.disk import patience, size_seen, wait_until
 from shardwise.checkpoint.native import manifest
 from shardwise.checkpoint.native.manifest import CHECKSUM_CHARS, Manifest, Place, checksum
@@ -34,7 +35,7 @@ def open_reader(folder: Path, team: Team, target: Catalogue | None) -> "NativeRe
             document = _read_manifest(folder) if team.rank == 0 else None
         document = team.broadcast_bytes(document)
         with failing_together(team, doing):
-            reader = NativeReader(folder, document)
+            reader = NativeReader(folder, document, leads=team.rank == 0)
             is_current = team.rank == 0 and reader.open_if_current()
         if team.exchange(is_current)[0]:
             return reader
@@ -44,12 +45,14 @@ def _read_manifest(folder: Path) -> bytes:
     path = folder / manifest.NAME
     status = path.stat()
     if not stat.S_ISREG(status.st_mode) or status.st_size > manifest.MAX_BYTES:
-        raise CheckpointError(f"{path} is not a manifest: it is no regular file, or far too large.")
+        raise DamagedError(f"{path} is not a manifest: it is no regular file, or far too large.")
     return path.read_bytes()
 
 
 class NativeReader:
-    def __init__(self, folder: Path, document: bytes) -> None:
+    def __init__(self, folder: Path, document: bytes, *, leads: bool = True) -> None:
+        # Rank 0 checks first that all files are there. If another rank then misses one, its file system is behind.
+        self._absent = DamagedError if leads else CheckpointError
         self._document = document
         self._folder = folder
         self._manifest: Manifest = manifest.parse(document, str(folder / manifest.NAME))
@@ -118,12 +121,12 @@ class NativeReader:
         wait_until(lambda: (size_seen(path) or 0) >= size, deadline)
         found = size_seen(path)
         if found is None:
-            raise CheckpointError(
+            raise self._absent(
                 f"{path} is missing, or another save has just replaced the checkpoint. Copy the whole folder to a file "
                 "system that all ranks share; if that is only slow, raise SHARDWISE_FILE_TIMEOUT."
             )
         if found != size:
-            raise self._damaged(name, f"it has {found} bytes and should have {size}")
+            raise self._absent(*self._damaged(name, f"it has {found} bytes and should have {size}").args)
         return os.open(path, os.O_RDONLY)
 
     def _head(self, name: str) -> bytes:
@@ -158,10 +161,12 @@ class NativeReader:
             try:
                 count = os.preadv(descriptor, [into[: 1 << 30]], offset)
             except OSError as error:
-                raise self._damaged(name, f"it cannot be read at byte {offset} ({error})") from error
+                raise CheckpointError(
+                    f"{self._folder / name} cannot be read at byte {offset} ({error}). Check the disk, and try again."
+                ) from error
             if count == 0:
                 raise self._damaged(name, f"it ends at byte {offset}")
             into, offset = into[count:], offset + count
 
-    def _damaged(self, name: str, reason: str) -> CheckpointError:
-        return CheckpointError(f"{self._folder / name} is damaged: {reason}. Use another checkpoint.")
+    def _damaged(self, name: str, reason: str) -> DamagedError:
+        return DamagedError(f"{self._folder / name} is damaged: {reason}. Use another checkpoint.")

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 
+from shardwise.checkpoint.mutex import exclusively
 from shardwise.train.data.rows import Place, printable
 from shardwise.train.data.token_rows import NO_LOSS
 from shardwise.train.data.tokenizing import Sequence
@@ -107,7 +107,7 @@ def load_or_build(key: str, sequences: Iterable[Sequence], summary: Callable[[],
     partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+        with exclusively(path.with_suffix(".lock")):
             if stored := _load(path):
                 return stored
             try:

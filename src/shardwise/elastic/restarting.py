@@ -1,0 +1,94 @@
+"""Outliving a rank before there are any copies: while the ranks start, meet and build their model.
+
+Nothing is lost then but time. So the ranks that are left form a new group, and build everything again from the disk.
+They do the same if `Elastic.run` later loses state that no checkpoint can give back in place.
+"""
+
+import gc
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from shardwise import comm
+from shardwise.comm import regrouping, severing
+from shardwise.comm.joining import note_joined
+from shardwise.elastic.faults import StateLostError, may_be_fault, without_frames
+from shardwise.elastic.membership import RESTARTING, Membership, membership, note_group
+from shardwise.launch import board
+from shardwise.launch.console import describe
+
+_CONNECT_SECONDS = 30.0
+_logger = logging.getLogger("shardwise")
+
+Build = Callable[[], Callable[[], int]]
+"""Collective, and may be called again on other ranks. It returns the rest of the job, which gives an exit code."""
+
+
+def run_restarting(build: Build, timeout: float) -> int:
+    """Call this before there is a process group. Only a launcher of ours keeps the ranks alive that it needs."""
+    if board.ADDRESS_VARIABLE not in os.environ:
+        return build()()
+    if comm.joining():
+        comm.init()
+        members = membership(timeout)
+    else:
+        members = Membership(timeout, launched=int(os.environ["WORLD_SIZE"]))
+    members.restarts = True
+    while True:
+        try:
+            code = (build() if comm.joining() else _meet_and_build(members, build, timeout))()
+        except StateLostError as error:
+            if members.rank == 0:
+                _logger.warning("%s The ranks that are left start again from the disk.", error.cause)
+            note_joined()
+            members.runs -= 1  # Joiners that wait for that run are taken into the one that replaces it.
+            continue
+        if not code and not comm.joining():
+            members.announce(board.COMPLETE)
+        return code
+
+
+def _meet_and_build(members: Membership, build: Build, timeout: float) -> Callable[[], int]:
+    """A rank may be silent for all of `timeout` here, as loading libraries and files can hold the GIL for long."""
+    regrouping.calm_watchdog()
+    fault: BaseException | None = None
+    false_alarms = 0
+    with severing.recovering(min(_CONNECT_SECONDS, timeout)), members.watching(timeout):
+        while True:
+            has_lost = _meet(members, timeout, alarm=fault is not None)
+            false_alarms += fault is not None and not has_lost
+            try:
+                if fault is not None and false_alarms > 1:
+                    raise fault
+                regrouping.disband()
+                gc.collect()  # The last attempt's model must not stay beside the new one.
+                members.resume_watching()
+                size = len(members.members)
+                team = regrouping.regroup(members.group_store(), members.rank, size, nccl=members.nccl, timeout=timeout)
+                note_group(members)
+                members.introduce(team)
+                return build()
+            except BaseException as error:
+                if error is fault or not may_be_fault(error):
+                    members.fail(f"Rank {members.rank} failed: {describe(error)}")
+                    raise
+                with suppress(RuntimeError):
+                    severing.sever()
+                fault = without_frames(error)
+
+
+def _meet(members: Membership, timeout: float, *, alarm: bool) -> bool:
+    """Returns whether a rank was lost. Those that had got as far as `Elastic.run` need one more round to come back."""
+    lost: list[str] = []
+    while True:
+        members.watcher.rest()
+        roll = members.check_in(RESTARTING, alarm=alarm, admit=False, patience=timeout)
+        lost += roll.lost
+        if all(report == RESTARTING for report in roll.reports):
+            break
+    if lost and members.rank == 0:
+        _logger.warning(
+            "Lost %s before training began. Going on with the other %d.", ", ".join(lost), len(roll.reports)
+        )
+    return bool(lost)

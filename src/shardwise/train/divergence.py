@@ -1,0 +1,24 @@
+"""Telling a run that has diverged from one that trains, so that it costs neither a checkpoint nor an export."""
+
+import math
+from pathlib import Path
+
+from shardwise.errors import ShardwiseError
+
+
+def loss_limit(vocabulary: int, first_loss: float | None) -> float:
+    """A model with a higher loss per token is ruined: hardly better than guessing, and twice as bad as it began."""
+    guessing = math.log(vocabulary)
+    return max(0.9 * guessing, 2 * (guessing if first_loss is None else first_loss))
+
+
+def diverged(symptom: str, *, retired: list[Path], left: list[Path], suspect: bool, fp16: bool) -> ShardwiseError:
+    """`left` are the checkpoints that remain, newest first. The first is `suspect` if no sound step has followed it."""
+    cure = f"Run the command again with a lower --lr{', or with --precision bf16' if fp16 else ''}."
+    sentences = [f"Training diverged {symptom}. Nothing was exported."]
+    if retired:
+        sentences.append(f"No sound step followed what is now {', '.join(path.name for path in retired)}.")
+    sentences += [cure, f"It resumes from {left[0].name}." if left else "It starts from the first step."]
+    if left and suspect:
+        sentences.append(f"If it is refused or diverges at once, that checkpoint is ruined: first delete {left[0]}")
+    return ShardwiseError(" ".join(sentences))

@@ -1,0 +1,59 @@
+"""Telling whether MODEL is still the one that a run began from, wherever its files lie."""
+
+import json
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from shardwise.train.data.store import cache_folder
+from shardwise.train.folder import replace_text
+
+_CHUNK_BYTES = 8 << 20
+_CLOCK_TICK_NS = 2 * 10**9  # The coarsest that file systems have.
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """Of every byte of these files, and their names."""
+    return xxhash.xxh3_128_hexdigest(json.dumps([[path.name, _file_digest(path)] for path in files]).encode())
+
+
+def _file_digest(path: Path) -> str:
+    """A file is read once. Its digest is then remembered for as long as its size and times stay the same."""
+    stamp, began = _stamp(path), time.time_ns()
+    note = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(os.fsencode(path.resolve()))
+    with suppress(OSError, ValueError, TypeError):
+        noted_stamp, noted = json.loads(note.read_text())
+        if noted_stamp == stamp:
+            return noted
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    # A file that was written within the last tick could be written again with no change to its times.
+    if stamp == _stamp(path) and stamp[-1] < began - _CLOCK_TICK_NS:
+        with suppress(OSError):  # Without a cache it is only slower.
+            note.parent.mkdir(parents=True, exist_ok=True)
+            replace_text(note, json.dumps([stamp, digest.hexdigest()]))
+    return digest.hexdigest()
+
+
+def _stamp(path: Path) -> list[int]:
+    """A copy or an editor can put the time of modification back, but not the time of change."""
+    status = path.stat()
+    return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def version_1_fingerprint(config: Path, weight_files: list[Path]) -> str:
+    """What a run folder of version 1 has on record: of a file over 64 MiB, only 1024 evenly spaced blocks."""
+    digest, block = xxhash.xxh3_128(config.read_bytes()), 64 * 1024
+    for path in weight_files:
+        size = path.stat().st_size
+        digest.update(str(size).encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(block, size // 1024)):
+                digest.update(os.pread(file.fileno(), block, offset))
+    return digest.hexdigest()

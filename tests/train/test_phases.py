@@ -1,0 +1,150 @@
+"""`--copies 2` in each phase of the command: a kill costs nothing, and a SIGTERM nothing that a rerun cannot make."""
+
+import multiprocessing
+import os
+import pkgutil
+import signal
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from shardwise.launch import board
+from shardwise.launch.site import open_store
+from shardwise.train.start import train
+from tests.cli.commands import DEADLINE, SHARDWISE, Command, run
+from tests.train.support import arguments, assert_matches_oracle, rows, train_on
+
+ROOT = Path(__file__).parents[2]
+PHASES = {
+    "start": "shardwise.train.start:run_restarting",
+    "meeting": "shardwise.elastic.membership:Membership.introduce",
+    "reading the data": "shardwise.train.job:prepare",
+    "taking the folder": "shardwise.train.start:review",
+    "reading the model": "shardwise.engine.start:Start.pieces",
+    "before the loop": "shardwise.train.elastic_loop:ElasticLoop._run",
+    "first copies": "shardwise.elastic.safe:transfer",
+    "first record": "shardwise.train.folder:RunFolder.write_record",
+    "first step": "shardwise.train.learner:Learner._sum_losses",
+    "last checkpoint": "shardwise.checkpoint.native.writer:_write_ranges",
+    "last check": "shardwise.train.learner:Learner.symptom",
+    "export": "shardwise.checkpoint.huggingface:_chunks",
+    "export's commit": "shardwise.checkpoint.folder:_move_up",
+    "plot": "shardwise.train.history:_plot",
+    "exit": "shardwise.train.loop:Loop._conclude",
+}
+
+
+def strike_at(phase, number, fired):
+    """Send this process that signal on coming to `phase`, unless the file `fired` shows that it has been sent."""
+    module, _, path = PHASES[phase].partition(":")
+    owner, _, name = path.rpartition(".")
+    holder = pkgutil.resolve_name(f"{module}:{owner}")
+    original = getattr(holder, name)
+
+    def struck(*args, **options):
+        is_early = phase == "export's commit" and args[2] != "model.safetensors"
+        if not is_early and not os.path.exists(fired):
+            Path(fired).touch()
+            os.kill(os.getpid(), number)
+        return original(*args, **options)
+
+    setattr(holder, name, struck)
+
+
+def _rank(environment, settings, fault):
+    os.environ.update(environment)
+    if fault:
+        strike_at(*fault)
+    sys.exit(train(settings))
+
+
+def run_struck(settings, size, victim, phase, number):
+    """The ranks' exit codes. They come from the fork server, which is far quicker, and this does a launcher's part."""
+    store, fired = open_store(), f"{settings.out}.fired"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.preload"])
+    job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "HF_DATASETS_CACHE": os.environ["HF_DATASETS_CACHE"]}
+    job[board.ADDRESS_VARIABLE] = f"127.0.0.1:{store.port}"
+    faults = [(phase, number, fired) if rank == victim else None for rank in range(size)]
+    processes = [
+        context.Process(target=_rank, args=(job | {"RANK": str(rank)}, settings, fault))
+        for rank, fault in enumerate(faults)
+    ]
+    deadline = time.monotonic() + DEADLINE
+    try:
+        for process in processes:
+            process.start()
+        while any(process.is_alive() for process in processes):
+            assert time.monotonic() < deadline
+            if not processes[victim].is_alive():
+                board.board_in(store).set(board.exited(str(victim)), "")
+            time.sleep(0.02)
+    finally:
+        for process in processes:
+            process.kill()
+    assert os.path.exists(fired)
+    return [process.exitcode for process in processes]
+
+
+@pytest.fixture
+def settings(settings):
+    return replace(settings, steps=3, copies=2)
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_rank_0_is_killed(ranks, settings, phase):
+    assert run_struck(settings, 2, 0, phase, signal.SIGKILL) == [-signal.SIGKILL, 0]
+    assert_matches_oracle(settings)
+    assert "already finished" in train_on(ranks, 1, settings).said
+
+
+@pytest.mark.parametrize("phase", ["reading the model", "first copies", "last check"])
+def test_one_of_three_is_killed_with_lora_and_no_checkpoints(settings, phase):
+    settings = replace(settings, lora_rank=2, keep=0)
+    assert run_struck(settings, 3, 1, phase, signal.SIGKILL) == [0, -signal.SIGKILL, 0]
+    assert_matches_oracle(settings)
+    assert {row["world_size"] for row in rows(settings)} == {3 if phase == "last check" else 2}
+
+
+@pytest.mark.parametrize(("phase", "code"), [("first copies", 143), ("first step", 143), ("export", 0)])
+def test_a_sigterm_stops_the_run_or_waits_for_its_export(ranks, settings, phase, code):
+    assert run_struck(settings, 2, 0, phase, signal.SIGTERM) == [code] * 2
+    assert train_on(ranks, 1, settings).code == 0
+    assert_matches_oracle(settings)
+
+
+def strike_as_told():
+    """Runs in each process of a real command, as it starts."""
+    if os.environ.get("RANK") == "0":
+        phase, number, fired = os.environ["STRIKE"].split("|")
+        if number == "launcher":  # A scheduler signals the command, which passes that on.
+            signal.signal(signal.SIGUSR1, lambda *_: (os.kill(os.getppid(), signal.SIGTERM), time.sleep(0.5)))
+        strike_at(phase, signal.SIGUSR1 if number == "launcher" else signal.SIGKILL, fired)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["rank", "launcher"])
+@pytest.mark.parametrize("phase", PHASES)
+def test_the_real_command(settings, tmp_path, phase, target):
+    (tmp_path / "sitecustomize.py").write_text(f"import {__name__}; {__name__}.strike_as_told()")
+    command, fired = [*SHARDWISE, *arguments(settings), "--nproc=2"], tmp_path / "fired"
+    done = run(*command, PYTHONPATH=f"{tmp_path}:{ROOT}", STRIKE=f"{phase}|{target}|{fired}")
+    assert fired.exists() and done.code in ((0,) if target == "rank" else (0, 143)), done.stderr
+    assert "Traceback" not in done.stderr
+    if done.code:
+        assert run(*command).code == 0
+    assert_matches_oracle(settings)
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_killed_as_python_starts_is_replaced(settings):
+    settings = replace(settings, steps=400, lr=1e-5, respawn=True)
+    with Command(*SHARDWISE, *arguments(settings), "--nproc=2") as command:
+        command.wait_until(lambda: sum("RANK" in each.environ() for each in command.processes()) == 2)
+        command.rank(0).kill()
+        assert command.finish().code == 0, command.stderr
+    assert "before training began" in command.stderr and rows(settings)[-1]["world_size"] == 2
+    assert_matches_oracle(settings)
