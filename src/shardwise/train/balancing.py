@@ -25,6 +25,11 @@ class Balancing:
     @staticmethod
     def of(name: str, config: Any) -> "Balancing | None":
         """None if the model adds nothing to its loss. Families differ, so the formula is tried on a miniature."""
+        if getattr(config.get_text_config(), "z_loss_coefficient", 0):
+            raise ShardwiseError(
+                f"The config of {name} asks for a z-loss, which is not computed here. To train without it, set "
+                '"z_loss_coefficient": 0 in its config.json.'
+            )
         if not wants_balancing(config):
             return None
         text = config.get_text_config()
