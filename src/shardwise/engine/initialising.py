@@ -2,16 +2,24 @@
 
 import random
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardwise.weights.defaults import Initialiser
+from shardwise.weights.defaults import Initialiser, Place, children_first
 
 _UNSET_BYTE = 0xA5
+_UNLIKELY = 37.25
+
+
+class Step(NamedTuple):
+    initialiser: Initialiser
+    tensors: Collection[Tensor]
+    hidden: Collection[Place] = ()
+    """Where the initialiser is not to find them."""
 
 
 class Workshop:
@@ -31,7 +39,7 @@ class Workshop:
                 for name, tensor in table.items():
                     if tensor is not None:
                         self._places.setdefault(tensor, []).append((module, table, name))
-        self._order = {module: index for index, module in enumerate(_children_first(model))}
+        self._order = {module: index for index, module in enumerate(children_first(model))}
 
     def __enter__(self) -> "Workshop":
         for tensor in self._places:
@@ -42,45 +50,77 @@ class Workshop:
         for tensor in self._places:
             self._put(tensor, tensor)
 
-    def make(self, steps: Sequence[tuple[Initialiser, Collection[Tensor]]], seed: int) -> dict[Tensor, Tensor | None]:
+    def make(self, steps: Sequence[Step], seed: int) -> dict[Tensor, Tensor | None]:
         """Run each initialiser on its tensors. Return their values on the CPU, or None where any is left unset."""
         values: dict[Tensor, Tensor] = {}
         with _seeded(seed), torch.device("cpu"):
-            for initialiser, tensors in steps:
-                for tensor in tensors:
-                    if tensor not in values:
-                        values[tensor] = _mark_unset(_like(tensor, "cpu"))
-                    self._put(tensor, values[tensor])
-                for module in self._around(tensors):
-                    initialiser(module)
-                for tensor in tensors:
-                    # An initialiser may have assigned a new tensor in place of writing to ours.
-                    held = (table[name] for _, table, name in self._places[tensor])
-                    values[tensor] = next((value for value in held if value is not values[tensor]), values[tensor])
-                    self._put(tensor, _like(tensor, "meta"))
+            for step in steps:
+                values |= {tensor: _mark_unset(_like(tensor, "cpu")) for tensor in step.tensors if tensor not in values}
+                self._run(step, values)
         return {tensor: value.detach() if _is_set(value, tensor) else None for tensor, value in values.items()}
 
-    def _put(self, tensor: Tensor, value: Tensor) -> None:
+    def count_writes(self, step: Step) -> dict[Tensor, int]:
+        """The version that each tensor gets from the step on the meta device."""
+
+        def tolerant(module: nn.Module) -> None:
+            with suppress(Exception):  # It needs values, so no constructor on the meta device has run it either.
+                step.initialiser(module)
+
+        values = {tensor: _like(tensor, "meta") for tensor in step.tensors}
+        with _seeded(0), torch.device("meta"):
+            self._run(step._replace(initialiser=tolerant), values)
+        return {tensor: 0 if value is None else value._version for tensor, value in values.items()}
+
+    def written_by(self, step: Step) -> set[Tensor]:
+        """The tensors of which the step changes any part. Their values show a write through `.data`."""
+        given = {tensor: _like(tensor, "cpu") for tensor in step.tensors}
+        for value in given.values():
+            value.data.fill_(_UNLIKELY)
+        values = dict(given)
+        with _seeded(0), torch.device("cpu"):
+            self._run(step, values)
+        return {
+            tensor
+            for tensor, value in given.items()
+            if values[tensor] is not value or value._version or (value != value.new_full((), _UNLIKELY)).any()
+        }
+
+    def visit(self, initialiser: Initialiser, modules: Collection[nn.Module], seed: int) -> None:
+        """Run the initialiser on `modules` and all around them, for what it assigns to their plain attributes."""
+        with _seeded(seed), torch.device("cpu"):
+            for module in self._enclosing(modules):
+                initialiser(module)
+
+    def _run(self, step: Step, values: dict[Tensor, Tensor]) -> None:
+        for tensor in step.tensors:
+            self._put(tensor, values[tensor], step.hidden)
+        for module in self._around(step.tensors):
+            step.initialiser(module)
+        for tensor in step.tensors:
+            # An initialiser may have assigned a new tensor in place of writing to ours.
+            held = (table[name] for module, table, name in self._places[tensor] if (module, name) not in step.hidden)
+            values[tensor] = next((value for value in held if value is not values[tensor]), values[tensor])
+            self._put(tensor, _like(tensor, "meta"))
+
+    def _put(self, tensor: Tensor, value: Tensor, hidden: Collection[Place] = ()) -> None:
         for module, table, name in self._places[tensor]:
-            table[name] = value
+            if (module, name) not in hidden:
+                table[name] = value
             if isinstance(module, nn.RNNBase):  # It keeps a list of its weights.
                 module._flat_weights = [module._parameters.get(name) for name in module._flat_weights_names]
 
     def _around(self, tensors: Collection[Tensor]) -> list[nn.Module]:
-        """The modules that hold `tensors`, and all that enclose those, in the order of `Module.apply`."""
+        return self._enclosing([module for tensor in tensors for module, _, _ in self._places[tensor]])
+
+    def _enclosing(self, modules: Collection[nn.Module]) -> list[nn.Module]:
+        """The modules and all that enclose them, in the order of `Module.apply`."""
         found: set[nn.Module] = set()
-        waiting = [module for tensor in tensors for module, _, _ in self._places[tensor]]
+        waiting = list(modules)
         while waiting:
             if (module := waiting.pop()) not in found:
                 found.add(module)
                 waiting += self._parents[module]
         return sorted(found, key=self._order.__getitem__)
-
-
-def _children_first(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        yield from _children_first(child)
-    yield module
 
 
 def _like(tensor: Tensor, device: str) -> Tensor:

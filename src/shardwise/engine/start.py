@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from shardwise.comm import Team, trim_heap
 from shardwise.engine.flat import Flat, Slot
-from shardwise.engine.initialising import Workshop
+from shardwise.engine.initialising import Step, Workshop
 from shardwise.engine.model import ShardedModel
 from shardwise.errors import CheckpointError, ShardwiseError
-from shardwise.weights.constants import plain_attributes, recompute
-from shardwise.weights.defaults import FreshAdapters, Initialiser, library_initialiser, reset
+from shardwise.weights.adapters import FreshAdapters, refuse_trained_adapters
+from shardwise.weights.constants import never_initialised, plain_attributes, recompute
+from shardwise.weights.custom import Custom, Signs
+from shardwise.weights.defaults import Copies, Initialiser, library_initialiser, reset, tied_later
 from shardwise.weights.files import read_entries, sample_digest
 from shardwise.weights.location import Weights
 from shardwise.weights.matching import Match, kept_in_fp32, match, saved_tensors
@@ -51,9 +53,15 @@ class Start:
         self._adapters, self._library = FreshAdapters(model), library_initialiser(model)
         self._fresh: set[Tensor] = set()
         """The tensors for which neither the files nor rank 0 have values."""
+        self._copies, self._tied_later = Copies(model), tied_later(model)
+        self._customs: list[Custom] = []
+        """What the defaults would get wrong, and `init` has not yet been seen to set."""
+        self._tried: set[Tensor] = set()
         self._seed = 0
         self.summary = f"{'an' if init else 'no'} init= and no weights="
         """What all ranks must agree on."""
+        for tensor in never_initialised(model):
+            replace_data(tensor, tensor.to("meta"))
         if self._weights is not None:
             if not any(param.is_meta for param in model.parameters()):
                 raise ShardwiseError(
@@ -124,6 +132,7 @@ class Start:
         awaited = [name for t, name in self._names.items() if self._lacks_values(t) and t not in self._fresh]
         if awaited and not broadcast:
             raise ShardwiseError(f"{awaited[0]} is on the meta device here but not on rank 0. Leave broadcast=True.")
+        refuse_trained_adapters(self._model, self._fresh)
         if self._weights is None:
             return
         # A constructor's placeholder, such as a mean of 0, must not pass for a trained statistic.
@@ -138,7 +147,10 @@ class Start:
         buffers = list(self._model.buffers())
         attributes = [tensor for module in self._model.modules() for tensor in plain_attributes(module).values()]
         constants = {b for b in buffers if b in self._fresh and (b not in self._saved or self._has_default(b))}
-        values = recompute(self._model, constants | {tensor for tensor in attributes if tensor.is_meta})
+        constants |= {tensor for tensor in attributes if tensor.is_meta}
+        values = recompute(self._model, constants, as_loaded=self._weights is not None)
+        self._find_customs(self._fresh - values.keys() - self._adapters.tensors)
+        self._set_attributes(values)
         if rest := [buffer for buffer in buffers if buffer in self._fresh and buffer not in values]:
             with Workshop(self._model) as workshop:
                 values |= {b: value.to(b.dtype) for b, value in self._initialise(workshop, rest, self._seed).items()}
@@ -149,6 +161,65 @@ class Start:
                 values[buffer] = torch.zeros(buffer.shape, dtype=buffer.dtype, device="cpu")
         return values
 
+    def _find_customs(self, tensors: set[Tensor]) -> None:
+        tensors = {tensor for tensor in tensors if tensor.is_meta}
+        if self._weights is not None or not tensors:  # What the files lack gets no defaults, bar those of a library.
+            return
+
+        def as_built(module: nn.Module) -> None:
+            if module not in self._copies.modules:
+                reset(module)
+
+        with Workshop(self._model) as workshop:
+            resets = workshop.count_writes(Step(as_built, tensors, self._tied_later))
+            library = workshop.count_writes(Step(self._library, tensors, self._tied_later))
+        self._customs = list(Signs(self._model, resets, {tensor for tensor in tensors if library[tensor]}).customs())
+        if self._customs and self._init is None:
+            self._refuse_custom(self._customs[0])
+
+    def _try_init(self, workshop: Workshop, tensors: list[Tensor]) -> None:
+        customs = {tensor for custom in self._customs for tensor in custom.tensors}.intersection(tensors)
+        if self._init is None or not customs:
+            return
+        written = workshop.written_by(Step(self._init, customs))
+        self._tried |= customs
+        self._customs = [custom for custom in self._customs if not custom.tensors & written]
+        for custom in self._customs:
+            if custom.tensors <= self._tried:
+                self._refuse_custom(custom)
+
+    def _refuse_custom(self, custom: Custom) -> NoReturn:
+        name = next(name for tensor, name in self._names.items() if tensor in custom.tensors)
+        cure = "Make init= set it" if self._init else "Pass init=, a function of a module, to set it"
+        raise ShardwiseError(
+            f"{name} {custom.cause}. On the meta device that leaves no values, and the default initialisers would give "
+            f"other ones. {cure}, or pass weights=, or build the model on the CPU."
+        )
+
+    def _set_attributes(self, values: dict[Tensor, Tensor]) -> None:
+        """Some operations take a meta tensor without complaint, and return whatever was in memory."""
+
+        def unset() -> dict[str, nn.Module]:
+            return {
+                f"{path}.{name}".lstrip("."): module
+                for path, module in self._model.named_modules()
+                for name, tensor in plain_attributes(module).items()
+                if tensor.is_meta and tensor.numel() and tensor not in values and tensor not in self._names
+                # The hooks of weight_norm and its like compute such an attribute before each forward.
+                if not any(getattr(hook, "name", None) == name for hook in module._forward_pre_hooks.values())
+            }
+
+        if modules := list(unset().values()):
+            with Workshop(self._model) as workshop:
+                for initialiser in filter(None, (reset, self._init)):
+                    workshop.visit(initialiser, modules, self._seed)
+        if name := next(iter(unset()), None):
+            raise ShardwiseError(
+                f"{name} is on the meta device, and is neither a parameter nor a buffer, so no file holds it. Assign "
+                "it in init=, or build the model with only its parameters on the meta device, as "
+                "accelerate.init_empty_weights does."
+            )
+
     def _has_default(self, tensor: Tensor) -> bool:
         return self._weights is None or tensor in self._match.optional
 
@@ -157,8 +228,10 @@ class Start:
         others = [tensor for tensor in tensors if tensor not in self._adapters.tensors]
         defaulted = [tensor for tensor in others if self._has_default(tensor)]
         init = self._init or (lambda module: None)
-        steps: list[tuple[Initialiser, list[Tensor]]] = [(reset, defaulted), (self._library, defaulted)]
-        values = workshop.make([*steps, (self._adapters, adapters), (init, others)], seed)
+        self._try_init(workshop, others)
+        defaults = (self._copies.alike(initialiser, self._seed) for initialiser in (reset, self._library))
+        steps = [Step(initialiser, defaulted, self._tied_later) for initialiser in defaults]
+        values = workshop.make([*steps, Step(self._adapters, adapters), Step(init, others)], seed)
         if unset := [tensor for tensor, value in values.items() if value is None]:
             self._refuse_unset(unset)
         return {tensor: value for tensor, value in values.items() if value is not None}

@@ -1,24 +1,36 @@
-"""How a module is initialised when the user does not say: as torch, transformers and PEFT would."""
+"""How a module is initialised when the user does not say: as torch and transformers would."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from shardwise.weights.wrappers import is_a, is_transformers_model
+from shardwise.weights.wrappers import is_a, is_transformers_model, original_name
 
 Initialiser = Callable[[nn.Module], object]
+Place = tuple[nn.Module, str]
+"""A module, and the name under which it holds a tensor."""
 
-# PEFT's other ways, such as PiSSA, start from the base weights, and change them.
-_INDEPENDENT_OF_BASE = (True, False, "gaussian")
+RESETS = ("reset_parameters", "_reset_parameters")
 
 
-def reset(module: Any) -> None:
+def children_first(module: nn.Module) -> Iterator[nn.Module]:
+    """In the order of `Module.apply`."""
+    for child in module.children():
+        yield from children_first(child)
+    yield module
+
+
+def reset_of(kind: type) -> Initialiser | None:
+    return next(filter(callable, (getattr(kind, name, None) for name in RESETS)), None)
+
+
+def reset(module: nn.Module) -> None:
     """What the constructors of torch.nn's layers do."""
-    for name in ("reset_parameters", "_reset_parameters"):
-        if callable(method := getattr(type(module), name, None)):
-            method(module)
-            return
+    if method := reset_of(type(module)):
+        method(module)
 
 
 def library_initialiser(model: nn.Module) -> Initialiser:
@@ -29,31 +41,48 @@ def library_initialiser(model: nn.Module) -> Initialiser:
     return lambda module: owners[module]._init_weights(module) if module in owners else None
 
 
-class FreshAdapters:
-    """The LoRA matrices of a model that need no file."""
+def tied_later(model: nn.Module) -> set[Place]:
+    """Where transformers ties a weight after initialising it. That module's own initialiser has no say in it."""
+    places: set[Place] = set()
+    for part in filter(is_transformers_model, model.modules()):
+        held: dict[str, dict[Tensor, Place]] = defaultdict(dict)
+        for path, module in part.named_modules(remove_duplicate=False):
+            for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+                held[original_name(f"{path}.{name}".lstrip("."))][param] = module, name
+        for target, source in getattr(part, "all_tied_weights_keys", {}).items():
+            places |= {place for param, place in held[target].items() if held[source].get(param, place) != place}
+    return places
+
+
+class Copies:
+    """The modules that torch and PEFT make by `deepcopy`, and which therefore start with equal values."""
 
     def __init__(self, model: nn.Module) -> None:
-        configs = {name: c for module in model.modules() for name, c in vars(module).get("peft_config", {}).items()}
-        # An adapter for inference was meant to be loaded: a fresh one would silently do nothing.
-        self._ways = {
-            name: config.init_lora_weights
-            for name, config in configs.items()
-            if getattr(config, "init_lora_weights", None) in _INDEPENDENT_OF_BASE and not config.inference_mode
-        }
-        self.tensors: set[Tensor] = set()
-        for layer in model.modules():
-            for _, matrix in self._matrices(layer):
-                self.tensors.update(matrix.parameters() if isinstance(matrix, nn.Module) else [matrix])
+        self.modules: set[nn.Module] = set()
+        self._numbers: dict[nn.Module, int] = {}
+        for module in model.modules():
+            if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
+                # A copy has not been written to, unlike a layer that was put in its place.
+                self._add([], [layer for layer in module.layers if any(not p._version for p in layer.parameters())])
+            elif is_a(module, "peft.utils.other", "ModulesToSaveWrapper"):
+                wrapper: Any = module
+                self._add([wrapper.original_module], list(wrapper.modules_to_save.values()))
 
-    def __call__(self, layer: Any) -> None:
-        matrices = self._matrices(layer)
-        for _, matrix in matrices:
-            reset(matrix) if isinstance(matrix, nn.Module) else nn.init.normal_(matrix)
-        for name in dict(matrices):
-            layer.reset_lora_parameters(name, self._ways[name])
+    def _add(self, originals: list[nn.Module], copies: list[nn.Module]) -> None:
+        numbers: dict[str, int] = {}
+        for each in (*originals, *copies):
+            for path, module in each.named_modules():
+                self._numbers[module] = numbers.setdefault(path, len(self._numbers))
+        self.modules.update(module for copy in copies for module in copy.modules())
 
-    def _matrices(self, layer: Any) -> list[tuple[str, Any]]:
-        if not is_a(layer, "peft.tuners.lora", "LoraLayer"):
-            return []
-        tables = layer.lora_A, layer.lora_B, layer.lora_embedding_A, layer.lora_embedding_B
-        return [(name, table[name]) for table in tables for name in self._ways if name in table]
+    def alike(self, initialiser: Initialiser, seed: int) -> Initialiser:
+        """Draws the same numbers for all copies of a module, whichever units they are in."""
+
+        def initialise(module: nn.Module) -> object:
+            if module not in self._numbers:
+                return initialiser(module)
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed - 1 - self._numbers[module])  # Units count upwards.
+                return initialiser(module)
+
+        return initialise
