@@ -34,6 +34,11 @@ def test_causal_models_are_seen_to_be(family):
     assert sees_later_tokens(config_of(family)) is False
 
 
+def test_a_z_loss_is_refused_and_not_left_out():
+    with pytest.raises(ShardwiseError, match="z-loss"):
+        Balancing.of("m", config_of("bamba", z_loss_coefficient=0.1))
+
+
 def test_only_a_model_that_adds_a_balancing_loss_gets_one():
     assert Balancing.of("m", config_of("gpt_oss", output_router_logits=True)).choices == 4
     assert Balancing.of("m", config_of("gpt_oss")) is None
