@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from safetensors.torch import load_file
 
 import shardwise as sw
@@ -129,3 +130,19 @@ def test_a_url_does_not_become_a_local_folder(tmp_path, monkeypatch, call):
     with pytest.raises(sw.CheckpointError, match="is not a folder"):
         call("s3://bucket/run", torch.nn.Linear(2, 2))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_plain_module_does_not_replace_the_weights_under_another_models_config(tmp_path):
+    sw.export(tmp_path, build("llama"))
+    before = bytes_in(tmp_path)
+    with pytest.raises(sw.CheckpointError, match="holds a transformers model"):
+        sw.export(tmp_path, torch.nn.Linear(2, 2))
+    assert bytes_in(tmp_path) == before
+
+
+def test_a_feature_extractor_replaces_a_processors_settings_and_not_its_tokenizer(tmp_path):
+    (tmp_path / "processor_config.json").write_text('{"feature_extractor": {"sampling_rate": 8000}}')
+    (tmp_path / "tokenizer.json").write_text("{}")
+    sw.export(tmp_path, build("llama"), tokenizer=transformers.Wav2Vec2FeatureExtractor(sampling_rate=16000))
+    assert transformers.Wav2Vec2FeatureExtractor.from_pretrained(tmp_path).sampling_rate == 16000
+    assert (tmp_path / "tokenizer.json").exists()

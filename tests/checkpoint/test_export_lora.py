@@ -187,3 +187,13 @@ def test_a_merge_that_overflows_is_refused(tmp_path):
             nn.init.constant_(param, 1e30)
     with pytest.raises(sw.CheckpointError, match="NaN or infinity"):
         sw.export(tmp_path, model)
+
+
+@pytest.mark.parametrize("other", ["another layer", "another model", "pickled"])
+def test_an_adapter_is_refused_beside_weights_that_are_not_known_to_be_its_base(tmp_path, other):
+    model = peft.get_peft_model(build("llama"), peft.LoraConfig(target_modules=["q_proj"]))
+    base = build("mixtral" if other == "another model" else "llama")
+    nn.init.normal_(base.model.layers[0].self_attn.o_proj.weight)
+    torch.save({}, tmp_path / "pytorch_model.bin") if other == "pickled" else base.save_pretrained(tmp_path)
+    with pytest.raises(sw.CheckpointError, match="not this adapter's base"):
+        sw.export(tmp_path, model, lora="adapter")

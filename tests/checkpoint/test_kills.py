@@ -158,8 +158,10 @@ def _as_read(folder):
 def _interrupt_an_export_at_every_operation(root, fault):
     model, optimizer = trained(1)
     tokenizers = {
-        1: _Tokenizer({"tokenizer.json": "1", "chat_template.jinja": "1", "additional_chat_templates/a.jinja": "1"}),
-        2: _Tokenizer({"tokenizer.json": "2", "additional_chat_templates/b.jinja": "2"}),
+        1: _Tokenizer(
+            {"tokenizer_config.json": "1", "chat_template.jinja": "1", "additional_chat_templates/a.jinja": "1"}
+        ),
+        2: _Tokenizer({"tokenizer_config.json": "2", "additional_chat_templates/b.jinja": "2"}),
     }
 
     def export(folder, version):

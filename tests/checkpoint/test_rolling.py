@@ -126,7 +126,7 @@ def test_a_diverging_run_keeps_the_last_checkpoint_that_could_train(tmp_path):
         for step, value in enumerate([1e30, torch.inf, torch.inf, torch.nan, torch.nan], 4):
             torch.nn.init.constant_(model.embed.weight, value)
             checkpoints.save(step, model, optimizer)
-    assert names(tmp_path) == ["3", "6", "8.diverged"]
+    assert names(tmp_path) == ["3", "4", "8.diverged"]
 
 
 def test_a_loop_that_judges_its_steps_decides_what_is_sound(tmp_path):
@@ -152,3 +152,38 @@ def test_a_step_is_replaced_but_an_earlier_one_is_refused(tmp_path):
 def test_keep_is_a_count(tmp_path, keep):
     with pytest.raises(sw.CheckpointError, match="keep is a whole number"):
         sw.Checkpoints(tmp_path, keep=keep)
+
+
+def test_nan_in_a_buffer_keeps_the_last_clean_checkpoint(tmp_path):
+    model, checkpoints = torch.nn.BatchNorm1d(2), sw.Checkpoints(tmp_path, keep=1)
+    for step in range(1, 6):
+        model.running_mean.fill_(torch.nan if step > 2 else 0)
+        checkpoints.save(step, model)
+    assert names(tmp_path) == ["1", "5"]
+
+
+def test_other_files_under_a_steps_name_are_left_alone(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    for step in (1, 9):
+        sw.export(tmp_path / f"step-{step:08d}", model)
+    before, checkpoints = everything(tmp_path), sw.Checkpoints(tmp_path, keep=1)
+    assert checkpoints.resume(model) is None
+    for step in (2, 3, 4):
+        checkpoints.save(step, model)
+    with pytest.raises(sw.CheckpointError, match="no checkpoint"):
+        checkpoints.save(9, model)
+    checkpoints.save(5, model)
+    assert before.items() <= everything(tmp_path).items()
+
+
+def _save_a_plain_model_on_every_rank(folder):
+    model, checkpoints = torch.nn.Linear(200, 200), sw.Checkpoints(folder, keep=2)
+    checkpoints.resume(model)
+    for step in range(1, 20):
+        torch.distributed.barrier()
+        checkpoints.save(step, model)
+
+
+def test_every_rank_may_save_a_plain_model(ranks, tmp_path):
+    ranks.run(3, _save_a_plain_model_on_every_rank, tmp_path)
+    assert sw.Checkpoints(tmp_path).steps() == [19, 18]

@@ -17,13 +17,13 @@ from tests.elastic.training import Recipe
 
 @dataclass(frozen=True)
 class WithStranger(Recipe):
-    """The process that asks to join after step 1 differs from the job in one variable. A later one does not."""
+    """The process that asks to join after step 1 differs from the job in one thing. A later one does not."""
 
     variable: str = ""
 
     def start(self, folder):
         if sw.joining() and not (folder / "join-3").exists():
-            os.environ[self.variable] = "another"
+            (os.environ if self.variable.isupper() else self.elastic)[self.variable] = "another"
 
 
 @pytest.mark.parametrize(
@@ -31,10 +31,11 @@ class WithStranger(Recipe):
     [
         (credentials.SECRET_VARIABLE, "does not know the job's secret"),
         (credentials.PROGRAM_VARIABLE, "another program"),
+        ("fingerprint", "its data or model"),
     ],
 )
 def test_a_stranger_is_refused_and_a_later_joiner_is_taken_in(tmp_path, variable, reason):
-    recipe = WithStranger(variable=variable)
+    recipe = WithStranger(variable=variable, elastic={"checkpoint_dir": tmp_path / "saves"})
     with Job(tmp_path, 2, recipe, joins=(1, 3)) as job:
         results = job.finish()
         applications = board.board_in(job.store).get(board.JOINERS).decode()

@@ -4,6 +4,7 @@ import signal
 from dataclasses import replace
 
 import pytest
+import torch
 
 import shardwise as sw
 from tests.elastic.jobs import Fault, Job, assert_undisturbed, run_job
@@ -87,3 +88,33 @@ def test_old_checkpoints_go_and_a_damaged_one_is_passed_over(tmp_path):
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"\x55")
     assert_resumes_from(3, replace(recipe, steps=6), tmp_path)
     assert (saves / "step-00000004.damaged").exists()
+
+
+class StopsAndFinishes:
+    """A program that asks to stop after its fourth step, and notes each call of `on_finish`."""
+
+    def run(self, folder, at):
+        model, finished = sw.shard(torch.nn.Linear(2, 2)), []
+
+        def gradients(step):
+            at("forward", step)
+            model(torch.ones(2)).sum().backward()
+            if step.index == 3:
+                step.stop()
+
+        def on_finish(step):
+            at("finish", step)
+            sw.export(folder / "model", model)
+            finished.append((step.index, step.world_size))
+
+        elastic = sw.Elastic(model, sw.AdamW(model.parameters()), checkpoint_dir=folder / "saves", save_every=2)
+        return {"step": elastic.run(gradients, on_finish=on_finish).step, "finished": finished}
+
+
+@pytest.mark.parametrize(
+    ("faults", "ranks_left"), [([Fault(0, 4, "finish")], 2), ([Fault(0, 3, "save"), Fault(1, 3, "save")], 1)]
+)
+def test_on_finish_comes_after_the_step_that_stopped_whoever_dies(tmp_path, faults, ranks_left):
+    outcomes = run_job(tmp_path, 3, StopsAndFinishes(), faults)
+    assert outcomes[2] == {"step": 4, "finished": [(4, ranks_left)]}
+    assert (tmp_path / "model" / "model.safetensors").exists()

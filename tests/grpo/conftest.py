@@ -12,6 +12,9 @@ REWARD = """
 def share(prompt, completion, wanted, tied):
     words = completion.split()
     return 0.1 if tied else sum(word in wanted.split() for word in words) / max(len(words), 1)
+
+def varied(prompt, completion, **columns):
+    return len(set(completion.split()))
 """
 
 

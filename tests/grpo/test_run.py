@@ -140,3 +140,11 @@ def test_a_mixture_of_experts_generates_and_is_balanced(ranks, settings, tmp_pat
         assert outcome.code == 0, outcome.error
         losses.append(rows(run)[0]["loss"])
     assert losses[1] - losses[0] == pytest.approx(2, abs=0.5)  # Even shares give the number of experts for a token.
+
+
+def test_a_collapsed_model_replaces_neither_the_export_nor_the_last_sound_checkpoint(ranks, settings):
+    settings = replace(settings, steps=2, save_every=1, keep=1, reward=settings.reward.replace("share", "varied"))
+    assert grpo_on(ranks, 1, settings).code == 0
+    exported = Path(settings.out, "model", "model.safetensors").read_bytes()
+    assert "It resumes from step-00000002" in grpo_on(ranks, 2, replace(settings, steps=5, lr=3.0)).error
+    assert Path(settings.out, "model", "model.safetensors").read_bytes() == exported

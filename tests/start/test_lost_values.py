@@ -216,3 +216,30 @@ def each_opens_adapters(base, folder):
 
 def test_a_trained_adapter_is_refused_and_can_be_loaded_after_shard(ranks, tmp_path):
     ranks.run(2, each_opens_adapters, publish(tmp_path / "base"), tmp_path)
+
+
+class Indirect(nn.Module):
+    def __init__(self, init):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+        self.apply(init)
+
+
+class ByName(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+        getattr(self, "_init_" + way)()
+
+    def _init_zero(self):
+        torch.zeros(2, 2, out=self.layer.weight.data)
+
+
+def refuses_what_is_called_indirectly():
+    for model in (on_meta(Indirect, lambda module: None), on_meta(ByName, "zero")):
+        with pytest.raises(sw.ShardwiseError, match="constructor initialises tensors itself"):
+            sw.shard(model)
+
+
+def test_an_initialiser_that_is_called_indirectly_is_not_lost(ranks):
+    ranks.run(1, refuses_what_is_called_indirectly)

@@ -42,3 +42,10 @@ def test_a_ruined_checkpoint_from_a_stopped_run_is_named(ranks, finished):
     shutil.rmtree(ruined)
     assert "Resuming from step 3" in train_on(ranks, 1, longer).said
     assert_matches_oracle(longer)
+
+
+def test_keep_best_does_not_hide_a_divergence(ranks, settings):
+    settings = replace(settings, steps=2, save_every=1, eval_fraction=0.2, eval_every=1, keep_best=True)
+    assert train_on(ranks, 1, settings).code == 0
+    assert "It resumes from step-00000002" in train_on(ranks, 1, replace(settings, steps=4, lr=10.0)).error
+    assert train_on(ranks, 1, replace(settings, steps=4)).code == 0

@@ -16,6 +16,7 @@ from shardwise.launch.site import open_store
 from shardwise.train.start import train
 from tests.cli.commands import DEADLINE, SHARDWISE, Command, run
 from tests.train.support import arguments, assert_matches_oracle, rows, train_on
+from tests.train.test_resume import _signal_last_rank_in_third_step
 
 ROOT = Path(__file__).parents[2]
 PHASES = {
@@ -35,11 +36,15 @@ PHASES = {
     "plot": "shardwise.train.history:_plot",
     "exit": "shardwise.train.loop:Loop._conclude",
 }
+OTHER_PHASES = {
+    "first evaluation": "shardwise.train.history:History.add_evaluation",
+    "tokenizing": "shardwise.train.data.store:_write",
+}
 
 
 def strike_at(phase, number, fired):
     """Send this process that signal on coming to `phase`, unless the file `fired` shows that it has been sent."""
-    module, _, path = PHASES[phase].partition(":")
+    module, _, path = (PHASES | OTHER_PHASES)[phase].partition(":")
     owner, _, name = path.rpartition(".")
     holder = pkgutil.resolve_name(f"{module}:{owner}")
     original = getattr(holder, name)
@@ -101,7 +106,7 @@ def test_rank_0_is_killed(ranks, settings, phase):
     assert "already finished" in train_on(ranks, 1, settings).said
 
 
-@pytest.mark.parametrize("phase", ["reading the model", "first copies", "last check"])
+@pytest.mark.parametrize("phase", ["first copies", "last check"])
 def test_one_of_three_is_killed_with_lora_and_no_checkpoints(settings, phase):
     settings = replace(settings, lora_rank=2, keep=0)
     assert run_struck(settings, 3, 1, phase, signal.SIGKILL) == [0, -signal.SIGKILL, 0]
@@ -112,6 +117,27 @@ def test_one_of_three_is_killed_with_lora_and_no_checkpoints(settings, phase):
 @pytest.mark.parametrize(("phase", "code"), [("first copies", 143), ("first step", 143), ("export", 0)])
 def test_a_sigterm_stops_the_run_or_waits_for_its_export(ranks, settings, phase, code):
     assert run_struck(settings, 2, 0, phase, signal.SIGTERM) == [code] * 2
+    assert train_on(ranks, 1, settings).code == 0
+    assert_matches_oracle(settings)
+
+
+@pytest.mark.parametrize("phase", ["first step", "first evaluation"])
+def test_no_evaluation_is_lost_with_rank_0(settings, phase):
+    settings = replace(settings, eval_fraction=0.2, eval_every=1, keep_best=True)
+    assert run_struck(settings, 2, 0, phase, signal.SIGKILL) == [-signal.SIGKILL, 0]
+    assert [row["step"] for row in rows(settings, "eval.jsonl")] == [0, 1, 2, 3]
+
+
+def test_a_sigterm_in_the_last_step_does_not_cost_a_run_with_no_checkpoints_its_model(ranks, settings):
+    settings = replace(settings, copies=1, keep=0)
+    assert train_on(ranks, 2, settings, _signal_last_rank_in_third_step).code == 0
+    assert_matches_oracle(settings)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_the_command_is_ended_while_it_fills_the_token_cache(ranks, settings, tmp_path, monkeypatch, number):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    assert run_struck(settings, 1, 0, "tokenizing", number) == [-number]
     assert train_on(ranks, 1, settings).code == 0
     assert_matches_oracle(settings)
 

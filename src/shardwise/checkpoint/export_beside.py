@@ -5,15 +5,18 @@ are the adapter's base.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from shardwise.checkpoint.export_rules import Stream
+from shardwise.checkpoint.export_rules import Outline, Stream
 from shardwise.errors import CheckpointError
-from shardwise.weights.files import Entry, read_entries, read_range, weight_files
-from shardwise.weights.wrappers import original_name
+from shardwise.weights.files import read_entries, read_json, weight_files
+from shardwise.weights.matching import match, saved_tensors
+from shardwise.weights.sources import Source
+from shardwise.weights.wrappers import base_of
 
 # How the names of weight files begin.
 MODEL, DIFFUSERS_MODEL, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
@@ -23,6 +26,10 @@ _COMPARED_ELEMENTS = 2**18
 
 def weight_file_pattern(stem: str) -> str:
     return rf"{stem}(-\d{{5,}}-of-\d{{5,}})?\.safetensors|{stem}\.safetensors\.index\.json"
+
+
+def holds_model(folder: Path) -> bool:
+    return bool(weight_files(folder)) or any(folder.glob("*pytorch_model*.bin"))
 
 
 def refuse_other_kind(folder: Path, stem: str) -> None:
@@ -41,24 +48,46 @@ def refuse_other_kind(folder: Path, stem: str) -> None:
         )
 
 
-def checking_base(folder: Path, tensors: Stream) -> Iterator[tuple[str, torch.Tensor]]:
+def refuse_orphaning_config(folder: Path, keys: Collection[str]) -> None:
+    """For an export with no config of its own. Under another model's config, its weights would load as random ones."""
+    config, files = folder / "config.json", weight_files(folder)
+    if files and config.is_file() and "model_type" in read_json(config) and read_entries(files).keys() != set(keys):
+        raise CheckpointError(
+            f"{folder} holds a transformers model, and this module has other tensors. Export it to another folder."
+        )
+
+
+def checking_base(folder: Path, outline: Outline, tensors: Stream) -> Iterator[tuple[str, torch.Tensor]]:
     """Pass on the tensors of a LoRA model, and raise if `folder` holds other weights than those under its adapter."""
-    entries = read_entries(weight_files(folder))
+    refusal = CheckpointError(
+        f"{folder} holds weights that are not this adapter's base, such as a merged export, and from_pretrained would "
+        "apply the adapter on top of them. Export it to another folder."
+    )
+    sources = _sources(folder, outline) if holds_model(folder) else {}
+    if sources is None:  # Their values cannot be compared, so only the model's own word counts.
+        origin = getattr(base_of(outline.module)[1], "name_or_path", None)
+        if not origin or Path(origin).resolve() != folder.resolve():
+            raise refusal
     for name, tensor in tensors:
-        entry = entries.get(original_name(name).removeprefix("base_model.model.")) if ".base_layer." in name else None
-        if entry and tensor.is_floating_point() and not _begins_alike(entry, tensor):
-            raise CheckpointError(
-                f"{folder} holds weights that are not this adapter's base, such as a merged export, and "
-                "from_pretrained would apply the adapter on top of them. Export it to another folder."
-            )
+        # An adapter may train and carry biases and whole modules of its own.
+        is_base = tensor.ndim > 1 and tensor.is_floating_point() and ".modules_to_save." not in name
+        if sources and is_base and name in sources and not _begins_alike(sources[name], tensor):
+            raise refusal
         yield name, tensor
 
 
-def _begins_alike(entry: Entry, tensor: torch.Tensor) -> bool:
+def _sources(folder: Path, outline: Outline) -> dict[str, Source] | None:
+    """Where the folder has each tensor. None unless it has every adapted one, unquantized, in safetensors files."""
+    tensors = saved_tensors(outline.module)
+    with suppress(CheckpointError):
+        found = match(outline.module, read_entries(weight_files(folder))).sources
+        if all(tensor in found for name, tensor in tensors.items() if ".base_layer." in name and ".lora_" not in name):
+            return {name: found[tensor] for name, tensor in tensors.items() if tensor in found}
+    return None
+
+
+def _begins_alike(source: Source, tensor: torch.Tensor) -> bool:
     """Either may be the other, rounded."""
-    if entry.shape != tensor.shape:
-        return False
     live = tensor.detach().reshape(-1)[:_COMPARED_ELEMENTS].cpu()
-    stored = torch.empty(live.numel(), dtype=entry.dtype, device="cpu")
-    read_range(entry, 0, stored)
-    return torch.equal(stored.to(live.dtype), live) or torch.equal(stored, live.to(stored.dtype))
+    stored = source.part(0, live.numel(), torch.float32)
+    return any(torch.equal(stored.to(dtype), live.to(dtype)) for dtype in (torch.bfloat16, torch.float16))

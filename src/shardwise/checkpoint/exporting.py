@@ -15,14 +15,20 @@ from torch import nn
 
 from shardwise.checkpoint import huggingface
 from shardwise.checkpoint.disk import local_path
-from shardwise.checkpoint.export_beside import ADAPTER, DIFFUSERS_MODEL, MODEL, checking_base
+from shardwise.checkpoint.export_beside import (
+    ADAPTER,
+    DIFFUSERS_MODEL,
+    MODEL,
+    checking_base,
+    holds_model,
+    refuse_orphaning_config,
+)
 from shardwise.checkpoint.export_rules import Outline, Rule, Stream, follow, rename, stand_in
 from shardwise.checkpoint.finite import finiteness, not_finite
 from shardwise.checkpoint.together import failing_together
 from shardwise.comm import joining
 from shardwise.engine import Inventory, full_tensors, inventory, meet
 from shardwise.errors import CheckpointError
-from shardwise.weights.files import weight_files
 from shardwise.weights.wrappers import base_of, is_a, is_diffusers_model, is_transformers_model
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -62,8 +68,9 @@ def export(
             _check_options(tokenizer, dtype, lora)
             if team.rank == 0:
                 plan = _plan(held, dtype, lora)
-                replaced = {"config": plan.has_config, "tokenizer": tokenizer is not None}
-                staging = commit.enter_context(huggingface.replacing_weights(folder, plan.stem, **replaced))
+                if plan.stem == MODEL and not plan.has_config:
+                    refuse_orphaning_config(folder, plan.outline.tensors)
+                staging = commit.enter_context(huggingface.replacing_weights(folder, plan.stem))
                 plan.write_config(staging.folder)
                 if tokenizer is not None:
                     _write_tokenizer(staging.folder, folder, tokenizer, plan)
@@ -73,7 +80,7 @@ def export(
                 if team.rank == 0:
                     limit = sys.maxsize if plan.stem == ADAPTER else max_file_bytes
                     checked = _checking_finite(
-                        checking_base(folder, tensors) if plan.stem == ADAPTER else tensors, held
+                        checking_base(folder, outline_of(held), tensors) if plan.stem == ADAPTER else tensors, held
                     )
                     huggingface.write_weights(staging, plan.stem, plan.specs(dtype), plan.convert(checked), limit)
             finally:
@@ -82,7 +89,7 @@ def export(
 
 def _write_tokenizer(staged: Path, folder: Path, tokenizer: Any, plan: "_Plan") -> None:
     """A folder of an adapter gets the generation config too, so that it has all that chatting needs."""
-    if plan.stem == ADAPTER and weight_files(folder):
+    if plan.stem == ADAPTER and holds_model(folder):
         raise CheckpointError(
             f"{folder} holds a model, whose tokenizer would be replaced. Leave out tokenizer=, or export the adapter "
             "to another folder."

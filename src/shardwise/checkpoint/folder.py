@@ -46,7 +46,8 @@ class Staging:
     token: str
     """Unique to this save and the same on every rank. Put it in the names of data files where the format allows."""
     marker: str
-    """Rank 0 may change it until the end of the block."""
+    owns: str
+    """Rank 0 may change this and the marker until the end of the block."""
     names: set[str] = field(default_factory=set)
 
     def file(self, name: str) -> Path:
@@ -64,7 +65,7 @@ def replacing(folder: Path, team: "Team", *, marker: str, owns: str) -> Iterator
     `CheckpointError` and the folder is as it was. Of several saves at once to one folder, the last to commit stays.
     """
     token = team.broadcast_bytes(secrets.token_hex(8).encode() if team.rank == 0 else None).decode()
-    staging = Staging(folder / f"{_STAGING_PREFIX}{token}" / NEW, token, marker)
+    staging = Staging(folder / f"{_STAGING_PREFIX}{token}" / NEW, token, marker, owns)
     with ExitStack() as cleanup:
         with failing_together(team, f"Could not save to {folder}"):
             if team.rank == 0:
@@ -77,7 +78,7 @@ def replacing(folder: Path, team: "Team", *, marker: str, owns: str) -> Iterator
         reports = team.gather_bytes(json.dumps(sizes).encode())
         with failing_together(team, f"Could not save to {folder}"):
             if reports is not None:
-                _commit(staging, {name: size for report in reports for name, size in json.loads(report).items()}, owns)
+                _commit(staging, {name: size for report in reports for name, size in json.loads(report).items()})
 
 
 def finish_interrupted(folder: Path) -> None:
@@ -112,8 +113,8 @@ def _is_committing(staged: Path) -> bool:
     return (staged / _JOURNAL).exists() or is_switching(staged)
 
 
-def _commit(staging: Staging, sizes: dict[str, int], owns: str) -> None:
-    new, deadline = staging.folder, time.monotonic() + patience()
+def _commit(staging: Staging, sizes: dict[str, int]) -> None:
+    new, owns, deadline = staging.folder, staging.owns, time.monotonic() + patience()
     staged, folder = new.parents[:2]
     for name, size in sizes.items():
         if not wait_until(lambda: size_seen(new / name) == size, deadline):  # noqa: B023

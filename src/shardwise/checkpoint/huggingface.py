@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.export_beside import ADAPTER, MODEL, refuse_other_kind, weight_file_pattern
+from shardwise.checkpoint.export_beside import MODEL, refuse_other_kind, weight_file_pattern
 from shardwise.checkpoint.finite import Finiteness, finiteness, not_finite
 from shardwise.checkpoint.folder import Staging, replacing
 from shardwise.comm import Team
 from shardwise.errors import CheckpointError
-from shardwise.weights.files import DTYPE_NAMES, weight_files
+from shardwise.weights.files import DTYPE_NAMES
 
 Specs = Mapping[str, tuple[torch.Size, torch.dtype]]
 
@@ -27,11 +27,14 @@ MAX_FILE_BYTES = 5 * 10**9
 
 _METADATA = {"format": "pt", "writer": "shardwise"}
 _CHUNK_ELEMENTS = 2**21
-# What a tokenizer would read in preference to a new one's files, or in addition to them.
-_TOKENIZER_FILES = (
-    r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens)\.json|chat_template\.(jinja|json)"
-    r"|additional_chat_templates/.*"
-)
+# With a new file of each of these names, the old files go that a library would read in its place or in addition to it.
+_SUPERSEDED = {
+    "config.json": r"generation_config\.json",
+    "tokenizer_config.json": r"(tokenizer|special_tokens_map|added_tokens)\.json|chat_template\.jinja"
+    r"|additional_chat_templates/.*",
+    "preprocessor_config.json": r"processor_config\.json",
+    "processor_config.json": r"((video_)?preprocessor_config|chat_template)\.json",
+}
 
 
 def write_folder(
@@ -48,7 +51,7 @@ def write_folder(
     `tensors` gives each tensor of `specs` once, in any order, on any device; it is cast to its spec's dtype and is not
     used after the next is asked for. Each config that is given becomes its JSON file. An error leaves the folder be.
     """
-    with replacing_weights(Path(path), MODEL, config=config is not None) as staging:
+    with replacing_weights(Path(path), MODEL) as staging:
         if config is not None:
             staging.file("config.json").write_text(_json(config))
         if generation_config is not None:
@@ -57,17 +60,12 @@ def write_folder(
 
 
 @contextmanager
-def replacing_weights(folder: Path, stem: str, *, config: bool = False, tokenizer: bool = False) -> Iterator[Staging]:
-    """`replacing`, in this process alone, for the weight files that begin with `stem`.
-
-    With a new `config` or `tokenizer`, the old one's files go too. But those beside an adapter are its base model's.
-    """
+def replacing_weights(folder: Path, stem: str) -> Iterator[Staging]:
+    """`replacing`, in this process alone, for the weight files that begin with `stem`."""
     refuse_other_kind(folder, stem)
-    stale = [weight_file_pattern(stem)]
-    if stem != ADAPTER or not weight_files(folder):
-        stale += [r"generation_config\.json"] * (config and stem == MODEL) + [_TOKENIZER_FILES] * tokenizer
-    with replacing(folder, Team.alone(), marker=f"{stem}.safetensors", owns="|".join(stale)) as staging:
+    with replacing(folder, Team.alone(), marker=f"{stem}.safetensors", owns=weight_file_pattern(stem)) as staging:
         yield staging
+        staging.owns += "".join(f"|{old}" for name, old in _SUPERSEDED.items() if (staging.folder / name).exists())
 
 
 def write_weights(

@@ -53,6 +53,8 @@ class FolderLock:
 
     def take(self) -> None:
         """In this process alone."""
+        if self._own is not None:
+            self._sweep()
         while self._own is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             if holder := self._live_rival():
@@ -103,11 +105,15 @@ class FolderLock:
         ours = f"{self._prefix}{self._job or job_id()}-"
         return [path for path in self._holders() if not path.name.startswith(ours)] if self._folder.exists() else []
 
-    def _live_rival(self) -> dict[str, Any] | None:
-        """Deletes the files of the dead."""
-        for path in self._holders():
+    def _sweep(self) -> None:
+        """Delete the files of this host's dead processes, whichever job they were in."""
+        for path in self._holders() if self._folder.exists() else ():
             if _is_running(_read(path), path) is False:
                 path.unlink(missing_ok=True)
+
+    def _live_rival(self) -> dict[str, Any] | None:
+        """Deletes the files of the dead."""
+        self._sweep()
         first, deadline = {path: _read(path) for path in self._rivals()}, time.monotonic() + LEASE_SECONDS
         while now := {path: holder for path in first if (holder := _read(path)) is not None}:
             for path, holder in now.items():

@@ -13,10 +13,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
+import torch.distributed as dist
+
 from shardwise.checkpoint.background import finish_earlier_saves
 from shardwise.checkpoint.damage import DamagedError
 from shardwise.checkpoint.disk import local_path, sync
 from shardwise.checkpoint.finite import Finiteness, finiteness
+from shardwise.checkpoint.folder import TOKEN
 from shardwise.checkpoint.formats import format_in
 from shardwise.checkpoint.loading import Loaded, load
 from shardwise.checkpoint.lock import FolderLock
@@ -60,7 +63,7 @@ class Checkpoints:
         self._found: list[int] | None = None
         """The steps that were there before this object saved any."""
         self._latest = self._sound = -1
-        self._is_told = False
+        self._is_told = self._was_finite = False
         self._leftovers: list[Path] = []
         self._diverged: Path | None = None
 
@@ -110,7 +113,7 @@ class Checkpoints:
             finish_earlier_saves()
         self.claim(team)
         with failing_together(team, doing):
-            begun = [step for step in self._numbered() if self._has_files(step)] if team.rank == 0 else []
+            begun = [step for step in self._numbered() if self._is_ours(step)] if team.rank == 0 else []
             whole = self.steps() if team.rank == 0 else []
         begun, whole = team.exchange([begun, whole])[0]
         damaged: dict[int, str] = {}
@@ -130,6 +133,7 @@ class Checkpoints:
                     aside = self._set_aside(self.path(each), each, "damaged")
                     _logger.warning("The checkpoint of step %d is damaged, and is now %s: %s", each, aside.name, reason)
             self._found = [each for each in whole if each <= step]
+            self._was_finite = max(team.exchange(_finiteness_of(subjects)[0])) == Finiteness.FINITE
             self._latest, self._sound = step, min(self._sound, step - 1)
             return Resumed(**vars(loaded), step=step)
         if damaged:
@@ -155,7 +159,8 @@ class Checkpoints:
     ) -> Future[None] | None:
         """Save the checkpoint of `step`, and once it is whole, prune. Collective, with the options of `save`.
 
-        Trained weights that hold NaN go to `step-NNNNNNNN.diverged`, which is never resumed, and nothing is pruned.
+        Trained weights that are no longer finite go to `step-NNNNNNNN.diverged`, which is never resumed, and nothing
+        is pruned.
         """
         subjects = Subjects(model, optimizer, state)
         team, doing = subjects.team, f"Could not save to {self.folder}"
@@ -167,24 +172,27 @@ class Checkpoints:
         with failing_together(team, doing):
             finish_earlier_saves()
         self.claim(team)
-        self._check_step(step)
         with failing_together(team, doing):
-            pieces = (piece for each in subjects.models.values() for piece in each.pieces)
-            own = finiteness(piece.values for piece in pieces if piece.param.requires_grad)
-            if team.rank == 0 and prune:  # A dropped rank that wakes then has nothing left to rename.
-                self._delete([*self.folder.glob(f"{_DRAFT}*"), *self._leftovers])
-                self._leftovers = []
+            own = _finiteness_of(subjects)
+            if team.rank == 0:
+                self._check_step(step)
+            if team.rank == 0 and prune:
+                self._delete_drafts(step, team)
             is_saved = team.rank == 0 and format_in(self.path(step)) is not None
-        reports = team.exchange([own, is_saved, secrets.token_hex(8)])
-        weights, (_, is_saved, token) = Finiteness(max(report[0] for report in reports)), reports[0]
-        in_place = is_saved and weights != Finiteness.NAN  # `save` replaces a checkpoint at one instant.
-        written = self.path(step) if in_place else self.folder / f"{_DRAFT if prune else _SPARED_DRAFT}{step}-{token}"
-        if weights == Finiteness.FINITE and not self._is_told:
+        reports = team.exchange([*own, is_saved, secrets.token_hex(8)])
+        weights, buffers, is_saved = (max(report[index] for report in reports) for index in range(3))
+        # A weight that has been infinite from the start is meant to be so.
+        has_diverged = weights == Finiteness.NAN or (weights == Finiteness.INFINITE and self._was_finite)
+        in_place = is_saved and not has_diverged  # `save` replaces a checkpoint at one instant.
+        draft = self.folder / f"{_DRAFT if prune else _SPARED_DRAFT}{step}-{reports[0][3]}"
+        written = self.path(step) if in_place else draft
+        self._was_finite |= weights == Finiteness.FINITE
+        if weights == Finiteness.FINITE and buffers != Finiteness.NAN and not self._is_told:
             self._sound = step - 1
-        self._latest = self._latest if weights == Finiteness.NAN else step
+        self._latest = max(self._latest, step)
 
         def publish() -> None:
-            if weights == Finiteness.NAN:
+            if has_diverged:
                 self._keep_diverged(written, step)
                 return
             if not in_place:
@@ -220,8 +228,8 @@ class Checkpoints:
         kept = {*steps[: self.keep], *[step for step in steps if step <= self._sound][:1]}
         if self._sound < max(found, default=-1):  # An earlier job knew which of these is sound, and this one does not.
             kept.update(found)
-        doomed = [step for step in self._numbered() if step not in kept and step < max(steps, default=0)]
-        self._delete(map(self.path, doomed))
+        cut_short = [step for step in self._numbered() if step < max(steps, default=0) and not self._files_in(step)]
+        self._delete(map(self.path, {*steps, *cut_short} - kept))
 
     def retire_unproven(self) -> list[Path]:
         """For rank 0, once training has diverged. Set aside what this job saved after its last sound step."""
@@ -232,40 +240,61 @@ class Checkpoints:
     def _check_step(self, step: int) -> None:
         if isinstance(step, bool) or not isinstance(step, int) or step < 0:
             raise CheckpointError(f"A checkpoint's step is a whole number, 0 or more, not {step!r}.")
-        if step < self._latest:
+        if later := [each for each in self.steps() if step < each <= self._latest]:
             raise CheckpointError(
-                f"{self.folder} holds step {self._latest}, so step {step} would be pruned first and never resumed. "
+                f"{self.folder} holds step {later[0]}, so step {step} would be pruned first and never resumed. "
                 "Call resume and count on from its step, or save to another folder."
             )
+        if self._files_in(step) and not self._is_ours(step):
+            raise CheckpointError(f"{self.path(step)} holds files that are no checkpoint. Move them away.")
+
+    def _delete_drafts(self, step: int, team: Team) -> None:
+        """A dropped rank that wakes then has nothing left to rename."""
+        # With a plain model each rank of a job saves alone, so a draft of this step may be another rank's.
+        is_shared = team.size == 1 and dist.is_initialized() and dist.get_world_size() > 1
+        drafts = self.folder.glob(f"{_DRAFT}*")
+        self._delete(path for path in drafts if not (is_shared and path.name.startswith(f"{_DRAFT}{step}-")))
+        self._delete(self._leftovers)
+        self._leftovers = []
 
     def _numbered(self) -> list[int]:
         names = os.listdir(self.folder) if self.folder.exists() else []
         steps = (int(name[5:]) for name in names if re.fullmatch("step-([0-9]{8}|[1-9][0-9]{8,})", name))
         return sorted(steps, reverse=True)
 
-    def _has_files(self, step: int) -> bool:
-        """A save straight to that name that was cut short has left only hidden files."""
-        return bool(format_in(self.path(step))) or any(name[0] != "." for name in os.listdir(self.path(step)))
+    def _files_in(self, step: int) -> list[str]:
+        """A save straight to that name that was cut short has left only hidden files, which do not count."""
+        with suppress(FileNotFoundError):
+            return [name for name in os.listdir(self.path(step)) if not name.startswith(".shardwise-")]
+        return []
+
+    def _is_ours(self, step: int) -> bool:
+        """Whether it is a checkpoint, whole or not. Anything else under such a name is left alone."""
+        return bool(format_in(self.path(step))) or any(re.search(TOKEN, name) for name in self._files_in(step))
 
     def _confirm(self) -> None:
         self.fence()
         self._lock.confirm()
 
     def _publish(self, draft: Path, step: int) -> None:
-        if format_in(self.path(step)):  # The other side of a partition was quicker.
-            self._delete([draft])
-            return
-        if self.path(step).exists() and self._has_files(step):
-            self._set_aside(self.path(step), step, "damaged")
+        path = self.path(step)
+        if path.exists() and not format_in(path):
+            self._set_aside(path, step, "damaged") if self._files_in(step) else self._delete([path])
         self._confirm()
-        shutil.rmtree(self.path(step), ignore_errors=True)
-        draft.rename(self.path(step))
+        try:
+            draft.rename(path)
+        except OSError:
+            if not format_in(path):
+                raise
+            self._delete([draft])  # Another rank that saves alone, or the other side of a partition, was quicker.
         sync(self.folder)
 
     def _keep_diverged(self, draft: Path, step: int) -> None:
         earlier, self._diverged = self._diverged, self._set_aside(draft, step, "diverged")
         self._delete([earlier] if earlier else [])
-        _logger.error("The weights of step %d hold NaN. They are in %s, which is never resumed.", step, self._diverged)
+        _logger.error(
+            "The weights of step %d are not finite. They are in %s, which is never resumed.", step, self._diverged
+        )
 
     def _set_aside(self, path: Path, step: int, why: str) -> Path:
         self._confirm()
@@ -279,3 +308,10 @@ class Checkpoints:
             # reason to fail a save that is committed: the next tries again.
             with suppress(OSError):
                 shutil.rmtree(path.rename(self.folder / f"{_DRAFT}{secrets.token_hex(8)}"))
+
+
+def _finiteness_of(subjects: Subjects) -> tuple[Finiteness, Finiteness]:
+    """That of this rank's trained weights, and of its buffers."""
+    models = subjects.models.values()
+    weights = (piece.values for each in models for piece in each.pieces if piece.param.requires_grad)
+    return finiteness(weights), finiteness(buffer for each in models for buffer in each.buffers.values())

@@ -1,6 +1,8 @@
 """A rank that was started to join a running job. Until `Elastic.run` takes it in, it is a world of one."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import torch
@@ -19,6 +21,17 @@ def joining() -> bool:
 
 def note_joined() -> None:
     os.environ.pop(_VARIABLE, None)
+
+
+@contextmanager
+def as_member() -> Iterator[None]:
+    """For a joiner that loads a checkpoint together with the others, before it is fully taken in."""
+    value = os.environ.pop(_VARIABLE, None)
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ[_VARIABLE] = value
 
 
 class VacantMesh(Mesh):

@@ -27,6 +27,8 @@ class Admission:
         self._key = _sign(secret, os.environ.get("TORCHELASTIC_RUN_ID", ""))
         self._program = os.environ.get(PROGRAM_VARIABLE, "")
         self._keys, self._programs = {self._key}, {self._program}
+        self.fingerprint = ""
+        """Of the inputs, as the program gave it to `Elastic`."""
 
     def share(self, team: Team) -> None:
         """Collective. Hosts with no home folder in common have different secrets, and each one's respawns may join."""
@@ -35,14 +37,14 @@ class Admission:
             self._programs.update(programs)
 
     def application(self, member: Member) -> str:
-        claim = json.dumps([member, self._program])
+        claim = json.dumps([member, self._program, self.fingerprint])
         return json.dumps([claim, _sign(self._key, claim)])
 
     def judge(self, application: bytes) -> tuple[Member | None, str | None]:
         """Who applies, if that can be read, and why it is refused, if it is."""
         try:
             claim, signature = json.loads(application)
-            fields, program = json.loads(claim)
+            fields, program, fingerprint = json.loads(claim)
             member = Member(*fields)
             is_signed = any(hmac.compare_digest(_sign(key, claim), signature) for key in self._keys)
         except (ValueError, TypeError, RecursionError):
@@ -54,6 +56,8 @@ class Admission:
             )
         if program not in self._programs:
             return member, "it runs another program. Give it the job's script, unchanged, with the same arguments"
+        if fingerprint != self.fingerprint:
+            return member, "its data or model is not what the job began with. Put those files back"
         return member, None
 
 

@@ -32,6 +32,7 @@ class Elastic:
         copies_on_host: Whether standby copies rest in host memory. By default they do if anything is offloaded.
         timeout: After how many seconds a silent rank is dropped. By default 30, or the model's timeout if that is less.
         trainable_only: Leave frozen parameters out of checkpoints.
+        fingerprint: Any text that identifies the data. A joiner with another is refused.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Elastic:
         copies_on_host: bool | None = None,
         timeout: float | None = None,
         trainable_only: bool = False,
+        fingerprint: str = "",
     ) -> None:
         counts = {"copies": copies, "keep": keep, "min_ranks": min_ranks}
         for name, count in (counts if save_every is None else counts | {"save_every": save_every}).items():
@@ -66,6 +68,7 @@ class Elastic:
         self._saves = (
             Persistence(self.checkpoints, tracked, trainable_only=trainable_only) if self.checkpoints else None
         )
+        self._fingerprint = str(fingerprint)
         self._step: int | None = None
 
     def run(
@@ -99,6 +102,7 @@ class Elastic:
             _require_count("first_step", first_step, least=0)
             self._step = first_step
         members = membership(self._timeout)
+        members.admission.fingerprint = self._fingerprint
         safe = Safe(self._tracked, self._copies, on_host=self._on_host)
         limits = Limits(steps, self._save_every, self._min_ranks, self._timeout)
         result = Loop(self._tracked, safe, members, self._saves, callbacks, limits).run(self._step)

@@ -92,8 +92,6 @@ class Loop:
                     self._recover(self._no_decays, time.monotonic())
                 if not self._protocol.position.has_begun:
                     self._stepper.begin(step, self._saves)
-                if self._saves:
-                    self._saves.checkpoints.claim(self._protocol.team)
                 return self._train()
             except FinalError as final:
                 raise final.error from final.error.__cause__
@@ -218,8 +216,12 @@ class Loop:
         self._stepper.start_over()
         park = len(self._members.members) < self._limits.min_ranks or self._lost_store is not None
         self._protocol.recover(decays, began, park=park, then=self._announce)
+        if self._saves:
+            self._saves.checkpoints.claim(self._protocol.team)
 
     def _announce(self, change: Change) -> None:
+        if change.from_checkpoint:  # The step that asked to stop has been taken back.
+            self._stepper.stops = False
         if (change.lost or change.joined) and self._lost_store is None:
             self._changes.append(change)
             self._stepper.unannounced = change.after(self._stepper.unannounced)

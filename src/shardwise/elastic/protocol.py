@@ -22,7 +22,7 @@ from shardwise import comm
 from shardwise.checkpoint import plain
 from shardwise.checkpoint.background import finish_earlier_saves
 from shardwise.comm import regrouping, return_memory
-from shardwise.comm.joining import note_joined
+from shardwise.comm.joining import as_member, note_joined
 from shardwise.elastic.faults import FinalError, StateLostError, is_broken_link
 from shardwise.elastic.membership import Membership, Roll, note_group
 from shardwise.elastic.persistence import Persistence
@@ -153,7 +153,8 @@ class Protocol:
         step = before
         if not is_whole:
             OwnShare(tracked, outline).finish(safe.average_updates)
-            step = self._fall_back()
+            with as_member():
+                step = self._fall_back()
             standbys = safe.copy_shares(team)
 
         def adopt(_: Sequence[int]) -> None:

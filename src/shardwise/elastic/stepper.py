@@ -69,6 +69,8 @@ class Stepper:
         safe.choose_keepers(protocol.team, self._members.hosts)
         if step is None and saves:
             step = saves.resume()
+        elif saves:
+            saves.checkpoints.claim(protocol.team)
         standbys = safe.copy_shares(protocol.team)
 
         def adopt(_: Sequence[int]) -> None:

@@ -4,6 +4,7 @@ Each batch is sampled from the current weights and used for one update. PPO's ra
 the gradient is that of the tokens' negative log-probabilities, each weighted by its completion's advantage.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,9 +16,11 @@ from shardwise.grpo.reward import Reward
 from shardwise.grpo.settings import GrpoSettings
 from shardwise.rollout import Rollout
 from shardwise.train.data import NO_LOSS, Prompt, Sample, Samples
-from shardwise.train.divergence import loss_limit
+from shardwise.train.divergence import Baseline, loss_limit
 from shardwise.train.learner import Learner
 from shardwise.train.order import SampleOrder
+
+_PROBED_PROMPTS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,15 +40,35 @@ class Reinforcement:
     def state(self) -> dict[str, Any]:
         return {"rollout": self.rollout}
 
-    def is_sound(self, figures: dict[str, float], first_loss: float | None) -> bool:
-        """The loss is near 0 whatever the model. But a ruined one gives equal answers, and so has no gradient."""
-        return figures["grad_norm"] > 0
+    def is_sound(self, figures: dict[str, float], baseline: Baseline) -> bool:
+        """The step's own loss is near 0 whatever the model, and one batch's reward is noisy. A model has collapsed if
+        it can no longer predict the prompts, and has also lost at least half of what its reward had gained."""
+        first, best = baseline.first.get("reward", math.inf), baseline.best_reward
+        return self._knows_prompts(figures["prompt_loss"], baseline) or figures["reward"] > (first + best) / 2
 
-    def symptom(self, first_loss: float | None) -> str | None:
-        """It is tried on the first prompts. Nothing trains it to predict those, so the limit is a wide one."""
-        prompts = [self.prompts[index].ids for index in self.order.batch(1)]
-        limit = 5 * loss_limit(self.learner.vocabulary, None) / min(self.settings.temperature, 1)
-        return self.learner.symptom([_sample(ids[:1], [*ids[1:], ids[0]], 1.0) for ids in prompts], limit)
+    def symptom(self, baseline: Baseline) -> str | None:
+        symptom = self.learner.symptom(self._first_prompts(), math.inf)
+        if symptom or self._knows_prompts(self._prompt_loss(), baseline):
+            return symptom
+        team = comm.world()
+        figures = self.gradients(1, team.rank, team.size)
+        self.learner.optimizer.zero_grad()
+        if self.is_sound(figures, baseline):
+            return None
+        reward, loss = figures["reward"], figures["prompt_loss"]
+        return f"on the first batch the reward is now {reward:.4g}, and the loss of the prompts {loss:.4g}"
+
+    def _knows_prompts(self, loss: float, baseline: Baseline) -> bool:
+        return loss <= loss_limit(self.learner.vocabulary, baseline.first.get("prompt_loss"))
+
+    def _first_prompts(self) -> list[Sample]:
+        prompts = [self.prompts[index].ids for index in self.order.batch(1)[:_PROBED_PROMPTS]]
+        # A prompt of one token is repeated, so that there is something to predict.
+        return [_sample(ids[:1], list(ids[1:] if len(ids) > 1 else ids), 1.0) for ids in prompts]
+
+    def _prompt_loss(self) -> float:
+        total, tokens = self.learner.summed_loss(self._first_prompts())
+        return total / tokens
 
     def gradients(self, step: int, rank: int, world_size: int) -> dict[str, float]:
         batch, group = self.order.batch(step), self.settings.generations
@@ -62,12 +85,14 @@ class Reinforcement:
         kept = np.flatnonzero(weights) if weights.any() else np.zeros(1, np.int64)
         weights *= new_tokens[kept].sum() / new_tokens.sum()  # The mean is still over all completions' tokens.
         samples = list(map(_sample, questions, answers, weights))
+        prompt_loss = self._prompt_loss()
         return {
             **self.learner.gradients(self.learner.share(samples, lengths, kept, rank, world_size)),
             "reward": float(table.mean()),
             "reward_std": float(table.std(axis=1, ddof=1).mean()),
             "completion_tokens": float(new_tokens.mean()),
             "truncated": float(np.mean(cut)),
+            "prompt_loss": prompt_loss,
             "tokens": int(lengths.sum()),
         }
 

@@ -46,7 +46,7 @@ def _interrupt() -> None:
 
 
 def _watch(crew: Crew, site: Site, stop: StopRequest, grace: float) -> int:
-    stopping, deadline, failed_at = 0, math.inf, math.inf
+    stopping, deadline, failed_at, completed_at = 0, math.inf, math.inf, math.inf
     while True:
         alive = [rank for rank in crew.members if rank.running]  # First, so that `tend` sees every end that this does.
         crew.is_stopping = bool(stopping or stop.signal)
@@ -65,6 +65,11 @@ def _watch(crew: Crew, site: Site, stop: StopRequest, grace: float) -> int:
         if time.monotonic() > deadline:
             say(f"Killing {len(running)} of {len(members)} ranks, still running {grace:g} s after the request to stop.")
             return 128 + stopping
+        if len(running) < len(members) and site.has(board.COMPLETE):
+            completed_at = min(completed_at, time.monotonic())
+            if time.monotonic() > completed_at + grace:
+                say(f"The job is complete. Killing {len(running)} ranks that have not exited {grace:g} s later.")
+                return 0
         if site.hosts.nnodes > 1 and (message := site.get(board.FAILED)):  # Our ranks may be waiting for that host's.
             failed_at = min(failed_at, time.monotonic())
             if time.monotonic() > failed_at + 2 * _GRACE_AFTER_FAILURE_SECONDS:

@@ -5,6 +5,7 @@ import shutil
 
 import shardwise as sw
 from shardwise import comm
+from shardwise.checkpoint.damage import DamagedError
 from shardwise.train.folder import RunFolder, is_whole, replace_text
 from shardwise.train.history import held_out_losses
 from shardwise.train.learner import Learner
@@ -31,7 +32,14 @@ class Best:
     def restore(self) -> tuple[int, float] | None:
         """Collective. Put them into the model, and return their step and loss."""
         if kept := self._kept():
-            sw.load(self._folder.best_checkpoint(kept[0]), self._learner.model, trainable_only=self._trainable_only)
+            path = self._folder.best_checkpoint(kept[0])
+            try:
+                sw.load(path, self._learner.model, trainable_only=self._trainable_only)
+            except DamagedError as error:
+                raise sw.CheckpointError(
+                    f"The best step's weights are damaged. Delete {path} and run the command again, to export the best "
+                    f"of the other checkpoints. ({error})"
+                ) from error
         return kept
 
     def adopt(self) -> None:

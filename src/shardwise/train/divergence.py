@@ -1,9 +1,24 @@
 """Telling a run that has diverged from one that trains, so that it costs neither a checkpoint nor an export."""
 
 import math
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
+
+
+@dataclass
+class Baseline:
+    """What a run's steps are judged against."""
+
+    first: dict[str, float] = field(default_factory=dict)
+    """The figures of step 1, which are those of the model that the run began with."""
+    best_reward: float = -math.inf
+
+    def add(self, step: int, figures: dict[str, float]) -> None:
+        self.first = figures if step == 1 else self.first
+        if figures.get("reward") is not None:
+            self.best_reward = max(self.best_reward, figures["reward"])
 
 
 def loss_limit(vocabulary: int, first_loss: float | None) -> float:

@@ -27,6 +27,7 @@ class ElasticLoop(Loop):
             min_ranks=settings.min_ranks,
             copies_on_host=settings.copies_on_host or None,
             trainable_only=bool(settings.lora_rank),
+            fingerprint=f"{self._recipe.model_fingerprint} {self._recipe.data_fingerprint} {self._recipe.steps}",
         )
         self._checkpoints = self._elastic.checkpoints or self._checkpoints
 
@@ -73,6 +74,8 @@ class ElasticLoop(Loop):
                 self._report(step.index)
         if step.change.from_checkpoint:
             self._mark_sound(step.index - 1)
+            self._is_out_of_patience = False
+        self._judge(step, step.index)  # The last rank 0 may have died before it wrote that evaluation down.
 
     def _take_over(self, step: int) -> None:
         self._reports.close()

@@ -5,11 +5,11 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from shardwise.launch.console import describe, say
+from shardwise.train.divergence import Baseline
 from shardwise.train.folder import RunFolder
 from shardwise.train.settings import Settings
 from shardwise.train.trackers import Trackers
@@ -85,9 +85,11 @@ class History:
                 self._board.add_scalar(name, value, step)
 
 
-def first_loss(folder: RunFolder) -> float | None:
-    """That of the model that the run began with, on the first batch."""
-    return next((row["loss"] for row, _ in islice(_rows(folder.metrics), 1) if row["step"] == 1), None)
+def recorded_baseline(folder: RunFolder) -> Baseline:
+    baseline = Baseline()
+    for row, _ in _rows(folder.metrics):
+        baseline.add(row["step"], row)
+    return baseline
 
 
 def held_out_losses(folder: RunFolder) -> dict[int, float]:

@@ -103,12 +103,12 @@ class Learner:
 
     def symptom(self, samples: Sequence[Sample], limit: float) -> str | None:
         """Collective. Take a step on `samples` but for its update. Say so if it fails, or its loss is over `limit`."""
-        team, lengths = comm.world(), np.array([len(sample.input_ids) for sample in samples])
+        team, lengths = comm.world(), _lengths(samples)
         figures = self.gradients(self.share(samples, lengths, np.arange(len(samples)), team.rank, team.size))
         self.scaler.update()
         self.optimizer.zero_grad()
         loss, norm = figures["loss"], figures["grad_norm"]
-        if loss <= limit and (math.isfinite(norm) or self.has_overflowed(norm)):
+        if math.isfinite(loss) and loss <= limit and (math.isfinite(norm) or self.has_overflowed(norm)):
             return None
         return f"on the first batch the loss is now {loss:.4g} and the gradient norm {norm:.4g}"
 
@@ -127,20 +127,19 @@ class Learner:
         self.optimizer.zero_grad()
 
     @torch.no_grad()
-    def summed_loss(self, samples: Samples) -> tuple[float, float]:
+    def summed_loss(self, samples: Samples | Sequence[Sample]) -> tuple[float, float]:
         """The loss of all their tokens, without any balancing loss, and the number of those."""
+        was_training, lengths = self.model.training, _lengths(samples)
         self.model.eval()
-        team, by_length = comm.world(), np.argsort(samples.lengths, kind="stable")
+        team, by_length = comm.world(), np.argsort(lengths, kind="stable")
         chunk = max(self._settings.batch_size, 16 * team.size)
         total, count = self._sum_losses(
             microbatch
             for start in range(0, len(samples), chunk)
-            for microbatch in self.share(
-                samples, samples.lengths, by_length[start : start + chunk], team.rank, team.size
-            )
+            for microbatch in self.share(samples, lengths, by_length[start : start + chunk], team.rank, team.size)
         )
         sw.join(self.model)
-        self.model.train()
+        self.model.train(was_training)
         loss_sum, token_count = team.sum([total.item(), count])
         return loss_sum, token_count
 
@@ -171,6 +170,10 @@ class Learner:
                 total += loss.detach()
                 count += tokens
         return total, count
+
+
+def _lengths(samples: Samples | Sequence[Sample]) -> np.ndarray:
+    return samples.lengths if isinstance(samples, Samples) else np.array([len(each.input_ids) for each in samples])
 
 
 def _best_precision(settings: Settings, device: torch.device) -> str:

@@ -18,10 +18,10 @@ from shardwise.checkpoint.lock import FolderLock
 from shardwise.launch.console import say
 from shardwise.launch.signals import STOP_SIGNALS, StopRequest
 from shardwise.train.best import Best
-from shardwise.train.divergence import diverged
+from shardwise.train.divergence import Baseline, diverged
 from shardwise.train.exporting import write_export
 from shardwise.train.folder import Recipe, RunFolder, replace_text
-from shardwise.train.history import History, first_loss, held_out_losses
+from shardwise.train.history import History, held_out_losses, recorded_baseline
 from shardwise.train.job import BaseJob
 from shardwise.train.progress import Progress
 
@@ -42,7 +42,7 @@ class Loop:
         self._saving: Future[None] | None = None
         self._saved_at = 0, time.perf_counter()
         """The step and the time of the last save."""
-        self._first_loss: float | None = None
+        self._baseline = Baseline()
         self._recipe = replace(recipe, precision=self._learner.precision, export_dtype=job.settings.export_dtype)
         self._best = Best(self._folder, self._learner, trainable_only=bool(job.settings.lora_rank))
         self._is_out_of_patience = False
@@ -127,7 +127,7 @@ class Loop:
         if self._settings.keeps_best:
             self._best.adopt()
         self._best.prune()
-        self._first_loss = first_loss(self._folder)
+        self._baseline = recorded_baseline(self._folder)
         self._progress = Progress(step, self._recipe.steps, self._objective.headline, self._device)
         reports.callback(self._progress.close)
 
@@ -156,8 +156,8 @@ class Loop:
         loss, grad_norm = figures.pop("loss"), figures.pop("grad_norm")
         self._refuse_divergence(step, loss, grad_norm)
         self._figures = {"loss": loss, "grad_norm": grad_norm, "lr": lr, **figures}
-        self._first_loss = loss if step == 1 else self._first_loss
-        if math.isfinite(grad_norm) and self._objective.is_sound(self._figures, self._first_loss):
+        self._baseline.add(step, self._figures)
+        if math.isfinite(grad_norm) and self._objective.is_sound(self._figures, self._baseline):
             self._mark_sound(step - 1)
 
     def _mark_sound(self, step: int) -> None:
@@ -265,17 +265,17 @@ class Loop:
         """Collective. Export the model, unless training has ruined it. It can be called again, on other ranks too."""
         settings, folder = self._settings, self._folder
         self._lock.acquire(self._team)
-        if best := self._best.restore() if settings.keeps_best else None:
+        if symptom := self._objective.symptom(Baseline(**self._team.exchange(vars(self._baseline))[0])):
+            self._give_up(f"by step {step}: {symptom}")
+        if settings.keeps_best and (best := self._best.restore()):
             self._say(f"Exporting step {best[0]}, which of those kept has the lowest held-out loss, {best[1]:.4f}.")
             if self._history is not None and (lowest := min(held_out_losses(folder).values())) < best[1]:
                 self._say(f"A step from before --keep-best was given had {lowest:.4f}, and was not kept.")
-        if symptom := self._objective.symptom(self._team.exchange(self._first_loss)[0]):
-            self._give_up(f"by step {best[0] if best else step}: {symptom}")
         adapter = folder.adapter if settings.lora_rank else None
         write_export(self._learner.model, self._job.pretrained.tokenizer, folder.model, adapter, settings.export_dtype)
         with self._team.together():
             if self._history is not None:
-                if settings.keep and (not best or best[0] == step):  # The last step's weights have just been tried.
+                if settings.keep:
                     self._mark_sound(step)
                     self._checkpoints.prune()
                 self._best.prune()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from shardwise.train.data import Corpus, Samples
-from shardwise.train.divergence import loss_limit
+from shardwise.train.divergence import Baseline, loss_limit
 from shardwise.train.learner import Learner
 from shardwise.train.order import SampleOrder, TokenOrder
 
@@ -25,10 +25,10 @@ class Objective(Protocol):
     def held_out(self) -> Mapping[str, Samples]:
         """By source."""
 
-    def is_sound(self, figures: dict[str, float], first_loss: float | None) -> bool:
+    def is_sound(self, figures: dict[str, float], baseline: Baseline) -> bool:
         """Whether a step with these finite figures shows that the weights which it began from can train."""
 
-    def symptom(self, first_loss: float | None) -> str | None:
+    def symptom(self, baseline: Baseline) -> str | None:
         """Collective. What shows that the model is ruined as it is now, if anything does."""
 
     def gradients(self, step: int, rank: int, world_size: int) -> dict[str, float]:
@@ -52,13 +52,13 @@ class Imitation:
     def held_out(self) -> Mapping[str, Samples]:
         return self.corpus.held_out_parts
 
-    def is_sound(self, figures: dict[str, float], first_loss: float | None) -> bool:
-        return figures["loss"] <= loss_limit(self.learner.vocabulary, first_loss)
+    def is_sound(self, figures: dict[str, float], baseline: Baseline) -> bool:
+        return figures["loss"] <= loss_limit(self.learner.vocabulary, baseline.first.get("loss"))
 
-    def symptom(self, first_loss: float | None) -> str | None:
+    def symptom(self, baseline: Baseline) -> str | None:
         """It is tried on the first batch, so that a hard batch is not taken for a bad model."""
         batch = list(self.order.take(1, self.corpus.train))
-        return self.learner.symptom(batch, loss_limit(self.learner.vocabulary, first_loss))
+        return self.learner.symptom(batch, loss_limit(self.learner.vocabulary, baseline.first.get("loss")))
 
     def gradients(self, step: int, rank: int, world_size: int) -> dict[str, float]:
         batch = self.order.take(step, self.corpus.train)

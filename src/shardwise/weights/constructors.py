@@ -29,7 +29,7 @@ class Constructor:
     """Whether it writes in a way that a meta tensor's version does not count."""
 
     def may_reach(self, tensor_name: str) -> bool:
-        return not self.names.isdisjoint((tensor_name, "parameters", "named_parameters"))
+        return not self.names.isdisjoint((tensor_name, "parameters", "named_parameters", "_parameters"))
 
 
 def constructor_of(module: nn.Module, *, is_transformers: bool) -> Constructor:
@@ -46,8 +46,15 @@ def constructor_of(module: nn.Module, *, is_transformers: bool) -> Constructor:
             steps = list(takewhile(lambda step: step.argval != "post_init", reversed(steps)))[::-1]
         mentioned = {step.argval for step in steps if isinstance(step.argval, str)}
         names |= mentioned
-        through_data |= _writes_through_data(steps, mentioned)
-        for callee in _callees(function, mentioned - skipped, within):
+        if "getattr" in mentioned:  # A method's name may be put together from a prefix.
+            prefixes = tuple(name for name in mentioned if name.endswith("_"))
+            mentioned |= {name for kind in kinds for name in vars(kind) if name.startswith(prefixes)}
+        through_data |= _writes_through_data(steps, mentioned, function.__code__)
+        callees = list(_callees(function, mentioned - skipped, within))
+        if _applies_unknown(function.__code__, {*skipped, *(callee.__name__ for callee in callees)}):
+            through_data = True
+            names.add("parameters")
+        for callee in callees:
             if callee not in seen:
                 seen.add(callee)
                 waiting.append(callee)
@@ -75,9 +82,22 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield step
 
 
-def _writes_through_data(steps: list[dis.Instruction], mentioned: set[str]) -> bool:
+def _applies_unknown(code: CodeType, known: set[str]) -> bool:
+    """Whether it hands `Module.apply` a function whose code is out of sight, such as one of its arguments."""
+    steps = list(dis.get_instructions(code))
+    for at, step in enumerate(steps):
+        if step.argval == "apply" and step.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+            argument = takewhile(lambda each: "CALL" not in each.opname, steps[at + 1 :])
+            visible = known | {each.co_name for each in code.co_consts if isinstance(each, CodeType)}
+            if not any(getattr(each.argval, "co_name", each.argval) in visible for each in argument):
+                return True
+    return False
+
+
+def _writes_through_data(steps: list[dis.Instruction], mentioned: set[str], code: CodeType) -> bool:
     uses = {step.opname for owner, step in pairwise(steps) if step.argval == "data" and owner.argval != "self"}
     stores = any(step.opname in ("STORE_SUBSCR", "STORE_SLICE") for step in steps)
+    stores |= any(isinstance(keywords, tuple) and "out" in keywords for keywords in code.co_consts)
     return "STORE_ATTR" in uses or ("LOAD_ATTR" in uses and (stores or bool(mentioned & _IN_PLACE)))
 
 
