@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.attention import without_cudnn_attention
 from shardwise.checkpoint.export_rules import stand_in
 from shardwise.engine import set_data
 from shardwise.rollout.decoding import Decoder
@@ -83,7 +84,7 @@ class EmbeddedEngine:
 
     def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[Completion]:
         group = self._awake_group()
-        with torch.inference_mode(), torch.autocast(group.device.type, enabled=False):
+        with torch.inference_mode(), torch.autocast(group.device.type, enabled=False), without_cudnn_attention():
             return Decoder(self.model, group, sampling).complete(prompts, self.batch_size)
 
     def sleep(self, *, keep_weights: bool) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from shardwise.attention import without_cudnn_attention
 from shardwise.errors import ShardwiseError
 from shardwise.rollout.protocol import Completion, Sampling
 from shardwise.rollout.trainer import Trainer
@@ -31,7 +32,8 @@ class Probe:
         self.prompts = [text[: 1 + len(text) // 4], text]
         device = trainer.device
         options = {"use_cache": False} if is_transformers_model(trainer.base) else {}
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        # This has one shape, but a compiled model would keep the kernel for the other shapes that it evaluates.
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), without_cudnn_attention():
             output = trainer.module(torch.tensor([text], device=device), **options)
             logits = getattr(output, "logits", output)[0, [len(prompt) - 1 for prompt in self.prompts]]
             self._expected = logits.float().log_softmax(-1).cpu()

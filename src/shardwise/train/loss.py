@@ -1,14 +1,15 @@
 """The summed next-token loss of a microbatch. Sums, unlike means, add up to the same however a batch is cut."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from shardwise.attention import without_cudnn_attention
 from shardwise.errors import ShardwiseError
 from shardwise.train.balancing import Balancing
 from shardwise.train.data import NO_LOSS, Sample
@@ -41,9 +42,11 @@ class TokenLoss:
         self.head = ChunkedHead.of(base, temperature)
         """None where the model has to make its own logits."""
 
-    def running(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def running(self) -> Iterator[None]:
         """The context for calls and for their backward. Outside it the model is an ordinary one."""
-        return packed_attention(self._model.config) if self.packs else nullcontext()
+        with without_cudnn_attention(), packed_attention(self._model.config) if self.packs else nullcontext():
+            yield
 
     def __call__(self, samples: Sequence[Sample], factors: torch.Tensor | None = None) -> tuple[torch.Tensor, int]:
         """The loss, and the number of tokens it sums over. With no samples the model still runs, and both are 0.

@@ -1,19 +1,23 @@
 """Several samples end to end in one row, with no attention across them.
 
 Every layer but attention then runs on real tokens only. A block-diagonal mask would make attention quadratic in the
-length of the pack, so for attention alone the samples are laid out in a few padded groups of like length. Each group
-is plain causal attention with no mask, to which the fastest kernels apply on any device.
+length of the pack, so it runs in one of two other ways. FlashAttention's variable-length kernel takes the row as it is,
+with the samples' offsets. Where that kernel does not apply, the samples are laid out in a few padded groups of like
+length. Each group is plain causal attention with no mask, which every device has.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -30,6 +34,12 @@ PACKABLE = frozenset(
 
 _IMPLEMENTATION = "shardwise_packed"
 _SHORTEST_IN_GROUP = 0.75  # Of its longest.
+# The tokens that each one sees, to its left and to its right. `can_pack` has ruled out a sliding window that cuts any.
+_CAUSAL = (-1, 0)
+# The kernel always takes fewer heads of keys than of queries. From torch 2.12 on, its wrapper has to be told.
+_GROUPED_QUERIES: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 def can_pack(config: Any, longest: int) -> bool:
@@ -50,13 +60,15 @@ def can_pack(config: Any, longest: int) -> bool:
 class Pack:
     """How a row's tokens are laid out for attention."""
 
+    offsets: Tensor  # Where each sample starts, and where the last one ends, in int32.
+    longest: int
     groups: list[tuple[int, int]]  # Samples, and tokens in each with padding.
     spread: Tensor  # For each place in the groups, a token of the row. Padding repeats a sample's last.
     collect: Tensor  # For each token of the row, its place in the groups.
 
 
 def lay_out(lengths: Sequence[int]) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
-    """The fields of a `Pack`, on the host. With the longest samples first, the groups are few."""
+    """The last three fields of a `Pack`, on the host. With the longest samples first, the groups are few."""
     groups: list[tuple[int, int]] = []
     spread, collect, places = [], [], 0
     for start, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
@@ -72,7 +84,9 @@ def packed_inputs(lengths: Sequence[int], upload: Callable[[np.ndarray], Tensor]
     """What the model takes beside a row of samples of these lengths, in `packed_attention`."""
     groups, spread, collect = lay_out(lengths)
     positions = np.concatenate([np.arange(length) for length in lengths])[None]
-    return {"pack": Pack(groups, upload(spread), upload(collect)), "position_ids": upload(positions)}
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    pack = Pack(upload(offsets), max(lengths), groups, upload(spread), upload(collect))
+    return {"pack": pack, "position_ids": upload(positions)}
 
 
 def _belongs(length: int, width: int) -> bool:
@@ -97,13 +111,36 @@ def _attend(
     pack: Pack | None = options.pop("pack", None)
     if pack is None or attention_mask is not None:
         raise ShardwiseError("With this version of transformers, this model cannot be packed. Add --no-packing.")
+    by_token = [tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value)]
+    if _has_varlen_kernel(query, key, value) and not options.get("dropout"):  # torch offers it without dropout only.
+        output = _attend_varlen(pack, *by_token, scale=options.get("scaling"))
+    else:
+        output = _attend_in_groups(pack, module, by_token, options)
+    return output.unsqueeze(0), None
+
+
+def _has_varlen_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """It is SDPA's flash kernel, so torch knows which GPUs, dtypes and widths it takes. But SDPA pads heads to 8."""
+    mask, dropout, is_causal, enable_gqa = None, 0.0, True, True
+    call = SDPAParams(query, key, value, mask, dropout, is_causal, enable_gqa)
+    return query.is_cuda and query.shape[-1] % 8 == 0 and can_use_flash_attention(call)
+
+
+def _attend_varlen(pack: Pack, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """torch 2.14 may hand this to cuDNN, but not when it is causal."""
+    bounds = pack.offsets, pack.offsets, pack.longest, pack.longest
+    output = varlen_attn(query, key, value, *bounds, scale=scale, window_size=_CAUSAL, **_GROUPED_QUERIES)
+    return cast(Tensor, output).contiguous()
+
+
+def _attend_in_groups(pack: Pack, module: torch.nn.Module, by_token: list[Tensor], options: dict[str, Any]) -> Tensor:
     sizes = [rows * width for rows, width in pack.groups]
-    spread = [tensor.squeeze(0).transpose(0, 1).index_select(0, pack.spread) for tensor in (query, key, value)]
+    spread = [tensor.index_select(0, pack.spread) for tensor in by_token]
     outputs = []
     for shape, *parts in zip(pack.groups, *(tensor.split(sizes) for tensor in spread), strict=True):
         group = [part.unflatten(0, shape).transpose(1, 2) for part in parts]
         outputs.append(sdpa_attention_forward(module, *group, None, **options)[0].flatten(0, 1))
-    return torch.cat(outputs).index_select(0, pack.collect).unsqueeze(0), None
+    return torch.cat(outputs).index_select(0, pack.collect)
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)
