@@ -113,7 +113,7 @@ def _attend(
         raise ShardwiseError("With this version of transformers, this model cannot be packed. Add --no-packing.")
     by_token = [tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value)]
     if _has_varlen_kernel(query, key, value) and not options.get("dropout"):  # torch offers it without dropout only.
-        output = _attend_varlen(pack, *by_token, scale=options.get("scaling"))
+        output = _attend_varlen(pack, by_token, options.get("scaling"))
     else:
         output = _attend_in_groups(pack, module, by_token, options)
     return output.unsqueeze(0), None
@@ -126,8 +126,9 @@ def _has_varlen_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return query.is_cuda and query.shape[-1] % 8 == 0 and can_use_flash_attention(call)
 
 
-def _attend_varlen(pack: Pack, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def _attend_varlen(pack: Pack, by_token: list[Tensor], scale: float | None) -> Tensor:
     """torch 2.14 may hand this to cuDNN, but not when it is causal."""
+    query, key, value = by_token
     bounds = pack.offsets, pack.offsets, pack.longest, pack.longest
     output = varlen_attn(query, key, value, *bounds, scale=scale, window_size=_CAUSAL, **_GROUPED_QUERIES)
     return cast(Tensor, output).contiguous()
