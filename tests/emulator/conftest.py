@@ -1,0 +1,1 @@
+from tests.emulator.gpus import gpus  # noqa: F401
