@@ -1,18 +1,19 @@
 """One job at a time in a folder, with real processes, and with no `flock`."""
 
 import errno
-import multiprocessing
 import os
 import shutil
 import signal
 import time
 from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection, Pipe
 
 import pytest
 import torch
 
 import shardwise as sw
 from shardwise.checkpoint import lock
+from tests.support import processes
 
 DEADLINE = 60
 LEASE = 1.0
@@ -22,10 +23,11 @@ def _no_flock(*arguments):
     raise OSError(errno.ENOSYS, "Function not implemented")
 
 
-def _job(folder, host, connection):
+def _job(folder, host, descriptor):
     """Saves each step that it is sent, and answers with the outcome."""
     import fcntl
 
+    connection = Connection(descriptor)
     fcntl.flock, lock.LEASE_SECONDS = _no_flock, LEASE
     if host:
         lock.namespace = lambda kind: host
@@ -53,18 +55,15 @@ class Job:
 
 @contextmanager
 def job(folder, host=None):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.preload"])
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_job, args=(folder, host, theirs), daemon=True)
-    process.start()
+    ours, theirs = Pipe()
+    with theirs:
+        process = processes.start(_job, folder, host, theirs.fileno(), pass_fds=[theirs.fileno()])
     try:
         started = Job(process, ours)
         assert started.answer() == "ready"
         yield started
     finally:
-        process.kill()
-        process.join()
+        processes.kill([process])
 
 
 @pytest.mark.parametrize("host", [None, "another host"])

@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,19 +11,33 @@ from contextlib import suppress
 
 import psutil
 
+from tests.support.forkserver import PRELOAD, Popen
+
 SHARDWISE = [sys.executable, "-m", "shardwise"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 DEADLINE = 240
 
 
 class Command:
-    def __init__(self, *argv, cwd=None, **variables):
+    """A Python command and the ranks that it starts are forks of a server that has imported `preload`.
+
+    With `preload=None` they are fresh interpreters.
+    """
+
+    def __init__(self, *argv, cwd=None, preload=PRELOAD, **variables):
         # Descendants inherit this mark, so they can be found even after they have been orphaned.
         self._mark = uuid.uuid4().hex
         self._out, self._err = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         environment = {**os.environ, "SHARDWISE_TEST_MARK": self._mark, "CUDA_VISIBLE_DEVICES": "", **variables}
-        self.process = subprocess.Popen(
-            list(map(str, argv)), cwd=cwd, env=environment, stdout=self._out, stderr=self._err, start_new_session=True
+        self.process = Popen(
+            list(map(str, argv)),
+            preload=preload,
+            forks_children=True,
+            cwd=cwd,
+            env=environment,
+            stdout=self._out,
+            stderr=self._err,
+            start_new_session=True,
         )
 
     def __enter__(self):
@@ -86,24 +99,24 @@ def run(*argv, **options):
         return command.finish()
 
 
-def on_two_hosts(*argv):
+def on_two_hosts(*argv, **options):
     """Run a program under two torchrun agents of one rank each, which meet on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     agent = [*TORCHRUN, "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    options |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with (
-        Command(*agent, "--node-rank=0", *argv, **variables) as first,
-        Command(*agent, "--node-rank=1", *argv, **variables) as second,
+        Command(*agent, "--node-rank=0", *argv, **options) as first,
+        Command(*agent, "--node-rank=1", *argv, **options) as second,
     ):
         return first.finish(), second.finish()
 
 
-def torchrun(ranks, *argv):
+def torchrun(ranks, *argv, **options):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return Command(*TORCHRUN, *rendezvous, f"--nproc-per-node={ranks}", *argv, GLOO_SOCKET_IFNAME="lo")
+    return Command(*TORCHRUN, *rendezvous, f"--nproc-per-node={ranks}", *argv, GLOO_SOCKET_IFNAME="lo", **options)
 
 
-def on_one_host(ranks, *argv):
-    with torchrun(ranks, *argv) as command:
+def on_one_host(ranks, *argv, **options):
+    with torchrun(ranks, *argv, **options) as command:
         return command.finish()

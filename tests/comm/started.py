@@ -1,6 +1,5 @@
 """Real processes that are given a launcher's variables, and make their own process group."""
 
-import multiprocessing
 import os
 import socket
 import time
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from tests.support import processes
 
 DEADLINE = 120
 
@@ -59,8 +59,7 @@ def train(shard=True):
     return dict(weights), {each.laddr.ip for each in listeners()}
 
 
-def _main(variables, function, arguments, path):
-    os.environ.update({name: str(value) for name, value in variables.items()})
+def _main(function, arguments, path):
     torch.set_num_threads(1)
     try:
         outcome = function(*arguments)
@@ -75,25 +74,18 @@ def _main(variables, function, arguments, path):
 
 def start(folder, environments, function, *arguments):
     """What each process returns, or its error as text."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.preload"])
     paths = [folder / f"outcome-{number}" for number in range(len(environments))]
-    processes = [
-        context.Process(target=_main, args=(variables, function, arguments, path))
+    started = [
+        processes.start(_main, function, arguments, path, variables=variables)
         for variables, path in zip(environments, paths, strict=True)
     ]
     deadline = time.monotonic() + DEADLINE
     try:
-        for process in processes:
-            process.start()
         while not all(path.exists() for path in paths):
-            assert time.monotonic() < deadline and all(process.is_alive() for process in processes)
+            assert time.monotonic() < deadline and all(process.poll() is None for process in started)
             time.sleep(0.01)
     finally:
-        for process in processes:
-            if process.pid:
-                process.kill()
-                process.join()
+        processes.kill(started)
     return [torch.load(path) for path in paths]
 
 

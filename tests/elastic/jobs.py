@@ -1,8 +1,6 @@
 """Elastic jobs of real processes, which kill or freeze themselves at chosen moments. The test holds the store."""
 
-import atexit
 import logging
-import multiprocessing
 import os
 import signal
 import time
@@ -10,7 +8,6 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from multiprocessing.connection import wait
 
 import pytest
 import torch
@@ -19,6 +16,8 @@ import shardwise as sw
 from shardwise.launch import board
 from shardwise.launch.site import open_store
 from tests.elastic.training import elastic_run, plain_run
+from tests.support import processes
+from tests.support.forkserver import PRELOAD
 
 DEADLINE = 180
 
@@ -92,8 +91,7 @@ class _Saboteur:
             time.sleep(0.005)
 
 
-def _rank(who, environment, recipe, faults, joins, folder, waits_for):
-    os.environ.update(environment)
+def _rank(who, recipe, faults, joins, folder, waits_for):
     torch.set_num_threads(1)
     logging.getLogger("shardwise").addHandler(logging.FileHandler(folder / "log"))
     while waits_for is not None and not (folder / f"join-{waits_for}").exists():
@@ -107,7 +105,6 @@ def _rank(who, environment, recipe, faults, joins, folder, waits_for):
         outcome = {"error": error, "traceback": traceback.format_exc()}
     torch.save(outcome, folder / f"outcome-{who}.draft")
     (folder / f"outcome-{who}.draft").rename(folder / f"outcome-{who}")
-    atexit._run_exitfuncs()  # multiprocessing skips them.
 
 
 class Job:
@@ -116,12 +113,10 @@ class Job:
     `recipe` is a `Recipe`, or a program of the test's own: it has `run(folder, at)`, and may have `start(folder)`.
     """
 
-    def __init__(self, folder, size, recipe, faults=(), joins=(), hosts=None, timeout=60):
+    def __init__(self, folder, size, recipe, faults=(), joins=(), hosts=None, timeout=60, preload=PRELOAD):
         self.folder, self.recipe, self.faults = folder, recipe, faults
         self.store = open_store()
         self._own_stores = [open_store() for _ in joins]
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["tests.support.preload"])
         for stale in (*folder.glob("outcome-*"), *folder.glob("fired-*")):
             stale.unlink()
         self.processes = []
@@ -138,21 +133,18 @@ class Job:
                 "SHARDWISE_TIMEOUT": str(timeout),
                 board.ADDRESS_VARIABLE: f"127.0.0.1:{self.store.port}",
             }
-            arguments = who, environment, recipe, faults, joins, folder, waits_for
-            self.processes.append(context.Process(target=_rank, args=arguments, daemon=True))
-            self.processes[-1].start()
+            arguments = who, recipe, faults, joins, folder, waits_for
+            self.processes.append(processes.start(_rank, *arguments, preload=preload, variables=environment))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        for process in self.processes:
-            process.kill()
-            process.join()
+        processes.kill(self.processes)
 
     def wake(self, who):
         os.kill(self.processes[who].pid, signal.SIGCONT)
-        self.processes[who].join(DEADLINE)
+        self.processes[who].wait(DEADLINE)
 
     def wait_for_fault(self, number):
         deadline = time.monotonic() + DEADLINE
@@ -171,9 +163,10 @@ class Job:
         """The outcomes of the processes that came to an end by themselves."""
         frozen = {fault.who for fault in self.faults if fault.action == signal.SIGSTOP}
         deadline = time.monotonic() + DEADLINE
-        while running := [each for who, each in enumerate(self.processes) if who not in frozen and each.is_alive()]:
-            if not wait([each.sentinel for each in running], max(deadline - time.monotonic(), 0)):
+        while running := [each for who, each in enumerate(self.processes) if who not in frozen and each.poll() is None]:
+            if time.monotonic() > deadline:
                 pytest.fail(f"{len(running)} ranks missed the deadline:\n{self.log}")
+            time.sleep(0.01)
         return self.outcomes()
 
     def outcomes(self):

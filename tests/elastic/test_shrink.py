@@ -112,5 +112,5 @@ def test_a_frozen_rank_is_dropped_and_writes_nothing_when_it_wakes(tmp_path, mom
         assert outcomes[1]["result"].changes[0].lost == ("rank 0 (silent for 3 s)",)
         before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if "holder" not in path.name}
         job.wake(0)
-        assert job.processes[0].exitcode == 1
+        assert job.processes[0].returncode == 1
         assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if "holder" not in path.name} == before

@@ -1,5 +1,3 @@
-import multiprocessing
-
 import pytest
 
 from tests.support.pool import RankPool
@@ -7,8 +5,7 @@ from tests.support.pool import RankPool
 
 @pytest.fixture(scope="package")
 def ranks():
-    """Spawned: a fork server whose imports have so much as asked for a GPU leaves CUDA unusable in its children."""
-    pool = RankPool()
-    pool._context = multiprocessing.get_context("spawn")
+    """Not forked: a fork server whose imports have so much as asked for a GPU leaves CUDA unusable in its forks."""
+    pool = RankPool(preload=None)
     yield pool
     pool.close()

@@ -3,7 +3,6 @@
 Import it only in ranks of their own: it adds to the classes that `torch.load(weights_only=True)` accepts, for good.
 """
 
-import multiprocessing
 import queue
 import warnings
 from contextlib import contextmanager, nullcontext
@@ -28,8 +27,7 @@ def megatron_on_cpu(tensor_parallel=1, pipeline_parallel=1):
             mock.patch("torch.cuda.current_device", lambda: "cpu"),
             mock.patch("torch.cuda.synchronize", lambda: None),
             mock.patch("megatron.core.tensor_parallel.get_cuda_rng_tracker", lambda: tracker),
-            # Its save forks writers, which a daemon may not. It would also start a manager that outlives the rank.
-            mock.patch.dict(multiprocessing.current_process()._config, daemon=False),
+            # Its save would start a manager that outlives the rank.
             mock.patch(f"{_STRATEGIES}.filesystem_async._get_write_results_queue", queue.Queue),
         ):
             parallel_state.initialize_model_parallel(tensor_parallel, pipeline_parallel)

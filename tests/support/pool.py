@@ -1,28 +1,26 @@
 """Real ranks for tests: long-lived worker processes that form a fresh gloo world for each job."""
 
-import contextlib
 import gc
-import multiprocessing
 import os
 import pickle
 import tempfile
 import time
 import traceback
 from datetime import timedelta
-from multiprocessing.connection import wait
-from unittest import mock
+from multiprocessing.connection import Connection, Pipe, wait
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from shardwise.comm import team
+from tests.support import processes
+from tests.support.forkserver import PRELOAD
 
-# As they are before any test has run. Workers outlive the test that starts them, and must inherit nothing from it.
-_ENVIRONMENT, _FOLDER = dict(os.environ), os.getcwd()
 
-
-def _serve(connection):
+def _serve(descriptor):
+    connection = Connection(descriptor)
+    os.set_inheritable(descriptor, False)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     gc.freeze()  # Leaving the imports out makes a full collection cheap.
@@ -54,21 +52,21 @@ def _close_communicators():
 
 
 class RankPool:
-    """`pool.run(3, function, *args)` calls a module-level function on 3 ranks and returns their results."""
+    """`pool.run(3, function, *args)` calls a module-level function on 3 ranks and returns their results.
 
-    def __init__(self):
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["tests.support.preload"])
+    The ranks are forks of a server that has imported `preload`. With None, each is a fresh interpreter.
+    """
+
+    def __init__(self, preload=PRELOAD):
+        self._preload = preload
         self._workers = []
 
     def run(self, size, function, *args, deadline=120, backend="gloo", dying=(), **kwargs):
         """`dying` lists the ranks that must be killed during the job; their result is None."""
         while len(self._workers) < size:
-            ours, theirs = self._context.Pipe()
-            process = self._context.Process(target=_serve, args=(theirs,), daemon=True)
-            with mock.patch.dict(os.environ, _ENVIRONMENT, clear=True), contextlib.chdir(_FOLDER):
-                process.start()
-            theirs.close()
+            ours, theirs = Pipe()
+            with theirs:
+                process = processes.start(_serve, theirs.fileno(), preload=self._preload, pass_fds=[theirs.fileno()])
             self._workers.append((process, ours))
         connections = [connection for _, connection in self._workers[:size]]
         with tempfile.TemporaryDirectory() as folder:
@@ -106,8 +104,7 @@ class RankPool:
         return [results[rank] for rank in range(len(connections))]
 
     def close(self):
-        for process, connection in self._workers:
-            process.kill()
-            process.join()
+        processes.kill([process for process, _ in self._workers])
+        for _, connection in self._workers:
             connection.close()
         self._workers = []

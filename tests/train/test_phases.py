@@ -1,6 +1,5 @@
 """`--copies 2` in each phase of the command: a kill costs nothing, and a SIGTERM nothing that a rerun cannot make."""
 
-import multiprocessing
 import os
 import pkgutil
 import signal
@@ -15,6 +14,7 @@ from shardwise.launch import board
 from shardwise.launch.site import open_store
 from shardwise.train.start import train
 from tests.cli.commands import DEADLINE, SHARDWISE, Command, run
+from tests.support import processes
 from tests.train.support import arguments, assert_matches_oracle, rows, train_on
 from tests.train.test_resume import _signal_last_rank_in_third_step
 
@@ -59,39 +59,32 @@ def strike_at(phase, number, fired):
     setattr(holder, name, struck)
 
 
-def _rank(environment, settings, fault):
-    os.environ.update(environment)
+def _rank(settings, fault):
     if fault:
         strike_at(*fault)
     sys.exit(train(settings))
 
 
 def run_struck(settings, size, victim, phase, number):
-    """The ranks' exit codes. They come from the fork server, which is far quicker, and this does a launcher's part."""
+    """The ranks' exit codes. This does a launcher's part."""
     store, fired = open_store(), f"{settings.out}.fired"
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.preload"])
     job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "HF_DATASETS_CACHE": os.environ["HF_DATASETS_CACHE"]}
     job[board.ADDRESS_VARIABLE] = f"127.0.0.1:{store.port}"
     faults = [(phase, number, fired) if rank == victim else None for rank in range(size)]
-    processes = [
-        context.Process(target=_rank, args=(job | {"RANK": str(rank)}, settings, fault))
-        for rank, fault in enumerate(faults)
+    ranks = [
+        processes.start(_rank, settings, fault, variables=job | {"RANK": rank}) for rank, fault in enumerate(faults)
     ]
     deadline = time.monotonic() + DEADLINE
     try:
-        for process in processes:
-            process.start()
-        while any(process.is_alive() for process in processes):
+        while any(rank.poll() is None for rank in ranks):
             assert time.monotonic() < deadline
-            if not processes[victim].is_alive():
+            if ranks[victim].poll() is not None:
                 board.board_in(store).set(board.exited(str(victim)), "")
             time.sleep(0.02)
     finally:
-        for process in processes:
-            process.kill()
+        processes.kill(ranks)
     assert os.path.exists(fired)
-    return [process.exitcode for process in processes]
+    return [rank.returncode for rank in ranks]
 
 
 @pytest.fixture
