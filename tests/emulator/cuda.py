@@ -1,6 +1,5 @@
 """`torch.cuda`, and the methods of tensors and storages that the CPU build leaves without a case for CUDA."""
 
-from contextlib import contextmanager
 from enum import IntEnum
 from functools import wraps
 from types import SimpleNamespace
@@ -48,16 +47,6 @@ class Event(torch.Event):
 
 def _stream(stream_id, device):
     return Stream(stream_id=stream_id, device_index=_index(device), device_type=int(_C._autograd.DeviceType.CUDA))
-
-
-@contextmanager
-def _on_stream(stream):
-    previous = torch.cuda.current_stream()
-    _C._accelerator_setStream(previous if stream is None else stream)
-    try:
-        yield
-    finally:
-        _C._accelerator_setStream(previous)
 
 
 class cudaError(IntEnum):
@@ -121,7 +110,6 @@ def _install_module():
         is_current_stream_capturing=lambda: False,
         Stream=Stream,
         Event=Event,
-        stream=_on_stream,
         set_stream=lambda stream: _C._accelerator_setStream(stream),
         current_stream=lambda device=None: _stream(lib.current_stream(), device),
         default_stream=lambda device=None: _stream(0, device),

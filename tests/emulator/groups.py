@@ -47,14 +47,19 @@ def on_own_stream(stream, tensors, failure=None):
         done.wait()
         return True
 
-    if stream is not None:
-        stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        yield PythonCallbackWork(wait)
-    if stream is not None:
-        done.record(stream)
-        for tensor in tensors:
-            tensor.record_stream(stream)
+    work, callers = PythonCallbackWork(wait), torch.cuda.current_stream()
+    if stream is None:
+        yield work
+        return
+    stream.wait_stream(callers)
+    torch.cuda.set_stream(stream)  # The real switch is made in C++, where no patch of `torch.cuda.stream` sees it.
+    try:
+        yield work
+    finally:
+        torch.cuda.set_stream(callers)
+    done.record(stream)
+    for tensor in tensors:
+        tensor.record_stream(stream)
 
 
 # For each operator: the back end's method, and how many of the operator's first arguments it returns beside its work.
