@@ -5,7 +5,7 @@ export VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo demo-recovery demo-grpo test test-slow test-gpu test-vllm test-install install-vllm lint bench gpu
+.PHONY: demo demo-recovery demo-grpo test durations test-slow test-gpu test-vllm test-install install-vllm lint bench gpu
 
 demo: $(VENV)/has-train
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,9 @@ demo-grpo: $(VENV)/has-train
 
 test: $(VENV)/has-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "not slow and not gpu" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+durations:
+	$(MAKE) test ARGS='--record-durations $(ARGS)'
 
 test-slow: $(VENV)/has-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "slow and not gpu" --timeout 3600 $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 
@@ -6,6 +7,8 @@ import torch
 
 from tests.support.pool import RankPool
 
+pytest_plugins = ["tests.support.durations"]
+
 torch.set_num_threads(1)
 os.environ["SHARDWISE_SECRET"] = secrets.token_hex(16)  # So that no test makes a file in the home folder.
 
@@ -13,6 +16,14 @@ os.environ["SHARDWISE_SECRET"] = secrets.token_hex(16)  # So that no test makes 
 # holds. Under this policy a thread that wakes waits its turn. Every process that a test starts inherits it.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Leaving the imports out makes a full collection cheap.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports objects that are still there at exit as leaks.
 
 
 @pytest.fixture(scope="session")

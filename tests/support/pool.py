@@ -1,4 +1,4 @@
-"""Real ranks for tests: long-lived worker processes that form a fresh gloo world for each job."""
+"""Real ranks for tests: long-lived worker processes, which keep their gloo world for as long as jobs leave it sound."""
 
 import gc
 import os
@@ -13,9 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardwise.comm import team
+from shardwise.comm import identity, team
+from shardwise.elastic import membership
 from tests.support import processes
 from tests.support.forkserver import PRELOAD
+
+_groups = dist.distributed_c10d._world
 
 
 def _serve(descriptor):
@@ -23,32 +26,52 @@ def _serve(descriptor):
     os.set_inheritable(descriptor, False)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    gc.freeze()  # Leaving the imports out makes a full collection cheap.
     while True:
         try:
-            job = connection.recv_bytes()
+            call = connection.recv_bytes()
         except EOFError:
             return
         try:
-            rendezvous, backend, rank, size, function, args, kwargs = pickle.loads(job)
-            store = dist.FileStore(rendezvous, -1)
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
-            connection.send_bytes(pickle.dumps((True, function(*args, **kwargs))))
+            connection.send_bytes(pickle.dumps((True, _apply(*pickle.loads(call)))))
         except BaseException:
             connection.send_bytes(pickle.dumps((False, traceback.format_exc())))
-        # The world outlives the job until every rank has answered, so no rank sees another hang up early.
-        connection.recv_bytes()
+
+
+def _apply(rank, function, arguments):
+    return function(rank, *arguments)
+
+
+def _do_job(rank, size, backend, path, reuse, function, args, kwargs):
+    """Returns the job's result, and whether it left the default group as the only one, with no elastic job on it."""
+    store = dist.FileStore(path, -1)  # A new one even for an old world, so that no job reads another's keys.
+    if reuse:
+        _groups.pg_map[dist.group.WORLD] = _groups.pg_map[dist.group.WORLD][0], store
+    else:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+    world, groups_made = dist.group.WORLD, _groups.group_count
+    result = function(*args, **kwargs)
+    is_elastic = membership._current is not None and membership._current[0] is world
+    return result, dist.group.WORLD is world and _groups.group_count == groups_made and not is_elastic
+
+
+def _tidy(rank, keep_world):
+    """Returns whether the rank can go on. It cannot in a world whose connections are cut or out of step."""
+    if keep_world:
+        try:
+            dist.all_reduce(torch.zeros(1), async_op=True).wait(timedelta(seconds=5))
+        except RuntimeError:
+            return False
+    elif dist.is_initialized():
         dist.destroy_process_group()
-        _close_communicators()
-
-
-def _close_communicators():
-    """A job may leave models alive, and with them communicators whose threads would go on polling."""
+    # A job may leave models alive, and with them communicators whose threads would go on polling.
     for old in team._job.teams.values() if team._job else ():
         for holder in (*old.shared.values(), old):
             getattr(holder, "__dict__", {}).clear()
-    team._job = None
+    team._job = identity._agreed_in = None
     gc.collect()
+    return True
 
 
 class RankPool:
@@ -60,6 +83,7 @@ class RankPool:
     def __init__(self, preload=PRELOAD):
         self._preload = preload
         self._workers = []
+        self._world_size = None  # Of the gloo world that the first workers are still in.
 
     def run(self, size, function, *args, deadline=120, backend="gloo", dying=(), **kwargs):
         """`dying` lists the ranks that must be killed during the job; their result is None."""
@@ -68,21 +92,26 @@ class RankPool:
             with theirs:
                 process = processes.start(_serve, theirs.fileno(), preload=self._preload, pass_fds=[theirs.fileno()])
             self._workers.append((process, ours))
-        connections = [connection for _, connection in self._workers[:size]]
+        reuse = backend == "gloo" and size == self._world_size
         with tempfile.TemporaryDirectory() as folder:
+            job = size, backend, f"{folder}/store", reuse, function, args, kwargs
+            answers = self._call(size, _do_job, job, deadline, dying)
+            # Only now that every rank has answered may one hang up.
+            keep = not dying and backend == "gloo" and all(is_untouched for _, is_untouched in answers)
+            self._world_size = size if keep else None
+            if dying or not all(self._call(size, _tidy, [keep], deadline=120)):
+                self.close()
+        return [answer and answer[0] for answer in answers]
+
+    def _call(self, size, function, arguments, deadline, dying=()):
+        connections = [connection for _, connection in self._workers[:size]]
+        try:
             for rank, connection in enumerate(connections):
-                connection.send_bytes(pickle.dumps((f"{folder}/store", backend, rank, size, function, args, kwargs)))
-            try:
-                results = self._collect(connections, time.monotonic() + deadline, dying)
-            except BaseException:
-                self.close()
-                raise
-            if dying:
-                self.close()
-            else:
-                for connection in connections:
-                    connection.send_bytes(b"")
-        return results
+                connection.send_bytes(pickle.dumps((rank, function, arguments)))
+            return self._collect(connections, time.monotonic() + deadline, dying)
+        except BaseException:
+            self.close()
+            raise
 
     def _collect(self, connections, deadline, dying):
         results = {}
@@ -107,4 +136,4 @@ class RankPool:
         processes.kill([process for process, _ in self._workers])
         for _, connection in self._workers:
             connection.close()
-        self._workers = []
+        self._workers, self._world_size = [], None

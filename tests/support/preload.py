@@ -1,11 +1,20 @@
-"""Imported once by the fork server, so that a new rank starts in milliseconds."""
+"""Imported once by the fork server: what most ranks and commands would otherwise import for themselves.
 
+Nothing here may read a variable that tells ranks apart, as Lightning does with RANK, since a fork would keep the value.
+"""
+
+import matplotlib.backends.backend_agg
+import matplotlib.figure  # noqa: F401
+import pandas  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.modeling_utils
+import transformers.models.auto.modeling_auto
+import transformers.models.auto.tokenization_auto
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import shardwise.checkpoint
+import shardwise.cli
 import shardwise.elastic
 import shardwise.optim
 import shardwise.train.start  # noqa: F401
