@@ -142,7 +142,6 @@ def power_off(launcher):
         process.kill()
 
 
-@pytest.mark.slow
 def test_a_host_is_lost(hosts, tmp_path):
     first, second = paused(hosts, tmp_path, (1, 2))
     hosts.cut_cable()  # So that not even its kernel says goodbye.

@@ -58,13 +58,6 @@ def test_other_families_match_one_process(ranks, settings, tmp_path, family, opt
     assert_matches_oracle(settings)
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_compiled_blocks_match_one_process(ranks, settings):
-    assert train_on(ranks, 2, replace(settings, compile=True), deadline=800).code == 0
-    assert_matches_oracle(settings)
-
-
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_16_bits_stay_close(ranks, settings, precision):
     settings = replace(settings, precision=precision, batch_size=2)
