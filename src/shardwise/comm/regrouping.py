@@ -1,6 +1,5 @@
 """Replacing the default process group when ranks have gone or come, and moving state between any two of them."""
 
-import os
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -15,8 +14,6 @@ from shardwise.comm.startup import default_backend
 from shardwise.comm.streams import drain
 from shardwise.comm.team import Team, forget_teams, team_of
 
-_WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-
 Parcel = tuple[int, Tensor]
 """A rank, and a contiguous 1-D tensor on any device that goes to it or comes from it."""
 
@@ -24,12 +21,6 @@ Parcel = tuple[int, Tensor]
 def uses_nccl() -> bool:
     backend = str(dist.get_backend())
     return torch.cuda.is_available() and dist.is_nccl_available() and ("nccl" in backend or "gloo" not in backend)
-
-
-def calm_watchdog() -> bool:
-    """Keep NCCL's watchdog from killing a rank whose peer has gone. Returns whether that takes new communicators."""
-    was_calm, os.environ[_WATCHDOG] = os.environ.get(_WATCHDOG) == "0", "0"
-    return not was_calm and dist.is_initialized() and uses_nccl()
 
 
 def regroup(store: dist.Store, rank: int, size: int, *, nccl: bool, timeout: float) -> Team:

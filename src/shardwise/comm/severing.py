@@ -1,5 +1,7 @@
 """Cutting this rank off from all others, from any thread, so that whatever waits for them raises at once."""
 
+import math
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -36,15 +38,43 @@ def track(backend: Any) -> Any:
 def recovering(connect_seconds: float) -> Iterator[None]:
     """Within this context a failed wait severs this rank, which wakes the ranks that wait for it in turn.
 
-    A communicator cannot be cut while it is being made, so making one is given only `connect_seconds`.
+    A communicator cannot be cut while it is being made, so making one is given only `connect_seconds`. Only NCCL
+    communicators that are made in this context can be relied on to end their waits.
     """
     global _connect_seconds
     _connect_seconds = connect_seconds
     try:
-        yield
+        with _variables(_nccl_settings(connect_seconds)):
+            yield
     finally:
         _connect_seconds = None
         severed.clear()
+
+
+def _nccl_settings(connect_seconds: float) -> dict[str, str]:
+    """torch reads these as it makes a communicator, so they reach the program's own process groups too."""
+    return {
+        # The watchdog must not kill a rank whose peer has gone.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+        # After an error it would ask every rank for a dump and sleep for a minute. Dropping a group waits for that.
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+        # A blocking communicator waits without end for a peer that died before they had connected.
+        "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
+        "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(math.ceil(connect_seconds)),
+    }
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def connect_seconds() -> float | None:

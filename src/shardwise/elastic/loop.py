@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from shardwise import comm
-from shardwise.comm import regrouping, severing
+from shardwise.comm import severing
 from shardwise.elastic.faults import FinalError, StateLostError, is_broken_link, may_be_fault, without_frames
 from shardwise.elastic.membership import RESTARTING, Membership, Roll, StoreLostError
 from shardwise.elastic.persistence import Persistence
@@ -83,7 +83,8 @@ class Loop:
 
     def _outlive_faults(self, step: int | None) -> Result:
         fault: BaseException | None = None
-        needs_new_links = regrouping.calm_watchdog()
+        # An NCCL communicator keeps the settings it was made with. A program that restarts made them for recovery.
+        needs_new_links = self._members.nccl and not self._members.restarts
         while True:
             try:
                 if fault is not None or (needs_new_links and not comm.joining()):

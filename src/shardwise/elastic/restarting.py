@@ -51,7 +51,6 @@ def run_restarting(build: Build, timeout: float) -> int:
 
 def _meet_and_build(members: Membership, build: Build, timeout: float) -> Callable[[], int]:
     """A rank may be silent for all of `timeout` here, as loading libraries and files can hold the GIL for long."""
-    regrouping.calm_watchdog()
     fault: BaseException | None = None
     false_alarms = 0
     with severing.recovering(min(_CONNECT_SECONDS, timeout)), members.watching(timeout):
