@@ -5,7 +5,8 @@ import gc
 
 import torch
 
-from shardwise.comm.streams import host_empty, stream_api
+from shardwise.comm.pinned import host_empty, unpin_idle
+from shardwise.comm.streams import stream_api
 
 LARGEST_HEAP_BLOCK = 32 << 20
 """In bytes. glibc unmaps a larger block when it is freed, and may keep a smaller one as a hole in its heap."""
@@ -22,6 +23,7 @@ def return_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         getattr(torch._C, "_host_emptyCache", lambda: None)()
+        unpin_idle()
     trim_heap()
 
 
@@ -40,16 +42,14 @@ class BufferPool:
     """
 
     def __init__(self, device: torch.device, *, on_host: bool = False) -> None:
-        """With `on_host`, it hands out host memory that `device` copies to without blocking."""
+        """With `on_host`, it hands out pinned memory. The caller waits for its copies before it drops a buffer."""
         self._device, self._on_host = device, on_host
         self._storages: list[torch.UntypedStorage] = []  # Least recently used first.
         self._peak = 0
 
     def take(self, numel: int, dtype: torch.dtype, *, keep_large: bool = True) -> torch.Tensor:
         """Without `keep_large`, new memory that the system would get back when it is freed does not join the pool."""
-        if stream_api(self._device) is not None:
-            if self._on_host:
-                return host_empty(numel, dtype, self._device)
+        if stream_api(self._device) is not None and not self._on_host:
             return torch.empty(numel, dtype=dtype, device=self._device)
         size = numel * dtype.itemsize
         fitting = [s for s in self._storages if size <= s.nbytes() <= 2 * size and not holders(s)]
@@ -59,11 +59,16 @@ class BufferPool:
             storage.__dict__.clear()  # Whatever its last user noted on it.
         elif keep_large or size <= LARGEST_HEAP_BLOCK:
             self._make_room(size)
-            storage = torch.UntypedStorage(size, device="cpu")
+            storage = self._new_storage(size)
         else:
             return torch.empty(numel, dtype=dtype, device="cpu")
         self._storages.append(storage)
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (numel,), (1,))
+
+    def _new_storage(self, size: int) -> torch.UntypedStorage:
+        if self._on_host:
+            return host_empty(size, torch.uint8, self._device).untyped_storage()
+        return torch.UntypedStorage(size, device="cpu")
 
     def _make_room(self, size: int) -> None:
         """Drop idle buffers, so that the pool stays within 1.5 times the most that was in use at once."""

@@ -40,6 +40,7 @@ class VacantMesh(Mesh):
     def __init__(self, team: Team, device: torch.device) -> None:
         self.team, self.device = team, device
         self.replicas, self.shards, self.replica, self.shard = 1, 1024, 0, 0
+        self.scatters = True
         self.grid = Grid((tuple(range(self.shards)),), nccl=False)
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
@@ -48,4 +49,4 @@ class VacantMesh(Mesh):
             "before that under `if not shardwise.joining():`."
         )
 
-    gather = reduce = combine = broadcast = _refuse
+    gather = reduce_scatter = combine = broadcast = _refuse

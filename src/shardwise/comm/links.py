@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import AllgatherOptions
 
 from shardwise.comm.buffers import BufferPool
 from shardwise.comm.severing import track
-from shardwise.comm.streams import Job, drain, stream_api
+from shardwise.comm.streams import Job, drain, finish, stream_api
 from shardwise.comm.team import Team, open_gloo
 
 
@@ -40,8 +40,9 @@ class Link:
         return self._run(what, lambda: [self._backend.allreduce([_real(tensor)], options)])
 
     def sum_into(self, out: torch.Tensor, own: torch.Tensor, what: str) -> Job:
-        """Write the sum of all ranks' `own` to `out`."""
-        out.copy_(own)
+        """Write the sum of all ranks' `own` to `out`, which may be the same tensor."""
+        if out is not own:
+            out.copy_(own)
         yield from self.all_reduce(out, what)
 
     def broadcast(self, tensor: torch.Tensor, what: str) -> Job:
@@ -74,6 +75,8 @@ class NcclLink(Link):
         super().__init__(backend, team, rank, size, on_stream=True)
         self.close = weakref.finalize(self, _close_nccl, backend, device)
         """Called at exit, or when the link is dropped."""
+        # NCCL connects in its first collective. That blocks the host and allocates, so it must not fall in a pass.
+        finish(self.all_gather(torch.zeros(size, dtype=torch.uint8, device=device), "to connect"))
 
 
 def _close_nccl(backend: Any, device: torch.device) -> None:
@@ -117,7 +120,7 @@ class PairedLink(Link):
             out.add_(addend)
 
     def sum_into(self, out: torch.Tensor, own: torch.Tensor, what: str) -> Job:
-        if self.size != 2:
+        if self.size != 2 or out is own:
             yield from super().sum_into(out, own, what)
             return
         yield from self._trade([own], [out], what)  # As many bytes as a ring sends, in one round.

@@ -69,26 +69,30 @@ class Mesh:
             return open_link(team, ranks, purpose, device, nccl=grid.nccl and device.type == "cuda")
 
         row = grid.rows[self.replica]
+        self.scatters = self.shards > 1 or self.replicas == 1
+        """False if each rank is a replica of its own. A job of one rank runs the collectives of a large one."""
         self._everyone = link(grid.ranks, "gather")
-        self._gather, self._reduce = link(row, "gather"), link(row, "reduce")
+        self._gather = link(row, "gather") if self.scatters else None
+        self._reduce = link(row, "reduce") if self.scatters else None
         self._across = link([row[self.shard] for row in grid.rows], "reduce") if self.replicas > 1 else None
 
     def gather(self, whole: torch.Tensor, what: str) -> Job:
         """Fill `whole` from each shard's own piece of it."""
-        return self._gather.all_gather(whole, what)
+        return self._gather.all_gather(whole, what) if self._gather else iter(())
 
-    def reduce(self, out: torch.Tensor, whole: torch.Tensor, what: str) -> Job:
-        """Write the sum over all ranks of this shard's piece of `whole` to `out`."""
-        if self._across and self.shards == 1:
-            yield from self._across.sum_into(out, whole, what)
-            return
-        yield from self._reduce.reduce_scatter(out, whole, what)
-        if self._across:
-            yield from self._across.all_reduce(out, what)
+    def reduce_scatter(self, out: torch.Tensor, whole: torch.Tensor, what: str) -> Job:
+        """Write this replica's sum of this shard's piece of `whole` to `out`. Unless it `scatters`, that is `whole`."""
+        return self._reduce.reduce_scatter(out, whole, what) if self._reduce else iter(())
+
+    def sum_replicas(self, out: torch.Tensor, own: torch.Tensor, what: str) -> Job:
+        """Write the sum of `own` over the ranks that have this shard to `out`, which may be the same tensor."""
+        assert self._across is not None
+        return self._across.sum_into(out, own, what)
 
     def combine(self, tensor: torch.Tensor, what: str, *, maximum: bool = False) -> None:
         """Add up `tensor` over the shards of one replica, or take its maximum, in place."""
-        finish(self._reduce.all_reduce(tensor, what, maximum=maximum))
+        if self._reduce:
+            finish(self._reduce.all_reduce(tensor, what, maximum=maximum))
 
     def broadcast(self, tensor: torch.Tensor, what: str) -> None:
         """Give every rank rank 0's values of a contiguous `tensor`."""

@@ -1,12 +1,17 @@
 """Running transfers beside the computation. This is the only module that touches device streams.
 
-Two waits make it safe. A lane waits for the compute stream when a job is submitted, so the job sees every earlier
-write and cannot overwrite a buffer that is still being read. The compute stream waits for the lane in `Pending.wait`,
-and until then the `Pending` keeps the job's tensors alive, so the allocator (whose stream is the compute stream)
-cannot hand them out again. Jobs themselves allocate nothing on a device.
+Two waits make it safe. A lane waits for the current stream when a job is submitted, so the job sees every earlier
+write and cannot overwrite a buffer that is still being read. That stream waits for the lane in `Pending.wait`, and
+until then the `Pending` keeps the job's tensors alive, so the allocator cannot hand them out again. Jobs themselves
+allocate nothing on a device.
+
+The allocator orders the reuse of memory only on the stream that allocated it. A model may have streams of its own, so
+gathered weights are lent to each stream that reads them (`Shared`), and gradients stay on one (`ComputeStream`).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
 from typing import Any, Protocol
 
 import torch
@@ -26,8 +31,8 @@ def stream_api(device: torch.device) -> Any:
     return torch.cuda if device.type == "cuda" else None
 
 
-def current_stream(device: torch.device) -> object:
-    """For comparing. It is None on a device without streams."""
+def current_stream(device: torch.device) -> Any:
+    """None on a device without streams."""
     api = stream_api(device)
     return api.current_stream(device) if api else None
 
@@ -47,12 +52,19 @@ class Lane:
         self._api = stream_api(device)
         self._device = device
         self._stream = self._api.Stream(device, priority=-1) if self._api else None
+        if self._stream is not None:
+            self._stream.is_lane = True
 
-    def submit(self, job: Job, *, keep: Sequence[torch.Tensor]) -> Pending:
-        """`keep` lists the tensors that the job touches and that nothing else is sure to keep alive."""
+    def submit(self, job: Job, *, keep: Sequence[torch.Tensor], after: Any = None) -> Pending:
+        """`keep` lists the tensors that the job touches and that nothing else is sure to keep alive.
+
+        On a device with streams, `after` may be another lane's pending job, which must be done before this one starts.
+        """
         if self._stream is None:
             return _HostPending(job)
         self._stream.wait_stream(self._api.current_stream(self._device))
+        if after is not None:
+            self._stream.wait_event(after.done)
         with self._api.stream(self._stream):
             finish(job)
         return _StreamPending(self._api, self._device, self._stream.record_event(), keep)
@@ -78,26 +90,83 @@ class _HostPending:
 
 class _StreamPending:
     def __init__(self, api: Any, device: torch.device, done: Any, keep: Sequence[torch.Tensor]) -> None:
-        self._api, self._device, self._done, self._keep = api, device, done, keep
+        self._api, self._device, self.done, self._keep = api, device, done, keep
 
     def wait(self) -> None:
-        self._api.current_stream(self._device).wait_event(self._done)
+        self._api.current_stream(self._device).wait_event(self.done)
         self._keep = ()
 
     def synchronize(self) -> None:
-        self._done.synchronize()
+        self.done.synchronize()
         self._keep = ()
+
+
+class Shared:
+    """What a pending job writes, for any number of streams to read."""
+
+    def __init__(self, pending: Pending, tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+        self._pending, self._tensors, self._device = pending, tensors, device
+        self._owner = current_stream(device)
+        self._readers: list[Any] = []
+
+    def wait(self) -> None:
+        """Order the current stream after the job, and keep the memory from reuse while that stream may read it."""
+        stream = current_stream(self._device)
+        if stream not in self._readers:
+            self._readers.append(stream)
+            self._pending.wait()
+            for tensor in self._tensors if stream != self._owner else ():
+                tensor.record_stream(stream)
+
+
+class ComputeStream:
+    """The stream on which a model's gradient buffers are allocated and filled, whichever one autograd is on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, current_stream(device)
+
+    def follow(self) -> None:
+        """Make it the current stream. Call this only while no such buffer is in use."""
+        self._stream = current_stream(self._device)
+
+    def is_current(self) -> bool:
+        return self._stream is None or self._stream == current_stream(self._device)
+
+    def entered(self) -> AbstractContextManager[None]:
+        """Work in this context allocates on this stream, and is ordered as if it ran on the current one."""
+        return nullcontext() if self.is_current() else self._visit(current_stream(self._device))
+
+    @contextmanager
+    def _visit(self, visitor: Any) -> Iterator[None]:
+        self._stream.wait_stream(visitor)
+        try:
+            with stream_api(self._device).stream(self._stream):
+                yield
+        finally:
+            visitor.wait_stream(self._stream)
+
+
+def on_entering_stream(callback: Callable[[], None]) -> None:
+    """From now on, call `callback` first thing in each `with torch.cuda.stream(s)` or `with s`, except for a lane's."""
+
+    def watching(enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @wraps(enter)
+        def entered(context: Any) -> Any:
+            result = enter(context)
+            if not hasattr(getattr(context, "stream", context), "is_lane"):
+                callback()
+            return result
+
+        return entered
+
+    for kind in (torch.cuda.StreamContext, torch.cuda.Stream):
+        kind.__enter__ = watching(kind.__enter__)  # type: ignore[method-assign]
 
 
 def drain(device: torch.device) -> None:
     """Block the calling thread until every stream of `device` is idle."""
     if api := stream_api(device):
         api.synchronize(device)
-
-
-def host_empty(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Host memory that `device` can copy to without blocking."""
-    return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=stream_api(device) is not None)
 
 
 def download(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Pending:

@@ -55,10 +55,11 @@ def live_share(tracked: Tracked) -> Share:
     """It refers to the live tensors, and so is as cheap as a list of them."""
     cuts = [(model.mesh.shards, model.mesh.shard) for model in tracked.models]
     share = Share(cuts, [{MASTER: slot} for slot in tracked.slots], [{} for _ in tracked.slots])
+    for optimizer in tracked.optimizers:
+        slice_state(optimizer)
     for slot, tensors, scalars in zip(tracked.slots, share.tensors, share.scalars, strict=True):
         for owner, optimizer in enumerate(tracked.optimizers):
-            slice_state(slot, state := optimizer.state.get(slot.param, {}))
-            sort_state(state, owner, slot.local_shape, tensors, scalars)
+            sort_state(optimizer.state.get(slot.param, {}), owner, slot.local_shape, tensors, scalars)
         for owner, average in enumerate(tracked.averages):
             if slot in average.shadows:
                 tensors[Field(AVERAGE, owner)] = average.shadows[slot]

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from shardwise.comm.streams import current_stream
 from shardwise.engine.flat import Flat, Slot
 from shardwise.errors import ShardwiseError
 
@@ -24,8 +23,7 @@ class Rows(NamedTuple):
 class Draft:
     """An inbox that one backward pass begins to fill before all of a flat's gradients are there."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, current_stream(device)
+    def __init__(self) -> None:
         self._buffer: Tensor | None = None
         self._task = -1
         self._claimed: set[Slot] = set()
@@ -33,7 +31,7 @@ class Draft:
     def claim(self, slot: Slot) -> Tensor | None:
         """The place of `slot`'s gradient. Only the first use of a weight gets it, as a second would overwrite that."""
         # Nothing orders a side stream of the model's after the earlier users of this memory.
-        if current_stream(self._device) != self._stream:
+        if not slot.model.compute_stream.is_current():
             return None
         task = torch._C._current_graph_task_id()
         if self._buffer is None or task != self._task:
@@ -148,7 +146,7 @@ class _Attach(torch.autograd.Function):
     def forward(ctx: Any, slots: list[Slot], base: list[Tensor], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.slots, ctx.is_watched = slots, False
-        ctx.draft = Draft(base[0].device)
+        ctx.draft = Draft()
         ctx.rows = {}  # By backward pass, so that those of one that failed are never counted.
         return tuple([slot.view_in(base[0]) for slot in slots])
 

@@ -91,6 +91,8 @@ class Coordinator:
         if self.is_running():
             yield
             return
+        if not entry.model.after_forward:  # A step has ended, so no gradient is on its way.
+            entry.model.compute_stream.follow()
         started, schedule = self._schedules.forward(entry)
         with self._running(started):
             self._propose(Phase.FORWARD, schedule)
@@ -116,7 +118,7 @@ class Coordinator:
             if running is not None:
                 running.used.append(unit.operation)
         if unit.is_current():
-            pass
+            unit.wait()
         elif not unit.model.gathers:
             self.run(unit.operation, agreed=False)
         elif running is not None:
@@ -304,5 +306,9 @@ class Coordinator:
                 self._holdings.release_all()
                 if self.channel.lockstep:
                     self.audit.record(self.ledger.usage)
-                self.ledger.settle(same_usage=lowest[0] == highest[0] or lowest[1] != highest[1])
+                # Ranks that broke a promise of lockstep would disagree on these collectives. The audit stops them.
+                if lowest[1] == highest[1]:
+                    if phase > Phase.BACKWARD_END:
+                        self.ledger.complete()
+                    self.ledger.settle(same_usage=lowest[0] == highest[0])
         self.audit.check(phase, lowest[1:], highest[1:])

@@ -31,13 +31,14 @@ def _divert(grads: tuple[Tensor | None, ...]) -> tuple[None] | None:
     ids = node._saved_indices.reshape(-1).contiguous()
     if not 0 < len(ids) < slot.shape[0]:
         return None
-    # Each id's sum goes in the first of its rows, and the others are zero. So the order of adding them changes no bit,
-    # and unlike with `unique` the host need not wait to learn how many there are.
-    ordered = ids.sort().values
-    values = torch.ops.aten.embedding_dense_backward(
-        grad.reshape(len(ids), -1), torch.searchsorted(ordered, ids), len(ids), -1, False
-    )
-    if 0 <= (padding := node._saved_padding_idx) < slot.shape[0]:
-        values.masked_fill_((ordered == padding)[:, None], 0)
+    with slot.model.compute_stream.entered():  # The rows go past autograd, which would have ordered the streams.
+        # Each id's sum goes in the first of its rows, and the others are zero. So the order of adding them changes no
+        # bit, and unlike with `unique` the host need not wait to learn how many there are.
+        ordered = ids.sort().values
+        values = torch.ops.aten.embedding_dense_backward(
+            grad.reshape(len(ids), -1), torch.searchsorted(ordered, ids), len(ids), -1, False
+        )
+        if 0 <= (padding := node._saved_padding_idx) < slot.shape[0]:
+            values.masked_fill_((ordered == padding)[:, None], 0)
     attached.rows.setdefault(torch._C._current_graph_task_id(), []).append(Rows(slot, ordered, values))
     return (None,)

@@ -1,28 +1,47 @@
 """The way of a gradient: from autograd into a flat's inbox, through a reduce, to the parameter's `.grad`."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.comm import Job, Pending, Team
+from shardwise.comm import Team
 from shardwise.engine.attach import Rows
 from shardwise.engine.flat import Flat, Slot
-from shardwise.engine.slices import Role, local, to_slice
+from shardwise.engine.reducing import Reduce, start_average, start_reduce
+from shardwise.engine.slices import Role, to_slice
+
+_STEADY_STEPS = 3
+"""After so many steps with equally many reduces, the next is expected to have as many. A wrong guess costs a second
+all-reduce, where no guess costs only its overlap, so loops with irregular microbatches must rarely pass for steady."""
 
 
-class _Reduce(NamedTuple):
-    flat: Flat
-    out: Tensor
-    pending: Pending
-    is_final: bool
-    """`out` is the flat's own gradient buffer, and not scratch."""
+class _Counts:
+    """How often each flat is reduced between two uses of the gradients. All ranks run every reduce, and so agree."""
+
+    def __init__(self) -> None:
+        self._now: WeakKeyDictionary[Flat, int] = WeakKeyDictionary()
+        self._before: WeakKeyDictionary[Flat, list[int]] = WeakKeyDictionary()
+
+    def is_last(self, flat: Flat) -> bool:
+        """Count a reduce, and tell whether it is expected to be the step's last."""
+        count = self._now[flat] = self._now.get(flat, 0) + 1
+        return self._before.get(flat) == [count] * _STEADY_STEPS
+
+    def end_step(self) -> None:
+        for flat, count in self._now.items():
+            self._before[flat] = [*self._before.get(flat, ()), count][-_STEADY_STEPS:]
+        self._now.clear()
 
 
 class Ledger:
-    """The gradients of all models on one set of ranks."""
+    """The gradients of all models on one set of ranks.
+
+    Replicas average their gradients once a step: within its last backward if that can be foreseen, or else when the
+    gradients are first used. Until then each accumulates its own.
+    """
 
     def __init__(self, team: Team) -> None:
         self._team = team
@@ -30,15 +49,21 @@ class Ledger:
         """The flats that have an inbox, oldest first."""
         self.usage = 0
         """A digest of `_used`. Ranks with equal digests need not compare further."""
+        self._unaveraged: dict[Flat, None] = {}
+        """The flats whose gradients still differ between replicas."""
+        self._counts = _Counts()
         self._used: set[Slot] = set()
         self._reduced: dict[Flat, None] = {}
-        self._in_flight: _Reduce | None = None
+        self._newest: list[Reduce] = []
+        """The reduces in flight of the last unit to start one. It has one for each of its flats."""
+        self._finishing: list[Reduce] = []
+        """Those of the unit before it, whose second stage may still be running."""
 
     def deposit(
         self, flat: Flat, grads: dict[Slot, Tensor], rows: Sequence[Rows] = (), draft: Tensor | None = None
     ) -> None:
         """`draft` is a buffer that can become the inbox, and in which some of `grads` may already be in place."""
-        with torch.no_grad():
+        with torch.no_grad(), flat.model.compute_stream.entered():
             grads = {slot: grad if grad.layout is torch.strided else grad.to_dense() for slot, grad in grads.items()}
             if rows and min(flat.compute.itemsize, flat.inbox_dtype.itemsize) < 4:
                 rows = _fold_rows(grads, rows)
@@ -59,55 +84,66 @@ class Ledger:
 
     def start_reduce(self, flat: Flat) -> None:
         """Every rank calls this for the same flats in one order. One with nothing in its inbox sends zeros."""
-        self._finish_reduce()
         model = flat.model
-        whole = flat.new_inbox().zero_() if flat.inbox is None else flat.inbox
+        self._make_room_for(flat)
         for slot in flat.in_inbox - self._used:
             self._used.add(slot)
             self.usage ^= hash((flat.operation, slot.offset, slot.shape.numel())) >> 2
-        flat.inbox, flat.in_inbox = None, set()
-        self.waiting.pop(flat, None)
-        self._reduced[flat] = None
-
-        is_final = whole.dtype == flat.gradient_dtype and _has_no_gradients(flat)
-        scratch = model.host_pool if model.on_host else model.pool
-        out = (flat.gradient_pool if is_final else scratch).take(flat.layout.piece, whole.dtype)
-        reduced = model.pool.take(flat.layout.piece, whole.dtype) if model.on_host else out
-        pending = model.reduce_lane.submit(_reduce(flat, whole, reduced, out), keep=[reduced, whole])
-        self._in_flight = _Reduce(flat, out, pending, is_final)
-        if not model.options.overlap:
-            self._finish_reduce()
-
-    def _finish_reduce(self) -> None:
-        # On a 2-D mesh this runs a second collective, so all ranks must do it between the same two operations.
-        if self._in_flight is None:
-            return
-        (flat, out, pending, is_final), self._in_flight = self._in_flight, None
-        if flat.model.on_host:
-            pending.synchronize()
-        else:
-            pending.wait()
-        scale = 1 / flat.model.mesh.team.size
         for slot in flat.slots:
             slot.tally += 1
-        if _has_no_gradients(flat):
-            mean = out if is_final else flat.gradient_pool.take(flat.layout.piece, flat.gradient_dtype)
-            _scale_into(mean, out, scale)
-            for slot in flat.slots:
-                # Not a view, whose base would keep the memory even after `free` or `offloaded` has replaced it.
-                slot.arrived = mean[slot.region].view(slot.local_shape).data
-            return
-        sums, addends = [], []
-        for slot in flat.slots:
-            if slot.grad is None and slot.arrived is None:
-                slot.arrived = out.new_zeros(slot.local_shape, dtype=flat.gradient_dtype)
-            sums.append(local(slot.grad) if slot.grad is not None else slot.arrived)
-            addends.append(out[slot.region].view(slot.local_shape))
-        torch._foreach_add_(sums, addends, alpha=scale)  # type: ignore[arg-type]
+        self.waiting.pop(flat, None)
+        self._reduced[flat] = None
+        is_last = model.mesh.replicas > 1 and self._counts.is_last(flat)
+        if is_last:
+            self._unaveraged.pop(flat, None)
+        elif model.mesh.replicas > 1:
+            self._unaveraged[flat] = None
+        with model.compute_stream.entered():
+            whole = flat.new_inbox().zero_() if flat.inbox is None else flat.inbox
+            flat.inbox, flat.in_inbox = None, set()
+            self._newest.append(start_reduce(flat, whole, across_replicas=is_last))
+        if not model.options.overlap:
+            self._finish_reduces()
+
+    def _make_room_for(self, flat: Flat) -> None:
+        """Bound the memory in flight, and keep two reduces of one flat in order.
+
+        On the CPU a job's later collectives start when it is waited for, so all ranks do this at the same points.
+        """
+        if any(reduce.flat is flat for reduce in (*self._finishing, *self._newest)):
+            self._finish_reduces()
+        elif self._newest and self._newest[0].flat.unit is not flat.unit:
+            self._advance()
+
+    def _advance(self) -> None:
+        older, self._finishing, self._newest = self._finishing, self._newest, []
+        for reduce in older:
+            with reduce.flat.model.compute_stream.entered():
+                reduce.finished.wait()
+        for reduce in self._finishing:
+            with reduce.flat.model.compute_stream.entered():
+                reduce.scattered.wait()
+
+    def _finish_reduces(self) -> None:
+        self._advance()
+        self._advance()
+
+    def complete(self) -> None:
+        """Collective, when the gradients are about to be used: average those that still differ between replicas."""
+        flats, self._unaveraged = self._unaveraged, {}
+        for flat in flats:
+            self._make_room_for(flat)
+            self._reduced[flat] = None
+            with flat.model.compute_stream.entered():
+                self._newest.append(start_average(flat))
+        self._counts.end_step()
 
     def settle(self, *, same_usage: bool) -> None:
         """Publish what has arrived. Collective. A parameter that no rank used keeps `None` for its gradient."""
-        self._finish_reduce()
+        self._finish_reduces()
+        for model in {flat.model for flat in self._reduced}:
+            if model.on_host and model.finish_lane is not None:  # The host is about to read what that lane downloads.
+                model.finish_lane.synchronize()
         slots = [slot for flat in self._reduced for slot in flat.slots]
         used = np.array([slot in self._used for slot in slots], dtype=np.uint8)
         if not same_usage:
@@ -119,21 +155,6 @@ class Ledger:
                 slot.forget_gradient()
             slot.arrived = None
         self._used, self._reduced, self.usage = set(), {}, 0
-
-
-def _reduce(flat: Flat, whole: Tensor, reduced: Tensor, out: Tensor) -> Job:
-    yield from flat.model.mesh.reduce(reduced, whole, f"for the gradients of {flat.unit.name}")
-    if out is not reduced:
-        out.copy_(reduced, non_blocking=True)
-
-
-def _scale_into(mean: Tensor, total: Tensor, scale: float) -> None:
-    """Scale in the wider of the two dtypes, so that it is rounded once."""
-    wider = mean.copy_(total) if mean.itemsize > total.itemsize else total
-    if scale != 1:
-        wider.mul_(scale)
-    if wider is not mean:
-        mean.copy_(wider)
 
 
 def _fold_rows(grads: dict[Slot, Tensor], rows: Sequence[Rows]) -> list[Rows]:
@@ -148,7 +169,3 @@ def _fold_rows(grads: dict[Slot, Tensor], rows: Sequence[Rows]) -> list[Rows]:
         else:
             alone.append(part)
     return alone
-
-
-def _has_no_gradients(flat: Flat) -> bool:
-    return all(slot.grad is None and slot.arrived is None for slot in flat.slots)

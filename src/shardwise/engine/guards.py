@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.autograd.function import _SingleLevelFunction
 
+from shardwise.comm.streams import on_entering_stream
 from shardwise.engine.optimizers import stepped_by
 from shardwise.engine.resting import slot_of, whole_or_refuse
 from shardwise.engine.slices import Slice
+from shardwise.engine.unit import wait_for_installed
 from shardwise.errors import ShardwiseError
 from shardwise.weights.wrappers import is_data_parallel
 
@@ -79,6 +81,11 @@ def _leaves_alone(convert: Callable[[Tensor], Tensor], dtype: torch.dtype, devic
     probe = torch.empty(1, dtype=dtype, device=device, requires_grad=dtype.is_floating_point)
     result = convert(probe)
     return result is probe or (result.grad_fn is not None and (result.dtype, result.device) == (dtype, device))
+
+
+@cache
+def guard_streams() -> None:
+    on_entering_stream(wait_for_installed)
 
 
 @cache

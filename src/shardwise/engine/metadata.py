@@ -12,11 +12,15 @@ from shardwise.engine.slices import Role
 from shardwise.errors import ShardwiseError
 
 _MEASURES = ("shape", "size", "numel", "nelement", "stride", "__len__")
+_MEMORY = ("data_ptr", "untyped_storage")
 
 
 def metadata(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
-    if getattr(tensor, "_role", None) is not Role.WEIGHT:
+    role = getattr(tensor, "_role", None)
+    if role is Role.GRADIENT and name in _MEMORY:  # Native code is about to read its values.
+        tensor._cut.model.coordinator.await_gradients()
+    if role is not Role.WEIGHT:
         return func(*args, **kwargs)
     slot = tensor._cut
     if slot.stand_in is not None:

@@ -6,7 +6,7 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from shardwise.comm import BufferPool, Lane, Mesh, host_empty
+from shardwise.comm import BufferPool, ComputeStream, Lane, Mesh, host_empty
 from shardwise.engine.buffers import BufferCasts
 from shardwise.engine.coordinator import Coordinator
 from shardwise.engine.discovery import UnitPlan, plain_name
@@ -27,12 +27,12 @@ class ShardedModel:
         self.module, self.mesh, self.options = module, mesh, options
         self.coordinator = Coordinator.of(mesh.team)
         self.pool = BufferPool(mesh.device)
-        self.gather_lane, self.reduce_lane = Lane(mesh.device), Lane(mesh.device)
+        self.compute_stream = ComputeStream(mesh.device)
+        self.gather_lane, self.reduce_lane, self._finish_lane = (Lane(mesh.device) for _ in range(3))
         self.gathers = options.strategy != "none"
         """Whether whole weights need other ranks."""
         self.on_host = options.offload
         """Whether shards, gradients and optimizer state rest on the host."""
-        self.host_pool = BufferPool(mesh.device, on_host=True)
         self.ended: str | None = None
         """The call that ended the sharding, if one has."""
         self.is_compiled = any("_orig_mod" in m._modules or m._compiled_call_impl for m in module.modules())
@@ -61,6 +61,13 @@ class ShardedModel:
         is_early = self.options.strategy == "optimizer" and self.backwards + 1 < self._backwards_last_step
         return self.unsynced > 0 or is_early
 
+    @property
+    def finish_lane(self) -> Lane | None:
+        """The lane for a reduce's second stage, where that has transfers which can overlap the next reduce-scatter."""
+        mesh = self.mesh
+        has_transfers = self.on_host or (mesh.replicas > 1 and mesh.shards > 1)
+        return self._finish_lane if has_transfers and mesh.device.type == "cuda" else None
+
     def require_sharded(self) -> None:
         if self.ended == "free":
             refuse_freed()
@@ -71,7 +78,6 @@ class ShardedModel:
         self.ended = call
         self.coordinator.withdraw(target for flat in self.flats for target in (flat, flat.unit))
         self.pool.clear()
-        self.host_pool.clear()
         self.kept.clear()
         self.coordinator.count_model(lockstep=self.options.lockstep, change=-1)
 

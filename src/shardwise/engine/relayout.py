@@ -17,7 +17,6 @@ def vacate(models: Sequence[ShardedModel]) -> None:
         model.wait_for_readers()
         model.kept.clear()
         model.pool.clear()
-        model.host_pool.clear()
         for flat in model.flats:
             flat.clear()
             for slot in flat.slots:

@@ -14,7 +14,7 @@ from shardwise.engine.buffers import broadcast_buffers, move_buffers
 from shardwise.engine.coordinator import Coordinator
 from shardwise.engine.discovery import UnitChoice, plan_units
 from shardwise.engine.flat import Flat, Slot
-from shardwise.engine.guards import guard_process
+from shardwise.engine.guards import guard_process, guard_streams
 from shardwise.engine.model import ShardedModel
 from shardwise.engine.options import Options
 from shardwise.engine.precision import Precision
@@ -98,6 +98,8 @@ def shard(
     check_ranks_agree(team, model, plans, options, grid, device, start.summary)
 
     guard_process()
+    if device.type == "cuda":
+        guard_streams()
     watch_optimizers()
     with torch.inference_mode(False), torch.no_grad():
         is_vacant = joining() and any(param.is_meta for param in model.parameters())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from shardwise.comm.streams import drain
 from shardwise.engine.attach import refuse_edit
 from shardwise.engine.callers import is_called_by, is_read_by_model
 from shardwise.engine.flat import Cut, Slot
@@ -175,6 +176,8 @@ def _elementwise(function: Function, func: Any, args: Sequence[Any], kwargs: _Kw
     _before_writing(function, written)
 
     args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+    if function.on_lists and written:
+        _await_scalars(values, written[0]._cut)
     result = _on_masters(func, args, kwargs, written)
     if function.name == "amp_foreach_non_finite_check_and_unscale":
         agree_on_overflow(cuts, found=cast(Tensor, args[1]))
@@ -182,6 +185,15 @@ def _elementwise(function: Function, func: Any, args: Sequence[Any], kwargs: _Kw
     for tensor, cut in zip(results, cuts * len(results) if len(cuts) == 1 else cuts, strict=False):
         _marked(tensor, cut)
     return result
+
+
+def _await_scalars(operands: list[Any], cut: Cut) -> None:
+    """A gradient scaler and fused optimizers copy their scalars to the slices' device, and do not wait for the copy.
+
+    On a GPU the stream orders it. For slices that rest on the host nothing does.
+    """
+    if cut.model.on_host and any(type(value) is Tensor and value.is_pinned() for value in operands):
+        drain(cut.model.mesh.device)
 
 
 def _on_masters(func: Any, args: Sequence[Any], kwargs: _Kwargs, written: list[Slice]) -> Any:

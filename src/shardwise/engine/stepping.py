@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from shardwise.engine.flat import Slot
 from shardwise.engine.lookup import RETIRED, refuse_if_gathered, slots_in
 from shardwise.engine.model import models_of
-from shardwise.engine.optimizers import COUNTERS, stepped_by
+from shardwise.engine.optimizers import COUNTERS, HOST_COUNTERS, stepped_by
 from shardwise.engine.resting import slot_of
 from shardwise.engine.slices import Slice, to_slice
 from shardwise.errors import ShardwiseError
@@ -71,7 +71,7 @@ def prepare_step(optimizer: Optimizer) -> list[Slot]:
     _seen.add(optimizer)
     for slot in slots:
         _check_can_update(optimizer, slot)
-        slice_state(slot, optimizer.state.get(slot.param, {}))
+    slice_state(optimizer)
     return slots
 
 
@@ -117,12 +117,23 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         model.coordinator.end_step()
 
 
-def slice_state(slot: Slot, state: dict[str, Any]) -> None:
-    """State from before `shard`, or from a plain model's optimizer, is whole. Keep this rank's range of it."""
-    for key, value in state.items():
-        if type(value) is Tensor and key not in COUNTERS and value.shape == slot.shape:
-            dtype = slot.flat.stored if value.is_floating_point() else value.dtype
-            state[key] = to_slice(slot.part_of(value).to(slot.values.device, dtype, copy=True), slot)
+def slice_state(optimizer: Optimizer) -> None:
+    """State from before `shard`, or from a plain model's optimizer, is whole and may be on another device.
+
+    Keep this rank's range of it, where the optimizer would have made it.
+    """
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for slot in slots_in(group["params"]):
+            state, device = optimizer.state.get(slot.param, {}), slot.values.device
+            for key, value in state.items():
+                if type(value) is not Tensor:
+                    continue
+                if key not in COUNTERS and value.shape == slot.shape:
+                    dtype = slot.flat.stored if value.is_floating_point() else value.dtype
+                    state[key] = to_slice(slot.part_of(value).to(device, dtype, copy=True), slot)
+                elif value.device != device and (counts_on_device or not value.is_cpu or key not in HOST_COUNTERS):
+                    state[key] = value.to(device)
 
 
 def _refuse_orphaned_state(optimizer: Optimizer) -> None:

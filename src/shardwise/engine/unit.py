@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from shardwise.comm import Job, Pending
+from shardwise.comm import Job, Shared
 from shardwise.engine.attach import Wholes, refuse_edit
 from shardwise.engine.flat import Flat, Slot, Stamp
 
@@ -23,7 +23,7 @@ LABEL = "_shardwise_flat"
 class Gathering:
     buffers: dict[Flat, Tensor]
     stamps: list[Stamp]
-    pending: Pending
+    pending: Shared
     is_resident: bool
 
 
@@ -57,8 +57,14 @@ class Unit:
             flat: flat.resident() if is_resident else self.model.pool.take(flat.layout.numel, flat.compute)
             for flat in self.flats
         }
-        pending = self.model.gather_lane.submit(_gather_all(buffers), keep=list(buffers.values()))
-        return Gathering(buffers, self.stamps(), pending, is_resident)
+        pending = self.model.gather_lane.submit(_gather_all(buffers), keep=())  # The gathering keeps the buffers.
+        shared = Shared(pending, list(buffers.values()), self.model.mesh.device)
+        return Gathering(buffers, self.stamps(), shared, is_resident)
+
+    def wait(self) -> None:
+        """Let the current stream read the held copy. It may be another than the one that accepted it."""
+        if self.held is not None:
+            self.held.pending.wait()
 
     def accept(self, gathering: Gathering) -> None:
         gathering.pending.wait()
@@ -100,12 +106,14 @@ class Unit:
                 if self.model.is_compiled or not entry.is_embedding:  # Its wrapper keeps its gradient small.
                     entry.step_aside()
             self.installed = True
+            _installed.add(self)
         self._users += 1
 
     def uninstall(self) -> None:
         self._users -= 1
         if not self._users:
             self.installed = False
+            _installed.discard(self)
             for place, slots in self.places.items():
                 place.restore(slots)
             for entry in self.inner_entries:
@@ -115,6 +123,15 @@ class Unit:
         if self._wholes is not None and self._wholes.was_edited():
             self.forget()
             refuse_edit(f"a parameter of {self.name}")
+
+
+_installed: set[Unit] = set()
+
+
+def wait_for_installed() -> None:
+    """Call when a forward turns to a stream of its own, where its modules read weights with no hook of ours."""
+    for unit in list(_installed):
+        unit.wait()
 
 
 def _gather_all(buffers: dict[Flat, Tensor]) -> Job:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.comm import Job, Lane, Pending, host_empty
+from shardwise.comm import Job, Lane, Pending, host_scratch
 from shardwise.optim.spans import VECTOR, Group, Span
 from shardwise.optim.update import update
 
@@ -46,7 +46,7 @@ def updating_on_host(work: Sequence[tuple[Span, Group]], device: torch.device) -
         downloads.append(_Download(live, staged, group, buffer, lane.submit(_copy(pairs), keep=())))
 
     for _ in range(min(_BUFFERS, len(chunks))):
-        download_next(host_empty(nbytes, torch.uint8, device))
+        download_next(host_scratch(nbytes, torch.uint8, device))
     yield
     while downloads:
         live, staged, group, buffer, download = downloads.popleft()

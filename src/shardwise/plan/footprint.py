@@ -91,12 +91,16 @@ class Layouts:
                 else:
                     gathers = int(kind.trainable)
                 reduces = kind.trainable * (1 if choice.strategy == "optimizer" else microbatches)
-                reduced = reduces * layout.piece * precision.reduce_dtype(kind.stored).itemsize
+                reduced = kind.trainable * layout.piece * precision.reduce_dtype(kind.stored).itemsize
                 copies = ranks // shards
-                total.network += (shards - 1) * (gathers * layout.piece * kind.compute.itemsize + reduced)
-                total.network += 2 * reduced * (copies - 1) // copies  # A ring's all-reduce among the copies.
+                total.network += (shards - 1) * (gathers * layout.piece * kind.compute.itemsize + reduces * reduced)
+                total.network += 2 * reduced * (copies - 1) // copies  # A ring's all-reduce, once a step.
                 if choice.offload:
-                    total.host_link += gathers * layout.piece * _resting_dtype(kind, precision).itemsize + reduced
+                    gradient_copies = max(2 * reduces - 1, 0)  # Each goes down, and each sum but the first came up.
+                    total.host_link += layout.piece * (
+                        gathers * _resting_dtype(kind, precision).itemsize
+                        + gradient_copies * precision.gradient_dtype(kind.stored).itemsize
+                    )
         return total
 
 

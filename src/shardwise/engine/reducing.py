@@ -1,0 +1,153 @@
+"""The device's work for one reduce: from a flat's whole gradient to this rank's part of the parameters' gradients.
+
+It has two stages. The first is the reduce-scatter within a replica. The second adds the result to the gradients, takes
+their mean over the replicas if that is due, and moves them to the host if they rest there. Both run on lanes, and the
+host reads nothing, so backward never waits for the device.
+"""
+
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.comm import Job, Pending
+from shardwise.engine.flat import Flat, Slot
+from shardwise.engine.slices import local
+
+
+class Reduce(NamedTuple):
+    flat: Flat
+    scattered: Pending
+    """The first stage, which keeps the whole gradient alive."""
+    finished: Pending
+
+
+def start_reduce(flat: Flat, whole: Tensor, *, across_replicas: bool) -> Reduce:
+    """Add the replica's mean of `whole` to the gradients. With `across_replicas`, then average those over replicas."""
+    model, mesh = flat.model, flat.model.mesh
+    grads = _Gradients(flat)
+    if not mesh.scatters:
+        total = whole
+    elif grads.buffer is not None and grads.buffer.dtype == whole.dtype:
+        total = grads.buffer
+    else:
+        total = model.pool.take(flat.layout.piece, whole.dtype)
+    first = mesh.reduce_scatter(total, whole, _waiting_for(flat))
+    second = _accumulate(grads, total, across_replicas=across_replicas)
+    if model.finish_lane is None:
+        pending = model.reduce_lane.submit(chain(first, second), keep=[whole, total, *grads.tensors])
+        return Reduce(flat, pending, pending)
+    scattered = model.reduce_lane.submit(first, keep=[whole, total])
+    return Reduce(flat, scattered, model.finish_lane.submit(second, keep=[total, *grads.tensors], after=scattered))
+
+
+def start_average(flat: Flat) -> Reduce:
+    """Only average the gradients over the replicas."""
+    model, grads = flat.model, _Gradients(flat)
+    scratch = model.pool.take(flat.layout.piece, flat.inbox_dtype)
+
+    def job() -> Job:
+        grads.upload()
+        yield from _average(grads, scratch)
+        grads.download()
+
+    pending = (model.finish_lane or model.reduce_lane).submit(job(), keep=[scratch, *grads.tensors])
+    return Reduce(flat, pending, pending)
+
+
+class _Gradients:
+    """This rank's part of a flat's gradients, on the device. Making it gives memory to each slot that has none."""
+
+    def __init__(self, flat: Flat) -> None:
+        self.flat = flat
+        self.is_new = all(slot.grad is None and slot.arrived is None for slot in flat.slots)
+        model, piece, dtype = flat.model, flat.layout.piece, flat.gradient_dtype
+        self.buffer: Tensor | None = None
+        """One tensor that all of `parts` view, if there is one."""
+        if self.is_new:
+            self.buffer = flat.gradient_pool.take(piece, dtype)
+            for slot in flat.slots:
+                # Not a view, whose base would keep the memory even after `free` or `offloaded` has replaced it.
+                slot.arrived = self.buffer[slot.region].view(slot.local_shape).data
+            self._resting = [self.buffer]
+        else:
+            self._resting = [_gradient_of(slot) for slot in flat.slots]
+        self._is_staged = model.on_host and model.mesh.device.type == "cuda"
+        if self._is_staged:
+            self.buffer = model.pool.take(piece, dtype)
+        self.tensors = self._resting if self.buffer is None else [self.buffer]
+        """What a job must keep alive."""
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return self._resting if self.buffer is None else _parts_of(self.buffer, self.flat)
+
+    def upload(self) -> None:
+        if self._is_staged and not self.is_new:
+            for part, resting in zip(self.parts, self._resting, strict=True):
+                part.copy_(resting, non_blocking=True)
+
+    def download(self) -> None:
+        if self._is_staged:
+            for resting, source in zip(self._resting, self.tensors if self.is_new else self.parts, strict=True):
+                resting.copy_(source, non_blocking=True)
+
+
+def _gradient_of(slot: Slot) -> Tensor:
+    if slot.grad is not None:
+        return local(slot.grad)
+    if slot.arrived is None:
+        zeros = slot.flat.gradient_pool.take(slot.stop - slot.start, slot.flat.gradient_dtype).zero_()
+        slot.arrived = zeros.view(slot.local_shape).data
+    return slot.arrived
+
+
+def _parts_of(piece: Tensor, flat: Flat) -> list[Tensor]:
+    return [piece[slot.region].view(slot.local_shape) for slot in flat.slots]
+
+
+def _accumulate(grads: _Gradients, total: Tensor, *, across_replicas: bool) -> Job:
+    # Averaging at once does the same arithmetic as `start_average` does later, so that when it happens changes no bit.
+    flat, mesh, buffer = grads.flat, grads.flat.model.mesh, grads.buffer
+    grads.upload()
+    if not grads.is_new:
+        torch._foreach_add_(grads.parts, _parts_of(total, flat), alpha=1 / mesh.shards)
+    else:
+        assert buffer is not None
+        if across_replicas and mesh.shards == 1 and buffer.dtype == total.dtype:  # This saves a copy.
+            yield from mesh.sum_replicas(buffer, total, _waiting_for(flat))
+            buffer.mul_(1 / mesh.replicas)
+            across_replicas = False
+        else:
+            _scale_into(buffer, total, 1 / mesh.shards)
+    if across_replicas:
+        yield from _average(grads, total)
+    grads.download()
+
+
+def _average(grads: _Gradients, scratch: Tensor) -> Job:
+    """Replace the gradients with their mean over the replicas. `scratch` has the dtype in which they travel."""
+    flat, mesh = grads.flat, grads.flat.model.mesh
+    if grads.buffer is not None and grads.buffer.dtype == scratch.dtype:
+        yield from mesh.sum_replicas(grads.buffer, grads.buffer, _waiting_for(flat))
+        grads.buffer.mul_(1 / mesh.replicas)
+        return
+    parts, travelling = grads.parts, _parts_of(scratch, flat)
+    torch._foreach_copy_(travelling, parts)
+    yield from mesh.sum_replicas(scratch, scratch, _waiting_for(flat))
+    for part, total in zip(parts, travelling, strict=True):
+        _scale_into(part, total, 1 / mesh.replicas)
+
+
+def _scale_into(mean: Tensor, total: Tensor, scale: float) -> None:
+    """Scale in the wider of the two dtypes, so that it is rounded once."""
+    wider = mean.copy_(total) if mean.itemsize > total.itemsize else total
+    if scale != 1:
+        wider.mul_(scale)
+    if wider is not mean:
+        mean.copy_(wider)
+
+
+def _waiting_for(flat: Flat) -> str:
+    return f"for the gradients of {flat.unit.name}"

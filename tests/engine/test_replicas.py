@@ -1,0 +1,96 @@
+"""Replicas average their gradients once a step, and when they do it changes no bit."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import shardwise as sw
+from shardwise.comm import Mesh
+from tests.support.parity import Net, batch, check_training, one_pass, seeded
+
+FLATS = 4
+STEADY = 3
+"""After so many equal steps, the average is taken within the last backward."""
+
+
+def replicated(layout):
+    if layout == "none":
+        return {"strategy": "none"}
+    return {"mesh": init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))}
+
+
+def counting_averages():
+    return mock.patch.object(Mesh, "sum_replicas", autospec=True, side_effect=Mesh.sum_replicas)
+
+
+def _counts(layout):
+    model, found = sw.shard(seeded(Net), **replicated(layout)), []
+    for microbatches in (2, 2, 2, 2, 1, 3, 1, 1, 1, 3):
+        with counting_averages() as averages:
+            for index in range(microbatches - (dist.get_rank() == 1 and microbatches > 1)):
+                one_pass(model, dist.get_rank(), index)
+            sw.clip_grad_norm_(model, 1.0)
+        found.append(averages.call_count / FLATS)
+        model.zero_grad()
+    assert found == [1] * 9 + [2]  # Only the guess that fails after three steady steps costs a second one.
+
+
+def _overlap(layout):
+    model, found = sw.shard(seeded(Net), **replicated(layout)), []
+    for _ in range(STEADY + 1):
+        with counting_averages() as averages:
+            for index in range(2):
+                one_pass(model, dist.get_rank(), index)
+        found.append(averages.call_count)
+        model.zero_grad()
+    assert found == [0] * STEADY + [FLATS]
+
+
+def _same_bits(layout):
+    narrow = [sw.Precision(reduce=torch.bfloat16), sw.Precision(grad=torch.bfloat16)]
+    for precision, microbatches in [(each, count) for each in (sw.Precision(), *narrow) for count in (1, 2)]:
+        model, steps = sw.shard(seeded(Net), precision=precision, **replicated(layout)), []
+        for _ in range(STEADY + 1):
+            for index in range(microbatches):
+                one_pass(model, dist.get_rank(), index)
+            steps.append([sw.local(param.grad).clone() for param in model.parameters()])
+            model.zero_grad()
+        torch.testing.assert_close(steps[-1], steps[0], rtol=0, atol=0)
+
+
+def _parity(layout):
+    def irregular(model, rank, step):
+        """Steady at first. Then ranks differ in their number of microbatches, and skip a block."""
+        for index in range(2 if step <= STEADY else (rank + step) % 4):
+            model(batch(rank, step, index), path=[0, 2] if step > STEADY and index else None).square().mean().backward()
+
+    def with_a_look_between(model, rank, step):
+        one_pass(model, rank, step)
+        model.head.weight.grad.norm()
+        one_pass(model, rank, -step)
+
+    class KeepsZeros(torch.optim.SGD):
+        def zero_grad(self):
+            super().zero_grad(set_to_none=False)
+
+    check_training(work=irregular, steps=STEADY + 4, **replicated(layout))
+    check_training(work=irregular, steps=STEADY + 2, offload=True, **replicated(layout))
+    check_training(work=with_a_look_between, steps=STEADY + 1, **replicated(layout))
+    check_training(optimizer=lambda params: KeepsZeros(params, lr=0.05), steps=STEADY + 2, **replicated(layout))
+
+
+def _raw_memory(layout):
+    model = sw.shard(seeded(Net), **replicated(layout))
+    one_pass(model, dist.get_rank(), 0)
+    with counting_averages() as averages:
+        model.head.weight.grad.data_ptr()
+    assert averages.call_count == FLATS
+
+
+@pytest.mark.parametrize(("layout", "size"), [("none", 3), ("mesh", 4)])
+@pytest.mark.parametrize("check", [_counts, _overlap, _same_bits, _parity, _raw_memory])
+def test_replicas(ranks, check, layout, size):
+    ranks.run(size, check, layout)
