@@ -10,7 +10,15 @@ from torch import _C
 from tests.emulator.native import lasting, lib
 from tests.emulator.pinned import peak_pinned_bytes, pinned_bytes
 
-_PROPERTIES = SimpleNamespace(name="Emulated H100", major=9, minor=0, total_memory=80 << 30, multi_processor_count=132)
+_PROPERTIES = SimpleNamespace(
+    name="Emulated H100",
+    major=9,
+    minor=0,
+    total_memory=80 << 30,
+    multi_processor_count=132,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
+)
 
 
 def _index(device=None):
@@ -100,7 +108,7 @@ def _install_module():
         _initialized=True,
         _cudart=Runtime,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo needs two distinct functions.
         _sleep=_nothing,
         is_available=lambda: True,
         device_count=lambda: lib.device_count(),
