@@ -18,7 +18,7 @@ from shardwise.train.data import NO_LOSS, Prompts, Sample, read_prompts
 from shardwise.train.data_source import weights_of
 from shardwise.train.folder import Recipe
 from shardwise.train.job import BaseJob
-from shardwise.train.learner import DTYPES, Learner
+from shardwise.train.learner import Learner
 from shardwise.train.objective import Objective
 from shardwise.train.order import SampleOrder
 from shardwise.train.pretrained import Pretrained, position_limit, sequence_length, stop_tokens_of
@@ -64,7 +64,7 @@ class GrpoJob(BaseJob):
         if settings.engine == "vllm":
             # The check of the weights has prompts of its own, which may be longer than any of the run's.
             seq_len = max(longest, sequence_length(settings, self.pretrained.config))
-            engine = start_vllm(settings, str(self.pretrained.folder), device, DTYPES[learner.precision], seq_len)
+            engine = start_vllm(settings, str(self.pretrained.folder), learner, device, seq_len)
         # The weights change at every step, so the engine need not keep them.
         rollout = Rollout(
             learner.model, engine, tp=settings.tp, seed=settings.seed, verify=settings.verify, keep_weights=False

@@ -42,7 +42,7 @@ def _generation(parser: argparse.ArgumentParser) -> None:
     _option(group, "--temperature", values.positive, "to sample at", "X")
     _option(group, "--engine", ("embedded", "vllm"), "what generates")
     _option(group, "--tp", values.positive_int, "ranks that share one copy of the engine's model", "N")
-    _option(group, "--engine-memory", values.fraction, "share of each GPU that vLLM takes while it generates", "X")
+    _option(group, "--engine-memory", values.fraction, "most of each GPU that vLLM takes while it generates", "X")
     _option(group, "--no-verify", bool, "do not check at each step that the engine has the trainer's weights")
 
 

@@ -1,0 +1,60 @@
+"""How much of a GPU vLLM can take at every step.
+
+vLLM settles its size once, when it starts, and takes all of it again each time it wakes. It is asleep while gradients
+and activations exist, so it shares the GPU only with what the trainer keeps between steps. Most of that is made during
+the first step: Adam's moments, whole copies of the weights under some strategies, and the buffers of communicators.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from shardwise import comm
+from shardwise.engine import local, release_buffers
+from shardwise.errors import ShardwiseError
+from shardwise.launch.console import say
+from shardwise.train.data import Sample
+from shardwise.train.learner import Learner
+
+MAKING_ROOM = "--offload-state, --residual, --lora-rank or more ranks make room"
+
+_HEADROOM = 0.05  # Of the GPU: for what the allocator cannot give back, and for kernels that are loaded later.
+_MOMENT_BYTES = 2 * torch.float32.itemsize
+
+
+def engine_share(learner: Learner, device: torch.device, wanted: float) -> float:
+    """Collective. `wanted`, or as much of each GPU as the trainer leaves on all ranks."""
+    _rehearse_step(learner)
+    release_buffers(learner.model)
+    comm.return_memory(device)
+    free, total = torch.cuda.mem_get_info(device)
+    team = comm.world()
+    left = min(team.exchange((free - _moments_to_come(learner)) / total - _HEADROOM))
+    if wanted <= left:
+        return wanted
+    share = math.floor(100 * left) / 100
+    if share <= 0:
+        raise ShardwiseError(f"What training keeps between steps leaves vLLM no room on the GPU. {MAKING_ROOM}.")
+    if team.rank == 0:
+        say(f"vLLM gets {share:g} of each GPU and not {wanted:g}, as training keeps the rest. {MAKING_ROOM}.")
+    return share
+
+
+def _rehearse_step(learner: Learner) -> None:
+    """A step that makes all that a real one does, and changes no number. A resume loads into the same moments."""
+    optimizer, scaler, tokens = learner.optimizer, learner.scaler, np.arange(8)
+    learner.gradients([[Sample(tokens, tokens)]])
+    optimizer.zero_grad(set_to_none=False)
+    learner.set_rate(0.0)
+    optimizer.step()
+    for state in optimizer.state.values():
+        state["step"].zero_()
+    scaler.update(new_scale=scaler.get_scale())
+    optimizer.zero_grad()
+
+
+def _moments_to_come(learner: Learner) -> int:
+    """In bytes, for the weights that the rehearsal did not reach, such as an expert that no token chose."""
+    params = (param for group in learner.optimizer.param_groups for param in group["params"])
+    return sum(_MOMENT_BYTES * local(param).numel() for param in params if param not in learner.optimizer.state)
