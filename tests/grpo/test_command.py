@@ -1,4 +1,4 @@
-"""The real command, on both engines. `make test-vllm SLOW=1` runs those that need vLLM."""
+"""The real command, on both engines. `make test-vllm` runs those that need vLLM."""
 
 import shutil
 from dataclasses import replace
@@ -7,10 +7,9 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-import torch
-import transformers
 
 from tests.cli.commands import SHARDWISE, run
+from tests.rollout.towers import save_with_a_tower
 from tests.train.support import arguments, rows
 
 
@@ -28,13 +27,10 @@ def test_on_the_embedded_engine(settings):
     assert_the_reward_rises(replace(settings, lr=2e-2), nproc=2)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: run `make test-vllm SLOW=1`")
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: run `make test-vllm`")
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_on_vllm(settings, tmp_path, tp):
-    wider = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 64, "initializer_range": 0.05}  # For its kernels.
-    folder = shutil.copytree(settings.model, tmp_path / "wider")
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(folder, **wider)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    """The folder has no image processor, so vLLM starts only if it leaves the vision tower out."""
+    folder = shutil.copytree(settings.model, tmp_path / "gemma3")
+    save_with_a_tower(folder, "gemma3")
     assert_the_reward_rises(replace(settings, model=str(folder), lr=5e-3, engine="vllm", tp=tp), nproc=tp)

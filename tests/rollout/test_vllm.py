@@ -13,8 +13,14 @@ import torch.distributed as dist
 import transformers
 
 import shardwise as sw
+from shardwise.grpo import vllm_start
+from shardwise.grpo.settings import GrpoSettings
+from shardwise.train.learner import Learner
+from shardwise.train.pretrained import Pretrained
 from tests.rollout.support import PROMPTS, assert_from, assert_greedy, build, own_prompts, pair, tamper, with_lora
+from tests.rollout.towers import FAMILIES, save_with_a_tower
 from tests.support.pool import RankPool
+from tests.train.support import save_tiny_model
 
 pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="run by `make test-vllm`")
 
@@ -218,6 +224,24 @@ def _architectures(folder):
 @pytest.mark.slow
 def test_other_architectures_and_settings(fresh_ranks, tmp_path):
     fresh_ranks.run(1, _architectures, tmp_path, deadline=280)
+
+
+def _text_only(folder, family):
+    save_tiny_model(folder)
+    save_with_a_tower(folder, family)
+    precision = "bf16" if family == "qwen3_5" else "fp32"  # The CPU's kernel for its linear attention takes no other.
+    settings = GrpoSettings(model=str(folder), data="", reward="", out="", precision=precision)
+    cpu = torch.device("cpu")
+    learner = Learner(settings, Pretrained.find(str(folder)), cpu, longest=32, stop_tokens=[])
+    _started.append(llm := vllm_start.start_vllm(settings, str(folder), learner, cpu, 32))
+    sw.Rollout(learner.model, llm).sync()
+    return llm.apply_model(lambda model: {name.split(".")[0] for name, _ in model.named_parameters()})[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_grpo_has_it_build_the_language_model_alone(fresh_ranks, tmp_path, family):
+    assert fresh_ranks.run(1, _text_only, tmp_path, family, deadline=280) == [{"language_model"}]
 
 
 @pytest.mark.slow

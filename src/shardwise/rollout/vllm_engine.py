@@ -148,8 +148,8 @@ class _Audit:
         ties = {name: names for names in self._names.values() if len(names) > 1 for name in names}
         seen: set[str] = set()
         previous = None
-        for name, tensor in weights:
-            if name in ties:
+        for sent, tensor in weights:
+            if (name := self._own_name(sent)) in ties:
                 if seen.intersection(ties[name]) and tensor is not previous:
                     raise ShardwiseError(
                         f"vLLM keeps {' and '.join(ties[name])} as one tensor, and the trainer has two, as when LoRA "
@@ -158,8 +158,20 @@ class _Audit:
                     )
                 seen.add(name)
             previous = tensor
-            yield name, tensor
-        self.unwritten.update(name for name in ties.keys() - seen if seen.intersection(ties[name]))
+            yield sent, tensor
+        # A layer may keep a repacked copy of a tied weight, so each must get it. But one layer may have two paths.
+        reached = set(map(self._layer_of, seen))
+        self.unwritten.update(
+            name for name in ties if seen.intersection(ties[name]) and self._layer_of(name) not in reached
+        )
+
+    def _layer_of(self, name: str) -> nn.Module:
+        return self._model.get_submodule(name.rpartition(".")[0])
+
+    def _own_name(self, name: str) -> str:
+        """vLLM renames some families' weights, such as those of a language model that has towers beside it."""
+        mapper = getattr(self._model, "hf_to_vllm_mapper", None)
+        return (mapper and mapper.map_name(name)) or name
 
 
 def _shut_down(client: weakref.ref[Any]) -> None:
