@@ -29,7 +29,7 @@ def start_reduce(flat: Flat, whole: Tensor, *, across_replicas: bool) -> Reduce:
     grads = _Gradients(flat)
     if not mesh.scatters:
         total = whole
-    elif grads.buffer is not None and grads.buffer.dtype == whole.dtype:
+    elif grads.is_new and grads.buffer is not None and grads.buffer.dtype == whole.dtype:
         total = grads.buffer
     else:
         total = model.pool.take(flat.layout.piece, whole.dtype)
