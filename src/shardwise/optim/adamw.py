@@ -60,7 +60,10 @@ class AdamW(torch.optim.AdamW):
     def places(self) -> dict[Tensor, Place]:
         """Where moments belong, for each parameter whose state may not be as torch would make it."""
         params = [p for group in self.param_groups for p in group["params"] if self.state.get(p) or _is_trained(p)]
-        return plan_places(params, self.host_share)
+        places = plan_places(params, self.host_share)
+        # A moment that was split before `shard(offload=True)` must be joined again.
+        split = [param for param in params if isinstance(self.state.get(param, {}).get("exp_avg"), Split)]
+        return {param: Place(param) for param in split} | places
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
