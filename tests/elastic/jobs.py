@@ -29,6 +29,8 @@ _INSIDE = {
     "publishing": ("shardwise.checkpoint.rolling", "Checkpoints._publish"),
     "check-in": ("shardwise.elastic.membership", "Membership.check_in"),
     "checked in": ("shardwise.comm.regrouping", "disband"),
+    "connecting the default group": ("shardwise.comm.regrouping", "open_trade"),
+    "connecting a link": ("shardwise.comm.links", "NcclLink.__init__"),
     "regrouped": ("shardwise.elastic.protocol", "relayout"),
     "making room": ("shardwise.elastic.protocol", "require_room"),
     "resharding": ("shardwise.elastic.resharding", "OwnShare._take"),

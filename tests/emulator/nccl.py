@@ -5,8 +5,10 @@ stream and communicator they are on. So here the host stays in each collective u
 program that gets through this cannot deadlock, however the kernels are scheduled.
 """
 
+import math
+import os
 import threading
-from contextlib import suppress
+import time
 from dataclasses import dataclass, field
 from datetime import timedelta
 from types import SimpleNamespace
@@ -26,13 +28,14 @@ class ProcessGroupNCCL(Collectives, Backend):
     @dataclass
     class Options:
         is_high_priority_stream: bool = False
-        config: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(blocking=1))
+        config: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(blocking=None))
         _timeout: timedelta = timedelta(minutes=10)
 
     def __init__(self, store, rank, size, options=None):
         super().__init__(rank, size)
         self._store, self._options = store, options or self.Options()
         self._sockets, self._is_connected = Sockets(), False
+        self._dump_seconds = int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15_000)) / 1000
         self._stream = None  # For asynchronous calls.
         self._batch = None
         self._launched = {}  # The latest tick on each stream.
@@ -49,14 +52,24 @@ class ProcessGroupNCCL(Collectives, Backend):
         with self._lock:
             self._connect()
 
+    def _is_initialized(self):
+        return self._is_connected
+
     def _connect(self):
-        """Waits for all ranks, with no timeout. Only in non-blocking mode can an abort end that wait."""
+        """Waits for all ranks. No abort ends that, as torch holds the communicator's lock meanwhile.
+
+        Only in non-blocking mode is there a timeout.
+        """
         if not self._is_connected and not self._sockets.is_interrupted:
-            blocking = self._options.config.blocking != 0
+            blocking = self._options.config.blocking
+            blocking = os.environ.get("TORCH_NCCL_USE_COMM_NONBLOCKING") != "1" if blocking is None else bool(blocking)
+            seconds = math.inf if blocking else int(os.environ.get("TORCH_NCCL_NONBLOCKING_TIMEOUT", 1800))
             record(Connection, self.size(), blocking)
-            with suppress(Interrupted):
-                self._sockets.connect(self._store, self.rank(), self.size(), is_interruptible=not blocking)
-                self._is_connected = True
+            try:
+                self._sockets.connect(self._store, self.rank(), self.size(), seconds)
+            except TimeoutError:
+                raise dist.DistBackendError("NCCL timeout in connecting") from None
+            self._is_connected = True
         if self._sockets.is_interrupted:
             raise dist.DistBackendError(f"NCCL communicator was aborted on rank {self.rank()}.")
 
@@ -65,6 +78,8 @@ class ProcessGroupNCCL(Collectives, Backend):
         if lib.is_strict() and any(tick > awaited[stream] for stream, tick in self._launched.items()):
             lib.report(f"a communicator may be aborted ({native.place()}) before its peers have their data".encode())
         self._sockets.interrupt()
+        if self._sockets.has_lost_a_peer:  # The watchdog has seen an error, and must wake before the group can go.
+            time.sleep(4 * self._dump_seconds)
 
     def shutdown(self):
         self._sockets.interrupt()

@@ -18,15 +18,16 @@ class Sockets:
     def __init__(self):
         self._peers = {}
         self._interruption, self._interrupter = socket.socketpair()
-        self.is_interrupted = False
+        self.is_interrupted = self.has_lost_a_peer = False
 
     def interrupt(self):
         """From any thread."""
         self.is_interrupted = True
         self._interrupter.close()
 
-    def connect(self, store, rank, size, *, is_interruptible):
-        """Returns when every rank has called this."""
+    def connect(self, store, rank, size, seconds):
+        """Returns when every rank has called this. Only the deadline ends that wait."""
+        deadline = time.monotonic() + seconds
         # A store may outlive a group, and still hold the addresses of the last one.
         attempt = store.add(f"attempts/{rank}", 1)
         keys = [f"address/{attempt}/{peer}" for peer in range(size)]
@@ -37,8 +38,8 @@ class Sockets:
 
             def wait_until(is_ready):
                 while not is_ready():
-                    if is_interruptible and self.is_interrupted:
-                        raise Interrupted
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
                     time.sleep(0.001)
 
             wait_until(lambda: store.check(keys))
@@ -78,6 +79,7 @@ class Sockets:
                     _advance(self._peers[peer], unsent.get(peer), inboxes.get(peer))
                 except ConnectionError:
                     dead.add(peer)
+                    self.has_lost_a_peer = True
         return [inboxes[peer].messages.pop(0) for peer in sources]
 
     def __del__(self):

@@ -1,9 +1,11 @@
 """The emulated NCCL, and gloo on the device: their results, streams, deadlocks and aborts."""
 
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -128,26 +130,27 @@ def test_ranks_in_different_collectives_are_told(gpus):
     gpus.run(2, disagree_on_a_size)
 
 
-def abort_while_connecting(blocking):
+def connect_alone(blocking):
     nccl = communicator("a", blocking=blocking)
-    if dist.get_rank() == 0:
-        with emulator.trace() as events, ThreadPoolExecutor(1) as executor:
-            first = executor.submit(add_up, nccl)
-            while not events.of(Connection):
-                time.sleep(0.001)
-            nccl.abort()
-            assert bool(wait([first], timeout=0.2 if blocking else 60).done) != blocking
-            dist.barrier()
-            assert "aborted" in str(first.exception())
-    else:
+    if dist.get_rank() == 1:
         dist.barrier()
         if blocking:
             nccl.eager_connect_single_device(torch.device("cuda"))
+        return
+    variables = mock.patch.dict(os.environ, TORCH_NCCL_NONBLOCKING_TIMEOUT="0")
+    with variables, emulator.trace() as events, ThreadPoolExecutor(1) as executor:
+        first = executor.submit(add_up, nccl)
+        while not events.of(Connection):
+            time.sleep(0.001)
+        nccl.abort()
+        assert bool(wait([first], timeout=0.2 if blocking else 60).done) != blocking
+        dist.barrier()
+        assert ("aborted" if blocking else "timeout") in str(first.exception())
 
 
 @pytest.mark.parametrize("blocking", [0, 1])
-def test_an_abort_ends_a_connect_only_in_non_blocking_mode(gpus, blocking):
-    gpus.run(2, abort_while_connecting, blocking)
+def test_only_the_timeout_of_non_blocking_mode_ends_a_connect(gpus, blocking):
+    gpus.run(2, connect_alone, blocking)
 
 
 def abort_a_collective():

@@ -45,17 +45,19 @@ def _on_rank(layout, function, args):
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 NCCL_ALONE = Layout("cuda", "nccl", size=1)
 
-every_layout = pytest.mark.parametrize(
-    "layout",
-    [
-        pytest.param(Layout("cuda", "gloo"), id="ranks_share_a_gpu", marks=NEEDS_GPU),
-        pytest.param(NCCL_ALONE, id="nccl_alone", marks=NEEDS_GPU),
-        pytest.param(Layout("cuda", "nccl"), id="nccl", marks=NEEDS_GPU),
-        # These keep the tests themselves working where there is no GPU.
-        pytest.param(Layout("cpu", "gloo"), id="cpu", marks=pytest.mark.slow),
-        pytest.param(Layout("cpu", "gloo", size=1), id="cpu_alone", marks=pytest.mark.slow),
-    ],
-)
+_ON_NCCL = [
+    pytest.param(NCCL_ALONE, id="nccl_alone", marks=NEEDS_GPU),
+    pytest.param(Layout("cuda", "nccl"), id="nccl", marks=NEEDS_GPU),
+]
+_ON_GPUS = [pytest.param(Layout("cuda", "gloo"), id="ranks_share_a_gpu", marks=NEEDS_GPU), *_ON_NCCL]
+# These keep the tests themselves working where there is no GPU.
+_ON_CPUS = [
+    pytest.param(Layout("cpu", "gloo"), id="cpu", marks=pytest.mark.slow),
+    pytest.param(Layout("cpu", "gloo", size=1), id="cpu_alone", marks=pytest.mark.slow),
+]
+every_nccl_layout = pytest.mark.parametrize("layout", _ON_NCCL)
+every_gpu_layout = pytest.mark.parametrize("layout", _ON_GPUS)
+every_layout = pytest.mark.parametrize("layout", _ON_GPUS + _ON_CPUS)
 
 
 @contextmanager

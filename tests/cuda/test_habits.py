@@ -1,0 +1,37 @@
+"""The real GPUs' tests of habits and of overlap, with the race detector."""
+
+import pytest
+import torch
+
+from tests.gpu import test_habits as habits
+from tests.gpu import test_overlap as overlap
+
+
+def on_own_gpu(function, *args):
+    function(torch.device("cuda", torch.cuda.current_device()), *args)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        habits.batch_on_the_host,
+        habits.state_from_before_shard,
+        habits.scaler_under_offload,
+        habits.loop_on_other_streams,
+        overlap.two_dtypes_overlap,
+        overlap.replicas_average_once,
+        overlap.connected_by_shard,
+    ],
+)
+def test_on_two_gpus(gpus, check):
+    gpus.run(2, on_own_gpu, check)
+
+
+@habits.SIDE_STREAMS
+def test_a_model_may_have_streams_of_its_own(gpus, block, options):
+    gpus.run(2, on_own_gpu, habits.side_streams, block, options)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_host_gets_through_backward_before_the_device_starts_it(gpus, offload):
+    gpus.run(2, on_own_gpu, overlap.backward_runs_ahead, offload)
