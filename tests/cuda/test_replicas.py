@@ -6,8 +6,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
+from shardwise.engine.forecast import STEADY_STEPS
 from tests import emulator
-from tests.engine.test_replicas import STEADY
 from tests.support.parity import Net, batch, seeded
 
 
@@ -15,14 +15,14 @@ def gradients(replicas, offload, precision):
     """Equal steps, so that the first ones average at the gradients' first use, and the last within backward."""
     mesh = init_device_mesh("cuda", (replicas, 4 // replicas), mesh_dim_names=("replicate", "shard"))
     plain, model = seeded(Net), sw.shard(seeded(Net), mesh=mesh, offload=offload, precision=precision)
-    for microbatches in (1, 2):
+    for microbatches in (2, 1):
         plain.zero_grad()
         for rank in range(4):
             for index in range(microbatches):
                 (plain(batch(rank, index)).square().mean() / 4).backward()
         steps = []
         with emulator.strict():
-            for _ in range(STEADY + 1):
+            for _ in range(STEADY_STEPS + 1):
                 model.zero_grad()
                 for index in range(microbatches):
                     model(batch(dist.get_rank(), index)).square().mean().backward()

@@ -9,11 +9,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from shardwise.comm import Mesh
+from shardwise.engine import announce_backwards
+from shardwise.engine.forecast import STEADY_STEPS
 from tests.support.parity import Net, batch, check_training, one_pass, seeded
 
 FLATS = 4
-STEADY = 3
-"""After so many equal steps, the average is taken within the last backward."""
 
 
 def replicated(layout):
@@ -40,20 +40,35 @@ def _counts(layout):
 
 def _overlap(layout):
     model, found = sw.shard(seeded(Net), **replicated(layout)), []
-    for _ in range(STEADY + 1):
+    for _ in range(STEADY_STEPS + 1):
         with counting_averages() as averages:
             for index in range(2):
                 one_pass(model, dist.get_rank(), index)
         found.append(averages.call_count)
         model.zero_grad()
-    assert found == [0] * STEADY + [FLATS]
+    assert found == [0] * STEADY_STEPS + [FLATS]
+
+
+def _announced(layout):
+    model = sw.shard(seeded(Net), **replicated(layout))
+    for most in (2, 1, 3):
+        own = most - (dist.get_rank() == 1)
+        announce_backwards(model, own)
+        with counting_averages() as averages:
+            for index in range(own):
+                one_pass(model, dist.get_rank(), index)
+            if own == most:
+                assert averages.call_count == FLATS
+            sw.clip_grad_norm_(model, 1.0)
+        assert averages.call_count == FLATS
+        model.zero_grad()
 
 
 def _same_bits(layout):
     narrow = [sw.Precision(reduce=torch.bfloat16), sw.Precision(grad=torch.bfloat16)]
     for precision, microbatches in [(each, count) for each in (sw.Precision(), *narrow) for count in (1, 2)]:
         model, steps = sw.shard(seeded(Net), precision=precision, **replicated(layout)), []
-        for _ in range(STEADY + 1):
+        for _ in range(STEADY_STEPS + 1):
             for index in range(microbatches):
                 one_pass(model, dist.get_rank(), index)
             steps.append([sw.local(param.grad).clone() for param in model.parameters()])
@@ -64,8 +79,10 @@ def _same_bits(layout):
 def _parity(layout):
     def irregular(model, rank, step):
         """Steady at first. Then ranks differ in their number of microbatches, and skip a block."""
-        for index in range(2 if step <= STEADY else (rank + step) % 4):
-            model(batch(rank, step, index), path=[0, 2] if step > STEADY and index else None).square().mean().backward()
+        for index in range(2 if step <= STEADY_STEPS else (rank + step) % 4):
+            model(
+                batch(rank, step, index), path=[0, 2] if step > STEADY_STEPS and index else None
+            ).square().mean().backward()
 
     def with_a_look_between(model, rank, step):
         one_pass(model, rank, step)
@@ -76,10 +93,10 @@ def _parity(layout):
         def zero_grad(self):
             super().zero_grad(set_to_none=False)
 
-    check_training(work=irregular, steps=STEADY + 4, **replicated(layout))
-    check_training(work=irregular, steps=STEADY + 2, offload=True, **replicated(layout))
-    check_training(work=with_a_look_between, steps=STEADY + 1, **replicated(layout))
-    check_training(optimizer=lambda params: KeepsZeros(params, lr=0.05), steps=STEADY + 2, **replicated(layout))
+    check_training(work=irregular, steps=STEADY_STEPS + 4, **replicated(layout))
+    check_training(work=irregular, steps=STEADY_STEPS + 2, offload=True, **replicated(layout))
+    check_training(work=with_a_look_between, steps=STEADY_STEPS + 1, **replicated(layout))
+    check_training(optimizer=lambda params: KeepsZeros(params, lr=0.05), steps=STEADY_STEPS + 2, **replicated(layout))
 
 
 def _raw_memory(layout):
@@ -91,6 +108,26 @@ def _raw_memory(layout):
 
 
 @pytest.mark.parametrize(("layout", "size"), [("none", 3), ("mesh", 4)])
-@pytest.mark.parametrize("check", [_counts, _overlap, _same_bits, _parity, _raw_memory])
+@pytest.mark.parametrize("check", [_counts, _overlap, _announced, _same_bits, _parity, _raw_memory])
 def test_replicas(ranks, check, layout, size):
     ranks.run(size, check, layout)
+
+
+def _resume(folder):
+    def gradients(model, microbatches):
+        model.zero_grad()
+        for index in range(microbatches):
+            one_pass(model, dist.get_rank(), index)
+        return [sw.local(param.grad).clone() for param in model.parameters()]
+
+    model, resumed = (sw.shard(seeded(Net), strategy="none") for _ in range(2))
+    for _ in range(STEADY_STEPS):
+        gradients(model, 1)
+    sw.save(folder, model)
+    expected = gradients(model, 2)
+    sw.load(folder, resumed)
+    torch.testing.assert_close(gradients(resumed, 2), expected, rtol=0, atol=0)
+
+
+def test_a_resumed_run_guesses_as_the_one_that_saved(ranks, tmp_path):
+    ranks.run(3, _resume, tmp_path)

@@ -19,7 +19,7 @@ from shardwise.checkpoint.saving import require_agreement
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects, is_sharded, stored_dtype
 from shardwise.checkpoint.together import failing_together
 from shardwise.comm import joining
-from shardwise.engine import as_slice, give_master, local, meet, settle
+from shardwise.engine import as_slice, forget_past_steps, give_master, local, meet, settle
 from shardwise.engine.residual import split
 from shardwise.errors import CheckpointError
 from shardwise.optim import MOMENTS, AdamW, Place, segments_of
@@ -84,6 +84,7 @@ def load_with(
     folder, subjects = local_path(path), Subjects(model, optimizer, state)
     team, doing = subjects.team, f"Could not load {folder}"
     meet(subjects.modules, "load")
+    forget_past_steps(subjects.modules)
     require_agreement(team, "load", path)
     with failing_together(team, doing):
         finish_earlier_saves()

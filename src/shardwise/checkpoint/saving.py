@@ -14,7 +14,7 @@ from shardwise.checkpoint.disk import local_path
 from shardwise.checkpoint.subjects import Models, Optimizers, Stateful, Subjects
 from shardwise.checkpoint.together import failing_together
 from shardwise.comm import Team, joining
-from shardwise.engine import meet
+from shardwise.engine import forget_past_steps, meet
 from shardwise.errors import CheckpointError
 
 
@@ -70,6 +70,7 @@ def save_subjects(
         return None if wait else done
     team, doing = subjects.team, f"Could not save to {folder}"
     meet(subjects.modules, "save")
+    forget_past_steps(subjects.modules)
     require_agreement(team, "save", path, format=format, wait=bool(wait), trainable_only=bool(trainable_only))
     with failing_together(team, doing):
         finish_earlier_saves()

@@ -20,7 +20,14 @@ from shardwise.engine.precision import Precision
 from shardwise.engine.queries import compute_dtype, is_sharded, mesh_of, strategy_of, version_of, whole_shape
 from shardwise.engine.sharding import shard
 from shardwise.engine.slices import local
-from shardwise.engine.training import clip_grad_norm_, join, no_sync, normalize_grads_
+from shardwise.engine.training import (
+    announce_backwards,
+    clip_grad_norm_,
+    forget_past_steps,
+    join,
+    no_sync,
+    normalize_grads_,
+)
 from shardwise.engine.whole import full_state_dict, full_tensors, unshard, whole_parameters
 from shardwise.weights.location import Weights
 
@@ -30,10 +37,12 @@ __all__ = [
     "Piece",
     "Precision",
     "Weights",
+    "announce_backwards",
     "as_slice",
     "before_update",
     "clip_grad_norm_",
     "compute_dtype",
+    "forget_past_steps",
     "free",
     "full_state_dict",
     "full_tensors",

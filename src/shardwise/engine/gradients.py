@@ -1,7 +1,6 @@
 """The way of a gradient: from autograd into a flat's inbox, through a reduce, to the parameter's `.grad`."""
 
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,30 +9,9 @@ from torch import Tensor
 from shardwise.comm import Team
 from shardwise.engine.attach import Rows
 from shardwise.engine.flat import Flat, Slot
+from shardwise.engine.forecast import Forecast
 from shardwise.engine.reducing import Reduce, start_average, start_reduce
 from shardwise.engine.slices import Role, to_slice
-
-_STEADY_STEPS = 3
-"""After so many steps with equally many reduces, the next is expected to have as many. A wrong guess costs a second
-all-reduce, where no guess costs only its overlap, so loops with irregular microbatches must rarely pass for steady."""
-
-
-class _Counts:
-    """How often each flat is reduced between two uses of the gradients. All ranks run every reduce, and so agree."""
-
-    def __init__(self) -> None:
-        self._now: WeakKeyDictionary[Flat, int] = WeakKeyDictionary()
-        self._before: WeakKeyDictionary[Flat, list[int]] = WeakKeyDictionary()
-
-    def is_last(self, flat: Flat) -> bool:
-        """Count a reduce, and tell whether it is expected to be the step's last."""
-        count = self._now[flat] = self._now.get(flat, 0) + 1
-        return self._before.get(flat) == [count] * _STEADY_STEPS
-
-    def end_step(self) -> None:
-        for flat, count in self._now.items():
-            self._before[flat] = [*self._before.get(flat, ()), count][-_STEADY_STEPS:]
-        self._now.clear()
 
 
 class Ledger:
@@ -51,7 +29,7 @@ class Ledger:
         """A digest of `_used`. Ranks with equal digests need not compare further."""
         self._unaveraged: dict[Flat, None] = {}
         """The flats whose gradients still differ between replicas."""
-        self._counts = _Counts()
+        self.forecast = Forecast()
         self._used: set[Slot] = set()
         self._reduced: dict[Flat, None] = {}
         self._newest: list[Reduce] = []
@@ -93,7 +71,7 @@ class Ledger:
             slot.tally += 1
         self.waiting.pop(flat, None)
         self._reduced[flat] = None
-        is_last = model.mesh.replicas > 1 and self._counts.is_last(flat)
+        is_last = model.mesh.replicas > 1 and self.forecast.is_last(flat)
         if is_last:
             self._unaveraged.pop(flat, None)
         elif model.mesh.replicas > 1:
@@ -136,7 +114,7 @@ class Ledger:
             self._reduced[flat] = None
             with flat.model.compute_stream.entered():
                 self._newest.append(start_average(flat))
-        self._counts.end_step()
+        self.forecast.end_step()
 
     def settle(self, *, same_usage: bool) -> None:
         """Publish what has arrived. Collective. A parameter that no rank used keeps `None` for its gradient."""

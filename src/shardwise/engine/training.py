@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardwise.comm import Mesh
+from shardwise.engine.coordinator import Coordinator
 from shardwise.engine.lookup import Models, meet_over, params_of, slots_in
 from shardwise.engine.model import models_of
 from shardwise.engine.reductions import combine_terms, finish_norms, merge_terms, partial_norms
@@ -86,6 +88,25 @@ def join(model: Models) -> None:
     """Serve the other ranks' passes until all have called this. A collective of your own is safe after it."""
     for coordinator in dict.fromkeys(slot.model.coordinator for slot in slots_in(params_of(model, "shardwise.join"))):
         coordinator.meet("join")
+
+
+def announce_backwards(model: nn.Module, count: int) -> None:
+    """Say how many backward passes this rank is about to run, so that replicas can average within the last one."""
+    for coordinator in _replicated_on(model):
+        coordinator.meet("the start of a step")
+        (most,) = coordinator.team.combine(np.array([count]), np.maximum, "to count a step's microbatches")
+        coordinator.ledger.forecast.announced = int(most)
+
+
+def forget_past_steps(model: Models) -> None:
+    """Call on all ranks at a save or a load, so that the run that saved and one that resumes go on to the same bit."""
+    for coordinator in _replicated_on(model):
+        coordinator.ledger.forecast.forget()
+
+
+def _replicated_on(model: Models) -> list[Coordinator]:
+    models = models_of(slots_in(params_of(model, "shardwise")))
+    return list(dict.fromkeys(each.coordinator for each in models if each.mesh.replicas > 1))
 
 
 def _gradients_by_mesh(params: list[nn.Parameter]) -> dict[Mesh | None, list[Tensor]]:

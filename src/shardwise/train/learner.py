@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from shardwise import comm
+from shardwise.engine import announce_backwards
 from shardwise.train.balancing import Balancing
 from shardwise.train.batches import Splitter
 from shardwise.train.data import Sample, Samples
@@ -89,10 +90,9 @@ class Learner:
     def gradients(self, microbatches: Iterable[list[Sample]]) -> dict[str, float]:
         """Leave the clipped gradients of the mean token loss over all ranks. Return that loss, and the norm."""
         self.optimizer.zero_grad()  # An attempt that failed may have left some.
-        factors = None
-        if self._balancing is not None:
-            microbatches = list(microbatches)
-            factors = self._balancing_factors(self._balancing, microbatches)
+        microbatches = list(microbatches)
+        factors = None if self._balancing is None else self._balancing_factors(self._balancing, microbatches)
+        announce_backwards(self.model, len(microbatches))
         total, count = self._sum_losses(microbatches, factors)
         self.scaler.scale(total)  # Its state is made on first use, and a rank may have had no microbatch to use it on.
         count_on_all_ranks = sw.normalize_grads_(self.model, count)
