@@ -1,7 +1,7 @@
 """A steady step beside FSDP2's, each at its best: no more host waits, collectives or bytes, and no less overlap."""
 
 from collections import Counter
-from itertools import pairwise
+from itertools import combinations
 
 import pytest
 import torch
@@ -86,9 +86,8 @@ def figures(events):
         costs[f"{kind} bytes"] += transfer.bytes
         if not any(map(transfer.overlaps, products)):
             costs[f"{kind} bytes with no product beside them"] += transfer.bytes
-    collectives = [transfer for transfer in transfers if isinstance(transfer, Collective)]
-    for first, second in pairwise(collectives):
-        overlaps[" beside ".join(sorted([first.kind, second.kind]))] |= first.overlaps(second)
+    for pair in combinations(transfers, 2):
+        overlaps[" beside ".join(sorted(map(kind_of, pair)))] |= pair[0].overlaps(pair[1])
     return costs, overlaps
 
 

@@ -168,7 +168,8 @@ class Coordinator:
         if not self._holdings.is_coming(unit):
             self.channel.need(running.phase, unit.operation)
         self._holdings.claim(unit)
-        self._prefetch(1)
+        # With offload, forward uploads one unit while it gathers the one before. It has the room that backward needs.
+        self._prefetch(2 if running.phase == Phase.FORWARD and unit.model.upload_lane else 1)
 
     def _propose(self, phase: Phase, schedule: Sequence[int]) -> None:
         if schedule:

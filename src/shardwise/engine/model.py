@@ -28,7 +28,8 @@ class ShardedModel:
         self.coordinator = Coordinator.of(mesh.team)
         self.pool = BufferPool(mesh.device)
         self.compute_stream = ComputeStream(mesh.device)
-        self.gather_lane, self.reduce_lane, self._finish_lane = (Lane(mesh.device) for _ in range(3))
+        self.gather_lane, self.reduce_lane = Lane(mesh.device), Lane(mesh.device)
+        self._upload_lane, self._finish_lane = Lane(mesh.device), Lane(mesh.device)
         self.gathers = options.strategy != "none"
         """Whether whole weights need other ranks."""
         self.on_host = options.offload
@@ -60,6 +61,12 @@ class ShardedModel:
         """Whether this backward keeps its gradients whole. ZeRO-1 does, unless it is expected to be the step's last."""
         is_early = self.options.strategy == "optimizer" and self.backwards + 1 < self._backwards_last_step
         return self.unsynced > 0 or is_early
+
+    @property
+    def upload_lane(self) -> Lane | None:
+        """The lane on which an offloaded shard goes to the device, where that can overlap an earlier all-gather."""
+        is_due = self.on_host and self.mesh.shards > 1 and self.mesh.device.type == "cuda"
+        return self._upload_lane if is_due else None
 
     @property
     def finish_lane(self) -> Lane | None:

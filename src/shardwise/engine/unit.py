@@ -57,7 +57,12 @@ class Unit:
             flat: flat.resident() if is_resident else self.model.pool.take(flat.layout.numel, flat.compute)
             for flat in self.flats
         }
-        pending = self.model.gather_lane.submit(_gather_all(buffers), keep=())  # The gathering keeps the buffers.
+        pieces, uploaded = {flat: flat.shard for flat in self.flats}, None
+        # The gathering keeps the buffers alive.
+        if (lane := self.model.upload_lane) is not None:
+            pieces = {flat: buffer[flat.own] for flat, buffer in buffers.items()}
+            uploaded = lane.submit(_upload_all(pieces), keep=())
+        pending = self.model.gather_lane.submit(_gather_all(buffers, pieces), keep=(), after=uploaded)
         shared = Shared(pending, list(buffers.values()), self.model.mesh.device)
         return Gathering(buffers, self.stamps(), shared, is_resident)
 
@@ -134,8 +139,14 @@ def wait_for_installed() -> None:
         unit.wait()
 
 
-def _gather_all(buffers: dict[Flat, Tensor]) -> Job:
-    jobs = [flat.gather(buffer, flat.shard) for flat, buffer in buffers.items()]
+def _upload_all(pieces: dict[Flat, Tensor]) -> Job:
+    for flat, piece in pieces.items():
+        piece.copy_(flat.shard, non_blocking=True)
+    yield
+
+
+def _gather_all(buffers: dict[Flat, Tensor], pieces: dict[Flat, Tensor]) -> Job:
+    jobs = [flat.gather(buffer, pieces[flat]) for flat, buffer in buffers.items()]
     for job in jobs:
         next(job, None)
     yield
