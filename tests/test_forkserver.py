@@ -85,6 +85,15 @@ def test_forks_draw_different_random_numbers():
     assert len(first) == 4 and not set(first) & set(second)
 
 
+def test_a_server_can_build_on_another():
+    code = "import sys, time; print(sorted({'colorsys', 'wave'} & sys.modules.keys()), flush=True); time.sleep(600)"
+    for preload, expected in (((LIGHT, "wave"), ["colorsys", "wave"]), (LIGHT, ["colorsys"])):
+        with Command(sys.executable, "-c", code, preload=preload) as command:
+            command.wait_until(lambda: command.stdout.endswith("\n"))
+            assert command.stdout == f"{expected}\n"
+            assert [each.pid for each in command.processes()] == [command.process.pid]
+
+
 def test_a_preload_that_fails_is_an_error():
     with pytest.raises(RuntimeError, match="fork server has ended"):
         Popen([sys.executable, "-c", "pass"], preload="tests.no_such_module")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from shardwise.cli import main
-from tests.support.megatron import gpt, logits, megatron_on_cpu, megatron_optimizer, optimizers_on_cpu
+from tests.support.megatron import WITH_MEGATRON, gpt, logits, megatron_on_cpu, megatron_optimizer, optimizers_on_cpu
 from tests.support.pool import RankPool
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -38,7 +38,7 @@ EXPERTS = {
 @pytest.fixture(scope="module")
 def ranks():
     """Not the session's, into which Megatron must not be imported."""
-    pool = RankPool()
+    pool = RankPool(WITH_MEGATRON)
     yield pool
     pool.close()
 

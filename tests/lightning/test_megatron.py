@@ -11,7 +11,7 @@ import shardwise as sw
 from shardwise.lightning import ShardwiseStrategy
 from tests.checkpoint.test_megatron import megatron_save
 from tests.lightning.support import plain_trainer, sharded_trainer
-from tests.support.megatron import LENGTH, VOCAB, gpt, megatron_on_cpu
+from tests.support.megatron import LENGTH, VOCAB, WITH_MEGATRON, gpt, megatron_on_cpu
 from tests.support.parity import sgd
 from tests.support.pool import RankPool
 
@@ -19,7 +19,7 @@ from tests.support.pool import RankPool
 @pytest.fixture(scope="module")
 def ranks():
     """Not the session's, into which Megatron must not be imported."""
-    pool = RankPool()
+    pool = RankPool(WITH_MEGATRON)
     yield pool
     pool.close()
 

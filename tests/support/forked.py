@@ -12,11 +12,20 @@ import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 
 # /proc/PID/environ shows the memory that held the environment at `exec`. A server starts with this room in there, and
 # each fork writes its own variables over it, so that psutil can tell them apart.
 _ROOM_NAME, _ROOM_SIZE = "SHARDWISE_TEST_ROOM", 1 << 16
 ROOM = {_ROOM_NAME: "." * _ROOM_SIZE}
+
+
+@cache
+def room_address():
+    """The first call must come while the variable is still set."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    return getenv(_ROOM_NAME.encode())
 
 
 @dataclass
@@ -71,9 +80,6 @@ class Launch:
         for number in self.ignored:
             signal.signal(number, signal.SIG_IGN)
 
-        getenv = ctypes.CDLL(None).getenv
-        getenv.restype = ctypes.c_void_p
-        room = getenv(_ROOM_NAME.encode())
         changed = self.environment.items() - os.environ.items()
         shown = os.fsencode("".join(f"\0{name}={value}" for name, value in changed))
         assert len(shown) < _ROOM_SIZE
@@ -83,7 +89,7 @@ class Launch:
         for name in inherited - self.environment.keys():
             os.environ.pop(name, None)
         os.environ.update(self.environment)
-        ctypes.memmove(room, shown.ljust(_ROOM_SIZE, b"\0"), _ROOM_SIZE)
+        ctypes.memmove(room_address(), shown.ljust(_ROOM_SIZE, b"\0"), _ROOM_SIZE)
 
     def take_files(self, received):
         """`received` holds our copies of `files`, in order, under whatever numbers were free."""

@@ -20,14 +20,14 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from tests.support.forked import ROOM, Launch
+from tests.support.forked import ROOM, Launch, room_address
 
 PRELOAD = "tests.support.preload"
 
 _ROOT = str(Path(__file__).parents[2])
 _MAIN = f"__import__('sys').path.insert(0, {_ROOT!r}); __import__('importlib').import_module({__name__!r})._main()"
 _PR_SET_CHILD_SUBREAPER = 36
-_MOST_SERVERS = 4
+_MOST_SERVERS = 6
 _execute_child = subprocess.Popen._execute_child
 _servers = {}
 
@@ -35,11 +35,13 @@ _servers = {}
 class Popen(subprocess.Popen):
     """With `preload=None`, or with a command that a fork cannot stand in for, this starts a fresh process.
 
+    `preload` names a module. A tuple names several: the server is then a fork of that for all but the last.
     With `forks_children`, the Python processes that the program itself starts with `subprocess` are forked too.
     """
 
     def __init__(self, argv, *, preload=PRELOAD, forks_children=False, **options):
-        self._preload, self._forks_children = preload, forks_children
+        self._preload = (preload,) if isinstance(preload, str) else preload
+        self._forks_children = forks_children
         super().__init__(argv, **options)
 
     def _execute_child(self, *arguments):
@@ -70,7 +72,7 @@ def _server_for(preload, environment):
     key = preload, frozenset(early.items())
     if key not in _servers:
         rest = {name: ENVIRONMENT[name] for name in ENVIRONMENT.keys() - _read_at_import(ENVIRONMENT).keys()}
-        _servers[key] = _Server.fresh(preload, rest | early)
+        _servers[key] = _Server.preloading(preload, rest | early)
     _servers[key] = _servers.pop(key)  # The least recently used comes first.
     if len(_servers) > _MOST_SERVERS:
         _servers.pop(next(iter(_servers))).close()
@@ -90,12 +92,14 @@ class _Server:
         self._channel, self._process = channel, process
 
     @classmethod
-    def fresh(cls, preload, environment):
+    def preloading(cls, modules, environment):
+        *earlier, module = modules
+        environment = environment if earlier else environment | ROOM
         ours, theirs = socket.socketpair()
         with theirs:
-            argv = [sys.executable, "-P", "-u", "-c", _MAIN, preload, str(theirs.fileno())]
+            argv = [sys.executable, "-P", "-u", "-c", _MAIN, module, str(theirs.fileno())]
             options = {"stdin": subprocess.DEVNULL, "pass_fds": [theirs.fileno()], "process_group": 0}
-            return cls(ours, subprocess.Popen(argv, env=environment | ROOM, cwd=_ROOT, **options))
+            return cls(ours, Popen(argv, preload=tuple(earlier), env=environment, cwd=_ROOT, **options))
 
     def start(self, process, launch, forks_children=False):
         """Do for `process` what `Popen._execute_child` does."""
@@ -121,6 +125,7 @@ class _Server:
 
 def _main():
     _, preload, number = sys.argv
+    room_address()
     gc.disable()
     importlib.import_module(preload)
     sys.path.remove(_ROOT)

@@ -11,6 +11,9 @@ from unittest import mock
 
 import torch
 
+from tests.support.forkserver import PRELOAD
+
+WITH_MEGATRON = PRELOAD, "megatron.core.models.gpt"
 VOCAB, LENGTH = 38, 6
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies"
 
@@ -24,6 +27,7 @@ def megatron_on_cpu(tensor_parallel=1, pipeline_parallel=1):
 
         tracker = SimpleNamespace(fork=nullcontext)
         with (
+            torch.compiler.set_stance("force_eager"),  # It would compile its fused activations.
             mock.patch("torch.cuda.current_device", lambda: "cpu"),
             mock.patch("torch.cuda.synchronize", lambda: None),
             mock.patch("megatron.core.tensor_parallel.get_cuda_rng_tracker", lambda: tracker),
