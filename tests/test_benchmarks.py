@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 from pathlib import Path
 
@@ -7,6 +6,7 @@ import pytest
 
 from benchmarks.step import check_losses, median_interval
 from benchmarks.table import Table
+from tests.cli.commands import Command
 
 
 def on_a_tiny_model(benchmark, contenders, folder):
@@ -14,8 +14,8 @@ def on_a_tiny_model(benchmark, contenders, folder):
     options = f"{benchmark} --model tiny --device cpu --tokens 8 --steps 1 --pairs 2 --depths 1"
     report = folder / "report.json"
     command = [sys.executable, "-m", "benchmarks", *options.split(), "--contenders", *contenders, "--json", report]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    with Command(*command, cwd=Path(__file__).parents[1]) as done:
+        assert done.finish(3600).code == 0, done.stderr
     return done.stdout, json.loads(report.read_text())["tables"]
 
 

@@ -58,7 +58,7 @@ def trainer(tmp_path_factory):
     """The script, and the gradient norm that it prints under plain Python."""
     script = tmp_path_factory.mktemp("trainer") / "script.py"
     script.write_text(TRAINER)
-    command = run(sys.executable, script)
+    command = run(sys.executable, script, preload=None)
     assert command.code == 0, command.stderr
     size, norm = command.stdout.split()
     assert size == "1"

@@ -47,9 +47,8 @@ def test_online_and_then_offline(tmp_path, write):
             write(f"hub/crew/{name}/{OLD}/{file}", content)
     with serving(tmp_path / "hub") as hub:
         for offline in "01":
-            command = run(
-                sys.executable, "-c", READ, *EXPECTED, "crew/other", **hub.variables | {"HF_HUB_OFFLINE": offline}
-            )
+            variables = hub.variables | {"HF_HUB_OFFLINE": offline}
+            command = run(sys.executable, "-c", READ, *EXPECTED, "crew/other", preload=None, **variables)
             *found, refusal = map(json.loads, command.stdout.splitlines())
             assert found == list(EXPECTED.values()), command.stderr
             assert "the hub did not give a data set of this name" in refusal

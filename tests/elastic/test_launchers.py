@@ -14,6 +14,7 @@ import torch
 from tests.cli.commands import SHARDWISE, Command, run, torchrun
 from tests.elastic.jobs import assert_undisturbed
 from tests.elastic.training import Recipe
+from tests.support.forked import enter_network
 
 ROOT = Path(__file__).parents[2]
 
@@ -95,23 +96,19 @@ class TwoHosts:
     def start(self, job, ranks):
         flags = ["--nnodes=2", "--master-addr=10.77.0.1", "--master-port=29500"]
         return [
-            self._stack.enter_context(
-                Command(
-                    "ip",
-                    "netns",
-                    "exec",
-                    name,
-                    *SHARDWISE,
-                    "run",
-                    *flags,
-                    f"--node-rank={node}",
-                    f"--nproc-per-node={ranks[node]}",
-                    *job,
-                    cwd=ROOT,
-                )
+            self._run_on(
+                name, *SHARDWISE, "run", *flags, f"--node-rank={node}", f"--nproc-per-node={ranks[node]}", *job
             )
             for node, name in enumerate(self.names)
         ]
+
+    def _run_on(self, name, *argv):
+        with open("/proc/thread-self/ns/net") as ours, open(f"/var/run/netns/{name}") as theirs:
+            enter_network(theirs)
+            try:
+                return self._stack.enter_context(Command(*argv, cwd=ROOT))
+            finally:
+                enter_network(ours)
 
     def cut_cable(self):
         self.ip("-n", self.names[1], "link", "set", "cable", "down")

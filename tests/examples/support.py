@@ -9,9 +9,9 @@ from tests.cli.commands import SHARDWISE, run
 ROOT = Path(__file__).parents[2]
 
 
-def shardwise(folder, *argv):
+def shardwise(folder, *argv, **options):
     """Run the command in `folder`, with no network, and return what it printed."""
-    done = run(*SHARDWISE, *argv, cwd=folder, HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=str(folder / "cache"))
+    done = run(*SHARDWISE, *argv, cwd=folder, HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=str(folder / "cache"), **options)
     assert done.code == 0, done.stderr
     return done.stdout
 

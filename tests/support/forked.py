@@ -28,6 +28,12 @@ def room_address():
     return getenv(_ROOM_NAME.encode())
 
 
+def enter_network(namespace):
+    """Move this thread, and so the processes that it starts, to the network namespace that is open as this file."""
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+        raise OSError(ctypes.get_errno(), f"cannot enter {namespace.name}")
+
+
 @dataclass
 class Launch:
     flags: list
@@ -40,6 +46,8 @@ class Launch:
     pipes: tuple
     group: int | None
     """The process group to join: 0 for a new one, and None for a new session."""
+    network: str
+    """The path of the calling thread's network namespace."""
     blocked: set
     ignored: set
 
@@ -64,11 +72,16 @@ class Launch:
             standard | {number: number for number in pass_fds},
             pipes,
             None if start_new_session else os.getpgrp() if process_group == -1 else process_group,
+            f"/proc/{os.getpid()}/task/{threading.get_native_id()}/ns/net",
             signal.pthread_sigmask(signal.SIG_BLOCK, ()),
             {number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN},
         )
 
-    def join_group(self):
+    def take_place(self):
+        """Join the network and the process group that a child of the caller would be in."""
+        if not os.path.samefile(self.network, "/proc/self/ns/net"):
+            with open(self.network) as namespace:
+                enter_network(namespace)
         if self.group is None:
             os.setsid()
         else:

@@ -154,7 +154,7 @@ def _serve(channel):
     channel.close()
     while os.getppid() == between:
         time.sleep(0.001)
-    launch.join_group()
+    launch.take_place()
     if forks_children:
         # Only an ancestor can adopt an orphan, so the program needs a server below it: a copy made before it runs.
         ours, theirs = socket.socketpair()
