@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from shardwise import comm
-from shardwise.comm import severing
+from shardwise.comm import regrouping, severing
 from shardwise.elastic.faults import FinalError, StateLostError, is_broken_link, may_be_fault, without_frames
 from shardwise.elastic.membership import RESTARTING, Membership, Roll, StoreLostError
 from shardwise.elastic.persistence import Persistence
@@ -41,6 +41,7 @@ class Loop:
         limits: Limits,
     ) -> None:
         self._safe, self._members, self._saves, self._limits = safe, members, saves, limits
+        self._device = tracked.device
         self._protocol = Protocol(tracked, safe, members, saves)
         self._stepper = Stepper(tracked, safe, members, self._protocol, callbacks)
         self._stop = StopRequest(on_insist=_interrupt, on_first=self._stepper.hurry)
@@ -87,8 +88,12 @@ class Loop:
         needs_new_links = self._members.nccl and not self._members.restarts
         while True:
             try:
-                if fault is not None or (needs_new_links and not comm.joining()):
+                if fault is not None:
                     self._regroup(fault)
+                elif needs_new_links and not comm.joining():
+                    # The old ones are aborted, which would turn the program's collectives in flight into garbage.
+                    regrouping.settle_device(self._device, "to begin")
+                    self._regroup(None)
                 elif comm.joining():
                     self._recover(self._no_decays, time.monotonic())
                 if not self._protocol.position.has_begun:
