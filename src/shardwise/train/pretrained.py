@@ -108,8 +108,9 @@ class Pretrained:
         """The whole model, on the host."""
         # Seeded alike on every rank, so that LoRA starts from the same values at any world size.
         torch.manual_seed(settings.seed)
+        # With kernels, which newer versions use by default, `train()` on a GPU would fetch code from the Hub.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            self.folder, dtype=dtype, output_loading_info=True
+            self.folder, dtype=dtype, output_loading_info=True, use_kernels=False
         )
         if missing := sorted(report["missing_keys"]):
             raise ShardwiseError(f"The files of {self.name} lack {len(missing)} of its weights, such as {missing[0]}.")
