@@ -9,6 +9,7 @@ from torch import _C
 
 from tests.emulator.native import lasting, lib
 from tests.emulator.pinned import peak_pinned_bytes, pinned_bytes
+from tests.emulator.threads import let_main_thread_run_ahead
 
 _PROPERTIES = SimpleNamespace(
     name="Emulated H100",
@@ -47,10 +48,19 @@ class Stream(torch.Stream):
             return super().__new__(cls, **identity)
         return super().__new__(cls, torch.device("cuda", _index(device)), priority=priority)
 
+    def record_event(self, event=None):
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
         return super().__new__(cls, "cuda")
+
+    def synchronize(self):
+        let_main_thread_run_ahead()
+        super().synchronize()
 
 
 def _stream(stream_id, device):

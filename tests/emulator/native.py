@@ -25,6 +25,7 @@ _SIGNATURES = {  # The result, then the arguments.
     "current_stream": (c_int,),
     "read_clock": (None, c_int, _Clock),
     "enter_background": (None,),
+    "is_in_background": (c_bool,),
     "hand_to_background": (None,),
     "follow_background": (None,),
     "launch": (None, c_char_p),

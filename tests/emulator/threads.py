@@ -4,11 +4,26 @@ A background save waits for its copies, but that holds back nothing that the mai
 have a clock each, and one follows the other only where work is handed over or a result is taken.
 """
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import wraps
-from threading import Thread
+from threading import Event, Thread
 
 from tests.emulator.native import lib
+
+_PATIENCE = 10  # Seconds. The main thread may be waiting in some way that is not seen here.
+_main_is_blocked = Event()
+
+
+def let_main_thread_run_ahead():
+    """Before a wait for the device. In strict mode a background thread's ends only once the main thread waits for it.
+
+    So the main thread's frees are judged the same in every run.
+    """
+    deadline = time.monotonic() + _PATIENCE
+    while lib.is_strict() and lib.is_in_background() and time.monotonic() < deadline:
+        if _main_is_blocked.wait(0.01):
+            return
 
 
 def _handing_over(method):
@@ -20,12 +35,17 @@ def _handing_over(method):
     return hand_over
 
 
-def _taking_back(method, has_ended):
+def _taking_back(method, has_ended, blocks=True):
     @wraps(method)
     def take_back(work, *args, **kwargs):
+        is_main = not lib.is_in_background()
+        if is_main and blocks:
+            _main_is_blocked.set()
         try:
             return method(work, *args, **kwargs)
         finally:
+            if is_main:
+                _main_is_blocked.clear()
             if has_ended(work):
                 lib.follow_background()
 
@@ -43,5 +63,5 @@ def install():
     Thread.start = _handing_over(Thread.start)
     ThreadPoolExecutor.submit = _handing_over(ThreadPoolExecutor.submit)
     Thread.join = _taking_back(Thread.join, lambda thread: not thread.is_alive())
-    for name in ("result", "exception", "done"):
-        setattr(Future, name, _taking_back(getattr(Future, name), Future.done))
+    Future.result, Future.exception = (_taking_back(each, Future.done) for each in (Future.result, Future.exception))
+    Future.done = _taking_back(Future.done, Future.done, blocks=False)

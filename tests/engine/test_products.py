@@ -10,10 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardwise as sw
-from shardwise.engine.attach import Draft
 from shardwise.engine.products import FEWEST_ELEMENTS
-from shardwise.engine.resting import slot_of
-from tests.streams.simulation import simulated_gpu
 from tests.support.parity import check_every_strategy, check_training, twins
 
 WIDTH = int(FEWEST_ELEMENTS**0.5)
@@ -188,28 +185,3 @@ def _copied():
 
 def test_only_the_biases_are_copied(ranks):
     ranks.run(1, _copied)
-
-
-def _races():
-    with simulated_gpu() as device:
-        model = sw.shard(Stack(), device="cpu")
-        for step in range(3):
-            one_pass(model, 0, step)
-    return device.races
-
-
-def test_products_do_not_race_with_transfers(ranks):
-    assert ranks.run(2, _races) == [[], []]
-
-
-def _claims():
-    with simulated_gpu() as device:
-        slot = slot_of(sw.shard(Stack(), device="cpu").layers[0].wide.weight)
-        draft = Draft(torch.device("cpu"))
-        with device.stream(device.Stream()):
-            assert draft.claim(slot) is None
-        assert draft.claim(slot).shape == slot.shape
-
-
-def test_a_side_stream_is_given_no_place(ranks):
-    ranks.run(1, _claims)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import shardwise as sw
+from tests.cuda.scenarios import SCENARIOS
+from tests.cuda.waits import all_waits, without
 from tests.engine.test_products import Stack, inputs
 from tests.gpu.layouts import NCCL_ALONE, NEEDS_GPU, delaying, every_layout
-from tests.streams.scenarios import SCENARIOS
-from tests.streams.waits import all_waits, without
 from tests.support.parity import seeded, sgd
 
 

@@ -58,7 +58,7 @@ def sentences(count, seed):
 
 def load(tiny, **options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny, pad_token="<unk>")
-    return transformers.AutoModelForCausalLM.from_pretrained(tiny, **options), tokenizer
+    return transformers.AutoModelForCausalLM.from_pretrained(tiny, use_kernels=False, **options), tokenizer
 
 
 def lora():

@@ -94,7 +94,9 @@ class DeviceMemory : public c10::Allocator {
     if (!start) return;
     Lock lock;
     DeviceBlock& block = blocks_.at(start);
-    Clock reusable = clock_of(block.stream);
+    // Whichever thread drops the last reference, it does so after the others have dropped theirs.
+    Clock reusable = stream_clocks[block.stream];
+    for (const Clock& awaited : host_clocks) reusable.follow(awaited);
     for (int stream = 0; stream < kStreams && block.recorded_streams.any(); stream++) {
       if (block.recorded_streams[stream]) reusable.follow(stream_clocks[stream]);
     }

@@ -75,6 +75,7 @@ void emulator_read_clock(int stream, Clock* clock) {
 }
 
 void emulator_enter_background() { current_host = kBackgroundThreads; }
+bool emulator_is_in_background() { return current_host == kBackgroundThreads; }
 
 void emulator_hand_to_background() {
   Lock lock;

@@ -13,24 +13,25 @@ import pytest
 import shardwise
 
 _ROOT = Path(shardwise.__file__).parent
-# These drive the library through its public calls, and wait only for processes and futures.
+_DEVICE_WAITS = {"drain", "record_stream", "settle_device", "synchronize", "wait_event", "wait_stream"}
+_WAITS = {*_DEVICE_WAITS, "before_update", "wait", "wait_for_readers", "keep="}
+# These hold no transfer that is in flight. Their `wait` is for processes and futures, and their `keep` counts files.
 _ABOVE_STREAMS = ("cli", "elastic", "launch", "lightning", "train")
-_WAITS = {"before_update", "record_stream", "synchronize", "wait", "wait_event", "wait_for_readers", "wait_stream"}
 
 
 class _Switches(ast.NodeTransformer):
     """Puts each wait of one function, and each item of a `keep=` argument, under `if _is_kept(its name)`."""
 
-    def __init__(self, where):
-        self._where, self.names = where, []
+    def __init__(self, where, waits):
+        self._where, self._waits, self.names = where, waits, []
 
     def visit_Call(self, call):
         text = ast.unparse(call)
         self.generic_visit(call)
         for keyword in call.keywords:
-            if keyword.arg == "keep":
+            if keyword.arg == "keep" and "keep=" in self._waits:
                 keyword.value = self._switch_items(keyword.value)
-        is_wait = getattr(call.func, "attr", getattr(call.func, "id", None)) in _WAITS
+        is_wait = getattr(call.func, "attr", getattr(call.func, "id", None)) in self._waits
         return self._switch(text, call, ast.Constant(None)) if is_wait else call
 
     def _switch_items(self, kept):
@@ -69,11 +70,12 @@ def _switchable():
     found = []
     for path in sorted(_ROOT.rglob("*.py")):
         parts, source = path.relative_to(_ROOT).with_suffix("").parts, path.read_text()
-        if parts[0] in _ABOVE_STREAMS or not any(word in source for word in (*_WAITS, "keep")):
+        waits = _DEVICE_WAITS if parts[0] in _ABOVE_STREAMS else _WAITS
+        if not any(word in source for word in waits):
             continue
         module, tree, names = ".".join(parts).removesuffix(".__init__"), ast.parse(source), {}
         for name, function in _functions(tree):
-            switches = _Switches(f"{module}.{name}")
+            switches = _Switches(f"{module}.{name}", waits)
             switches.visit(function)
             names[name] = switches.names
         for code in _codes(compile(ast.fix_missing_locations(tree), path, "exec")):

@@ -1,4 +1,4 @@
-"""Training programs that between them use every transfer. They run on the model of streams, and on real GPUs.
+"""Training programs that between them use every transfer. They run on emulated GPUs, and on real ones.
 
 Each takes a `Trainer`, and is run twice: on a plain model in one process, which does every rank's work in turn, and
 on a sharded one. Nothing is compared until both have ended, as reading a result would stall the host and hide races.
@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils._python_dispatch import _disable_current_modes
 
 import shardwise as sw
 from shardwise.engine import inventory, settle
@@ -88,8 +87,7 @@ class ShardedTrainer(Trainer):
         self.ranks = [dist.get_rank()]
         if replicas := options.get("mesh"):
             shape, names = (replicas, dist.get_world_size() // replicas), ("replicate", "shard")
-            with _disable_current_modes():
-                options = options | {"mesh": init_device_mesh(self.device.type, shape, mesh_dim_names=names)}
+            options = options | {"mesh": init_device_mesh(self.device.type, shape, mesh_dim_names=names)}
         return sw.shard(model, device=self.device, **options)
 
     def clip(self, most):
@@ -350,6 +348,7 @@ SCENARIOS = {
     "steps-offload": Scenario(steps, _OFFLOAD),
     "steps-offload-grads": Scenario(steps, _OFFLOAD | _BF16 | {"strategy": "grads"}),
     "accumulation-offload": Scenario(accumulation, _OFFLOAD),
+    "accumulation-replicas-offload": Scenario(accumulation, _OFFLOAD | {"mesh": 2}),
     "divergence-offload": Scenario(divergence, _OFFLOAD),
     "edit-after-failure-offload": Scenario(edit_after_failure, _OFFLOAD),
     "whole-tensors-offload": Scenario(whole_tensors, _OFFLOAD),

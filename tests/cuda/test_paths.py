@@ -1,0 +1,36 @@
+"""On a GPU the engine takes its device paths, and none of the shortcuts that it has for the CPU."""
+
+import torch
+
+import shardwise as sw
+from shardwise.comm import BufferPool, Lane, world
+from shardwise.comm.links import Link, NcclLink
+from shardwise.engine.attach import Draft
+from shardwise.engine.resting import slot_of
+from tests.engine.test_products import Stack
+from tests.support.parity import Net, batch
+
+
+def paths_taken():
+    device = sw.init()
+    sw.shard(Net())(batch(0).to(device)).sum().backward()
+    pool = BufferPool(device)
+    pool.take(4, torch.float32)
+    links = {type(each) for each in world().shared.values() if isinstance(each, Link)}
+    return type(Lane(device).submit(iter(()), keep=())).__name__, links, pool._storages
+
+
+def test_it_uses_streams_nccl_and_the_caching_allocator(gpus):
+    assert gpus.run(2, paths_taken) == [("_StreamPending", {NcclLink}, [])] * 2
+
+
+def claim_on_two_streams():
+    slot = slot_of(sw.shard(Stack()).layers[0].wide.weight)
+    draft = Draft()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert draft.claim(slot) is None
+    assert draft.claim(slot).shape == slot.shape
+
+
+def test_a_side_stream_is_given_no_place_in_the_reduce_buffer(gpus):
+    gpus.run(1, claim_on_two_streams)

@@ -1,0 +1,121 @@
+"""The engine's CUDA schedule has no race and no deadlock, and would have a race without any one of its waits."""
+
+import gc
+import re
+from contextlib import contextmanager, nullcontext
+from functools import cache
+
+import pytest
+import torch
+
+import shardwise as sw
+from tests import emulator
+from tests.cuda.scenarios import SCENARIOS
+from tests.cuda.transfers import TRANSFERS
+from tests.cuda.waits import all_waits, without
+
+PROGRAMS = SCENARIOS | TRANSFERS
+CASES = [(name, "nccl") for name in PROGRAMS]
+CASES += [(name, "gloo") for name in ("steps-full", "steps-none", "steps-mesh", "divergence-grads")]
+
+NOT_FOR_STREAMS = {
+    "checkpoint.background.Snapshot.__init__: copied.wait()": "for a thread that copies from host memory",
+    "engine.relayout.vacate: model.wait_for_readers()": "a recovery has waited for the background save already",
+    "checkpoint.lock._beat: ended.wait(LEASE_SECONDS / _BEATS_PER_LEASE)": "a pause",
+    "rollout.phases.measured: drain(device)": "it only makes a timing include the device's work",
+    "checkpoint.folder._commit: keep staged": "files",
+    "comm.severing._cut_gloo: backend.recv([torch.empty(1, device='cpu')], peer, _UNUSED_TAG)"
+    ".wait(timedelta(milliseconds=1))": "its timeout is what closes the connections",
+    "comm.team.Team.run: self.wait(works, what)": "host memory",
+    "comm.team.Team.wait: work.wait(timedelta(seconds=self.timeout))": "no rank can even join a team without it",
+}
+REDUNDANT = {
+    "engine.memory.free: each.before_update()": "it only lets go of the shards, which the download keeps alive",
+    "engine.gradients.Ledger._advance: reduce.scattered.wait()": "it only frees the whole gradient sooner",
+    "engine.reducing.start_reduce: keep *grads.tensors": "with no second lane they are the slots' own",
+    "engine.reducing.start_reduce: keep total again": "the second stage keeps it for longer",
+    "engine.whole.whole_masters: keep whole": "the generator holds it until it waits",
+    "engine.whole.unshard: each.before_update()": "it only lets go of the shards, which the download keeps alive",
+}
+
+# Only for speed: where to look first, for waits with these words in their name. The last match counts.
+HINTS = {
+    "Shared.wait: tensor": "side-streams-detached",
+    "Unit.wait": "coordinator-hold",
+    "wait_for_installed": "side-streams-detached",
+    "wait_for_readers": "edit-after-failure-offload",
+    "reduce.finished": "steps-offload",
+    "keep total": "accumulation-full",
+    "keep total again": "divergence-mesh",
+    "keep *grads.tensors": "accumulation-replicas-offload",
+}
+
+
+def find_faults(name, folder, removed):
+    reached, faults = set(), []
+
+    @contextmanager
+    def around(strict=True):
+        gc.disable()  # A collection at some odd moment would make frees, and so the verdict, differ from run to run.
+        try:
+            with without(removed) as waits, emulator.strict() if strict else nullcontext():
+                yield
+                gc.collect(0)
+        finally:
+            gc.enable()
+            reached.update(waits)
+
+    try:
+        torch.testing.assert_close(*PROGRAMS[name].run(sw.init(), folder, around))
+    except (AssertionError, sw.ShardwiseError) as error:  # A download that is read too early holds NaN.
+        faults.append(f"{type(error).__name__}: {error}")
+    torch.cuda.synchronize()
+    return faults + emulator.take_races(), reached
+
+
+@pytest.fixture(scope="module")
+def run(gpus, tmp_path_factory):
+    """Gives all ranks' races and wrong results, and the waits that they came to."""
+
+    @cache
+    def run(name, backend, removed=None):
+        folder = tmp_path_factory.mktemp("save")
+        backend = {"backend": backend} if backend == "gloo" else {}
+        faults, reached = zip(
+            *gpus.run(PROGRAMS[name].ranks, find_faults, name, folder, removed, **backend), strict=True
+        )
+        return [fault for own in faults for fault in own], set().union(*reached)
+
+    return run
+
+
+@pytest.mark.parametrize(("name", "backend"), CASES)
+def test_schedule_has_no_race(run, name, backend):
+    faults, _ = run(name, backend)
+    assert not faults, "\n".join(faults[:10])
+
+
+def is_needed(run, wait):
+    # Only for speed: first try the hint, then the cases that are named for the wait's module or function.
+    hinted = [name for part, name in HINTS.items() if part in wait][-1:]
+    words = set(re.findall("[a-z]+", wait))
+    for case in sorted(CASES, key=lambda case: (case[0] not in hinted, -len(words & set(case[0].split("-"))))):
+        faults, reached = run(*case)
+        if wait in reached and not faults and run(*case, wait)[0]:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("wait", [wait for wait in all_waits() if wait not in NOT_FOR_STREAMS | REDUNDANT])
+def test_removing_a_wait_makes_a_fault(run, wait):
+    assert is_needed(run, wait), "No scenario needs this. Add one that does, delete the wait, or list it with a reason."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wait", REDUNDANT)
+def test_waits_listed_as_redundant_are(run, wait):
+    assert not is_needed(run, wait)
+
+
+def test_listed_waits_exist():
+    assert (NOT_FOR_STREAMS | REDUNDANT).keys() <= set(all_waits())
