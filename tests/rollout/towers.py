@@ -18,7 +18,7 @@ _TEXT = {
     "tie_word_embeddings": True,
 }
 _TOWER = {"hidden_size": 32, "intermediate_size": 32}
-_ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 1}
+_ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2}
 _SMALL_IMAGES = {"image_size": 28, "patch_size": 14}
 
 # What each adds to the two configurations. `shardwise grpo` loads the Gemmas whole, and only the others' text part.
