@@ -5,11 +5,13 @@ import secrets
 import pytest
 import torch
 
+from tests.support.forkserver import ONE_THREAD
 from tests.support.pool import RankPool
 
 pytest_plugins = ["tests.support.durations"]
 
 torch.set_num_threads(1)
+os.environ.update(ONE_THREAD)
 os.environ["SHARDWISE_SECRET"] = secrets.token_hex(16)  # So that no test makes a file in the home folder.
 
 # With more ranks than cores, a gloo thread that wakes and takes the core spins on a lock that the thread it displaced

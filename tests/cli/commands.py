@@ -104,7 +104,7 @@ def on_two_hosts(*argv, **options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     agent = [*TORCHRUN, "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    options |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    options |= {"GLOO_SOCKET_IFNAME": "lo"}
     with (
         Command(*agent, "--node-rank=0", *argv, **options) as first,
         Command(*agent, "--node-rank=1", *argv, **options) as second,

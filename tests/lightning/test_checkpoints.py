@@ -125,12 +125,13 @@ class Recording(ShardwiseCheckpointIO):
 
 
 def with_plugins(folder):
-    plugin, expected = Recording(), trained_plainly(Adversaries(), max_epochs=3)
+    plugin, expected = Recording(), Adversaries()
+    plain_trainer(max_epochs=3).fit(expected, whole(12))
     trainer = sharded_trainer(ShardwiseStrategy(checkpoint_io=plugin), callbacks=[ModelCheckpoint(folder, "{epoch}")])
-    trainer.fit(Adversaries(), own())
+    trainer.fit(Adversaries(), own(12))
     module = Adversaries()
     sharded_trainer(plugins=[plugin], max_epochs=3).fit(
-        module, own(), ckpt_path=folder / "epoch=1.ckpt", weights_only=True
+        module, own(12), ckpt_path=folder / "epoch=1.ckpt", weights_only=True
     )
     assert_same(module, expected)
 
@@ -138,21 +139,21 @@ def with_plugins(folder):
     for other in (TorchCheckpointIO(), AsyncCheckpointIO()):
         path = folder / f"{type(other).__name__}.ckpt"
         sharded_trainer(plugins=[other], callbacks=[ModelCheckpoint(folder, path.stem, every_n_epochs=2)]).fit(
-            Adversaries(), own()
+            Adversaries(), own(12)
         )
         dist.barrier()
         assert path.is_file()
         plain, module = Adversaries(), Adversaries()
-        plain_trainer(max_epochs=3).fit(plain, whole(), ckpt_path=path)
+        plain_trainer(max_epochs=3).fit(plain, whole(12), ckpt_path=path)
         torch.testing.assert_close(plain.state_dict(), expected.state_dict())
-        sharded_trainer(plugins=[other], max_epochs=3).fit(module, own(), ckpt_path=path)
+        sharded_trainer(plugins=[other], max_epochs=3).fit(module, own(12), ckpt_path=path)
         assert_same(module, expected)
     return plugin.calls
 
 
 def test_the_checkpoint_plugin_can_be_replaced(ranks, tmp_path):
     first, second = ranks.run(2, with_plugins, tmp_path)
-    assert first == [("save", 8), ("save", 16), ("remove", "epoch=0.ckpt"), ("load", True)]
+    assert first == [("save", 4), ("save", 8), ("remove", "epoch=0.ckpt"), ("load", True)]
     assert second == [call for call in first if call[0] != "remove"]
     with pytest.raises(sw.ShardwiseError, match="takes its place"):
         ShardwiseStrategy(ckpt_format="dcp", checkpoint_io=TorchCheckpointIO())

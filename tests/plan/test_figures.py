@@ -73,7 +73,7 @@ def test_state_is_within_2_percent_for_other_models(ranks, tmp_path, size, famil
 
 def _sent(settings, choice, precision, microbatches):
     model = sw.shard(real_model(settings), **_shard_options(settings, choice, precision))
-    optimizer, tokens, sent = sw.AdamW(model.parameters()), torch.arange(8)[None], []
+    optimizer, tokens, sent = sw.AdamW(model.parameters()), torch.arange(2)[None], []
     trade, all_reduce = PairedLink._trade, PairedLink.all_reduce
 
     def counting_trade(link, sends, *rest):

@@ -23,6 +23,8 @@ from pathlib import Path
 from tests.support.forked import ROOM, Launch, room_address
 
 PRELOAD = "tests.support.preload"
+# With more ranks than cores, OpenMP's threads spend far longer spinning for each other than computing.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 _ROOT = str(Path(__file__).parents[2])
 _MAIN = f"__import__('sys').path.insert(0, {_ROOT!r}); __import__('importlib').import_module({__name__!r})._main()"
@@ -64,7 +66,7 @@ def _read_at_import(environment):
 
 
 # As it is before any test has run. Servers and pools outlive the test that starts them, and inherit nothing from it.
-ENVIRONMENT = dict(os.environ)
+ENVIRONMENT = os.environ | ONE_THREAD
 
 
 def _server_for(preload, environment):
