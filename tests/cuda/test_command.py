@@ -9,17 +9,18 @@ from tests.cli.commands import SHARDWISE
 from tests.train.support import arguments, assert_matches_oracle, rows
 
 
-def train(gpus, settings, nproc):
-    command = gpus.run_command(*SHARDWISE, *arguments(settings), "--nproc", nproc)
-    assert command.code == 0, command.stderr
-    return command.stderr
+def check_saving_resuming_and_exporting(run, nproc, settings):
+    """`run` runs a command."""
+    settings = replace(settings, steps=5, precision="fp32", save_every=2, eval_fraction=0.1)
+    first = run(*SHARDWISE, *arguments(replace(settings, steps=3)), "--nproc", nproc)
+    assert first.code == 0 and "cuda" in first.stderr, first.stderr
+    second = run(*SHARDWISE, *arguments(replace(settings, offload=True)), "--nproc=1")
+    assert second.code == 0 and "Resuming" in second.stderr, second.stderr
+    assert_matches_oracle(settings)
 
 
 def test_train_saves_resumes_and_exports(gpus, settings):
-    settings = replace(settings, steps=5, precision="fp32", save_every=2, eval_fraction=0.1)
-    assert "cuda" in train(gpus, replace(settings, steps=3), 2)
-    assert "Resuming" in train(gpus, replace(settings, offload=True), 1)
-    assert_matches_oracle(settings)
+    check_saving_resuming_and_exporting(gpus.run_command, 2, settings)
 
 
 def test_train_goes_on_when_a_rank_is_killed(gpus, settings):

@@ -3,7 +3,7 @@
 import pytest
 
 import shardwise as sw
-from tests.cuda.test_training import on_device
+from tests.emulator.gpus import on_device
 from tests.gpu.layouts import Layout
 from tests.gpu.test_recovery import _train
 from tests.gpu.test_rollout import rollouts
@@ -38,9 +38,14 @@ def test_lightning_trains_and_resumes(gpus, tmp_path):
     gpus.run(2, fit_with_lightning, tmp_path)
 
 
-def test_the_trainer_of_transformers_trains_evaluates_and_saves(gpus, ranks, tmp_path):
-    save_tiny_model(tiny := tmp_path / "tiny")
+def check_the_trainer_of_transformers(run, size, folder):
+    """`run` is a pool's."""
+    save_tiny_model(tiny := folder / "tiny")
     changes = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
-    (plain,) = ranks.run(1, run_script, causal_trainer, tiny, tmp_path / "plain", **changes)
-    ours, _ = gpus.run(2, run_script, causal_trainer, tiny, tmp_path / "ours", options={}, use_cpu=False, **changes)
+    (plain,) = run(1, run_script, causal_trainer, tiny, folder / "plain", **changes)
+    ours, *_ = run(size, run_script, causal_trainer, tiny, folder / "ours", options={}, use_cpu=False, **changes)
     assert_same_run(ours, plain, only=("loss", "grad_norm", "eval_loss", "step"))
+
+
+def test_the_trainer_of_transformers_trains_evaluates_and_saves(gpus, tmp_path):
+    check_the_trainer_of_transformers(gpus.run, 2, tmp_path)

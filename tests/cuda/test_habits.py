@@ -1,14 +1,10 @@
 """The real GPUs' tests of habits and of overlap, with the race detector."""
 
 import pytest
-import torch
 
+from tests.emulator.gpus import on_device
 from tests.gpu import test_habits as habits
 from tests.gpu import test_overlap as overlap
-
-
-def on_own_gpu(function, *args):
-    function(torch.device("cuda", torch.cuda.current_device()), *args)
 
 
 @pytest.mark.parametrize(
@@ -24,14 +20,14 @@ def on_own_gpu(function, *args):
     ],
 )
 def test_on_two_gpus(gpus, check):
-    gpus.run(2, on_own_gpu, check)
+    gpus.run(2, on_device, check)
 
 
 @habits.SIDE_STREAMS
 def test_a_model_may_have_streams_of_its_own(gpus, block, options):
-    gpus.run(2, on_own_gpu, habits.side_streams, block, options)
+    gpus.run(2, on_device, habits.side_streams, block, options)
 
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_the_host_gets_through_backward_before_the_device_starts_it(gpus, offload):
-    gpus.run(2, on_own_gpu, overlap.backward_runs_ahead, offload)
+    gpus.run(2, on_device, overlap.backward_runs_ahead, offload)

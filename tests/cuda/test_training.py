@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from tests.emulator.gpus import on_device
 from tests.gpu.test_optim import narrow_and_offloaded
 from tests.gpu.test_training import resume, scaled_fp16
 from tests.support.parity import STRATEGIES, Net, assert_same_weights, batch, seeded, sgd
@@ -23,10 +24,6 @@ PRECISIONS = {
     "residual": (torch.float32, {"compute": BF16, "residual": True}),
     "fp16": (torch.float32, {"compute": torch.float16}),
 }
-
-
-def on_device(function, *args):
-    return function(sw.init(), *args)
 
 
 def _average(grads, precision):

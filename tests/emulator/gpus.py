@@ -14,6 +14,11 @@ from tests.support.pool import RankPool
 PRELOAD = "tests.emulator.preload"
 
 
+def on_device(function, *args):
+    """For `run`, with a function that takes its device as those of tests/gpu do."""
+    return function(torch.device("cuda", torch.cuda.current_device()), *args)
+
+
 def _run_job(function, args, kwargs):
     torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
     result = function(*args, **kwargs)

@@ -28,8 +28,9 @@ class Aliases {
         return operand.cpu;
       }
     }
-    operands_.push_back({tensor, shaped_like(tensor, cpu_storage(tensor.storage()), c10::DispatchKey::CPU), is_written});
-    return operands_.back().cpu;
+    Tensor alias = shaped_like(tensor, cpu_storage(tensor.storage()), c10::DispatchKey::CPU);
+    operands_.push_back({tensor, alias, is_written});
+    return alias;
   }
 
   // After the kernel: give outputs the sizes that it chose, and tell the race detector what it touched.
@@ -79,8 +80,9 @@ class Aliases {
       if (device.is_alias_of(storage)) return cpu;
     }
     c10::DataPtr borrowed((void*)storage.data(), c10::kCPU);
-    storages_.push_back({storage, c10::Storage({}, storage.nbytes(), std::move(borrowed), c10::GetCPUAllocator(), true)});
-    return storages_.back().cpu;
+    c10::Storage alias({}, storage.nbytes(), std::move(borrowed), c10::GetCPUAllocator(), /*resizable=*/true);
+    storages_.push_back({storage, alias});
+    return alias;
   }
 
   static c10::DataPtr copy_on_device(const c10::Storage& storage) {
@@ -89,7 +91,7 @@ class Aliases {
     return memory;
   }
 
-  static const Tensor& copy_shape(const Tensor& target, const Tensor& model) {
+  static Tensor copy_shape(const Tensor& target, const Tensor& model) {
     target.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
     target._set_conj(model.is_conj());
     target._set_neg(model.is_neg());
@@ -97,8 +99,8 @@ class Aliases {
   }
 
   static Tensor shaped_like(const Tensor& model, c10::Storage storage, c10::DispatchKey key) {
-    return copy_shape(at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), model.dtype()),
-                      model);
+    c10::DispatchKeySet keys(key);
+    return copy_shape(at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype()), model);
   }
 
   // A view has its base's dispatch keys, also in inference mode.

@@ -23,7 +23,8 @@ inline void copy(const c10::OperatorHandle& op, Stack* stack) {
   if (is_pinned) PinnedMemory::get().begin_copy(to_host_memory);
 
   Aliases aliases;
-  Stack on_cpu{is_download ? target : aliases.to_cpu(target, true), is_upload ? source : aliases.to_cpu(source, false), false};
+  Stack on_cpu{is_download ? target : aliases.to_cpu(target, /*is_written=*/true),
+               is_upload ? source : aliases.to_cpu(source, /*is_written=*/false), /*non_blocking=*/false};
   run_on_cpu(op, &on_cpu);
   aliases.finish(operation);
 

@@ -13,6 +13,7 @@ inline bool has_cpu_kernel(const c10::OperatorHandle& op) {
 }
 
 inline std::unique_ptr<at::ObserverContext> check_host_access(const at::RecordFunction& call) {
+  if (PinnedMemory::get().is_idle()) return nullptr;
   std::vector<std::pair<size_t, Range>> busy;  // With the position of the argument.
   bool is_on_device = false;
   auto inputs = call.inputs();
@@ -39,7 +40,8 @@ inline std::unique_ptr<at::ObserverContext> check_host_access(const at::RecordFu
 }
 
 inline void watch_host() {
-  at::addGlobalCallback(at::RecordFunctionCallback(check_host_access).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  at::RecordFunctionCallback callback(check_host_access);
+  at::addGlobalCallback(callback.needsInputs(true).scopes({at::RecordScope::FUNCTION}));
 }
 
 }  // namespace emulator

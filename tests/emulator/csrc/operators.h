@@ -20,7 +20,9 @@ inline bool is_among(std::string_view name, std::initializer_list<std::string_vi
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 
-inline bool is_written(const c10::Argument& argument) { return argument.alias_info() && argument.alias_info()->isWrite(); }
+inline bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() && argument.alias_info()->isWrite();
+}
 
 // Whether it needs only its operands' shapes, and so launches nothing.
 inline bool touches_no_data(const c10::FunctionSchema& schema) {
@@ -135,7 +137,9 @@ inline void run_operator(const c10::OperatorHandle& op, Stack* stack) {
   }
   {
     std::optional<DrawingFrom> drawing;
-    if (op.hasTag(at::Tag::nondeterministic_seeded)) drawing.emplace(generator.value_or(default_generators.at(current_device)));
+    if (op.hasTag(at::Tag::nondeterministic_seeded)) {
+      drawing.emplace(generator.value_or(default_generators.at(current_device)));
+    }
     run_on_cpu(op, stack);
   }
   aliases.finish(kernel);

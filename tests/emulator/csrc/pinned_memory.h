@@ -98,6 +98,7 @@ class PinnedMemory : public c10::Allocator {
     Lock lock;
     PinnedBlock* block = block_at(blocks_, access.range.start);
     block->remember(access);
+    latest_copies_.ticks[access.by.stream] = access.by.tick;
     in_flight_.push_back({access, {access.range.start, access.range.size()}, {}});
     if (block->state == PinnedBlock::kRegistered && storage.resizable()) {
       in_flight_.back().owner = storage.getWeakStorageImpl();
@@ -108,6 +109,12 @@ class PinnedMemory : public c10::Allocator {
   void land_awaited_copies() {
     Lock lock;
     land_if([](const Access& copy) { return copy.by.ends_before(host_clock()); });
+  }
+
+  // Whether this thread has waited for every copy.
+  bool is_idle() {
+    Lock lock;
+    return host_clock().covers(latest_copies_);
   }
 
   bool is_busy(Range range) {
@@ -134,6 +141,7 @@ class PinnedMemory : public c10::Allocator {
  private:
   std::map<char*, PinnedBlock> blocks_;
   std::list<CopyInFlight> in_flight_;
+  Clock latest_copies_;
 
   void add_block(Range range, PinnedBlock::State state) {
     {

@@ -76,7 +76,10 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
 
   Stream getStream(Device device) const override { return stream_on(device, current_stream); }
   Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
-  Stream getNewStream(Device device, int priority) const override { return getStreamFromGlobalPool(device, priority < 0); }
+
+  Stream getNewStream(Device device, int priority) const override {
+    return getStreamFromGlobalPool(device, priority < 0);
+  }
 
   Stream getStreamFromGlobalPool(Device device, bool is_urgent) const override {
     static int taken[2];
