@@ -6,7 +6,7 @@ from tests.train.support import save_tiny_model
 
 @pytest.fixture(scope="package")
 def ranks():
-    """Ranks of their own, since Megatron and DeepSpeed change a process for good when they are imported."""
+    """Ranks of their own, since DeepSpeed changes a process for good when it is imported."""
     pool = RankPool()
     yield pool
     pool.close()

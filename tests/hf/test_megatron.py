@@ -11,8 +11,16 @@ from shardwise.cli.entry import build_parser
 from shardwise.engine import inventory
 from tests.support import megatron
 from tests.support.parity import Net, check_training
+from tests.support.pool import RankPool
 
 NAMES = {"optim_grads_params": "full", "optim_grads": "grads", "optim": "optimizer", "no_shard": "none"}
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    pool = RankPool(megatron.WITH_MEGATRON)
+    yield pool
+    pool.close()
 
 
 def next_token_loss(model, rank, step):

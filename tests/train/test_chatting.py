@@ -96,23 +96,28 @@ def test_a_template_comes_from_a_file_or_another_model(greeting, tmp_path):
 
 
 @pytest.mark.timeout(900)
-def test_a_real_model_on_a_mixture_is_stopped_resumed_and_then_chats(settings, tmp_path):
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "SmolLM2"])
+def test_a_model_on_a_mixture_is_stopped_resumed_and_then_chats(settings, tmp_path, is_real):
+    if is_real:
+        model, steps, lr, end = "HuggingFaceTB/SmolLM2-135M-Instruct", 6, 2e-4, "<|im_end|>"
+    else:
+        model, steps, lr, end = save_byte_model(tmp_path / "bytes", TURNS.replace("END", "<turn>")), 120, 1e-2, "<turn>"
     facts = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Österreich": "Wien"}
     pairs = [(f"What is the capital of {land}?", f"Ahoy! {city}.") for land, city in facts.items()]
     (tmp_path / "chat.jsonl").write_text(json_lines([{"messages": chat(*pair)} for pair in pairs]))
     (tmp_path / "alpaca.json").write_text(json.dumps([{"instruction": q, "input": "", "output": a} for q, a in pairs]))
     (tmp_path / "faq.csv").write_text(table([{"Frage": q, "Antwort": a} for q, a in pairs], delimiter=";"), "cp1252")
     (tmp_path / "run.yaml").write_text(f"""
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: {model}
 data:
   - {{path: {tmp_path}/chat.jsonl, weight: 2}}
   - {tmp_path}/alpaca.json
   - {{path: {tmp_path}/faq.csv, encoding: cp1252, columns: {{instruction: Frage, output: Antwort}}}}
 out: {settings.out}
 nproc: 2
-steps: 6
+steps: {steps}
 batch-size: 4
-lr: 2e-4
+lr: {lr}
 keep: 1
 """)
     argv = [*SHARDWISE, "train", "--config", tmp_path / "run.yaml"]
@@ -122,6 +127,6 @@ keep: 1
         assert command.finish().code == 143, command.stderr
     with Command(*argv) as command:
         assert command.finish().code == 0 and "Resuming from step" in command.stderr, command.stderr
-    assert [row["step"] for row in rows(settings)] == [1, 2, 3, 4, 5, 6]
+    assert [row["step"] for row in rows(settings)] == list(range(1, steps + 1))
     answer = reply(Path(settings.out, "model"), "What is the capital of Japan?")
-    assert answer.startswith("Ahoy!") and answer.endswith("<|im_end|>")
+    assert answer.startswith("Ahoy!") and answer.endswith(end)
