@@ -17,6 +17,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -48,7 +49,8 @@ class Popen(subprocess.Popen):
 
     def _execute_child(self, *arguments):
         if self._preload and sys.platform == "linux" and (launch := _launch_of(self, arguments)):
-            _server_for(self._preload, launch.environment).start(self, launch, self._forks_children)
+            with _server_for(self._preload, launch.environment) as server:
+                server.start(self, launch, self._forks_children)
         else:
             _execute_child(self, *arguments)
 
@@ -69,16 +71,21 @@ def _read_at_import(environment):
 ENVIRONMENT = os.environ | ONE_THREAD
 
 
+@contextmanager
 def _server_for(preload, environment):
     early = _read_at_import(environment)
     key = preload, frozenset(early.items())
-    if key not in _servers:
+    if not (server := _servers.pop(key, None)):
         rest = {name: ENVIRONMENT[name] for name in ENVIRONMENT.keys() - _read_at_import(ENVIRONMENT).keys()}
-        _servers[key] = _Server.preloading(preload, rest | early)
-    _servers[key] = _servers.pop(key)  # The least recently used comes first.
+        server = _Server.preloading(preload, rest | early)
+    try:
+        yield server
+    except BaseException:
+        server.close()  # The answer to an interrupted request would be taken for that to the next.
+        raise
+    _servers[key] = server  # The least recently used comes first.
     if len(_servers) > _MOST_SERVERS:
         _servers.pop(next(iter(_servers))).close()
-    return _servers[key]
 
 
 @atexit.register

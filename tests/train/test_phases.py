@@ -150,7 +150,7 @@ def strike_as_told():
 def test_the_real_command(settings, tmp_path, phase, target):
     (tmp_path / "sitecustomize.py").write_text(f"import {__name__}; {__name__}.strike_as_told()")
     command, fired = [*SHARDWISE, *arguments(settings), "--nproc=2"], tmp_path / "fired"
-    done = run(*command, PYTHONPATH=f"{tmp_path}:{ROOT}", STRIKE=f"{phase}|{target}|{fired}")
+    done = run(*command, preload=None, PYTHONPATH=f"{tmp_path}:{ROOT}", STRIKE=f"{phase}|{target}|{fired}")
     assert fired.exists() and done.code in ((0,) if target == "rank" else (0, 143)), done.stderr
     assert "Traceback" not in done.stderr
     if done.code:
@@ -161,7 +161,7 @@ def test_the_real_command(settings, tmp_path, phase, target):
 @pytest.mark.slow
 def test_a_rank_that_is_killed_as_python_starts_is_replaced(settings):
     settings = replace(settings, steps=400, lr=1e-5, respawn=True)
-    with Command(*SHARDWISE, *arguments(settings), "--nproc=2") as command:
+    with Command(*SHARDWISE, *arguments(settings), "--nproc=2", preload=None) as command:
         command.wait_until(lambda: sum("RANK" in each.environ() for each in command.processes()) == 2)
         command.rank(0).kill()
         assert command.finish().code == 0, command.stderr
