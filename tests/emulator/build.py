@@ -64,7 +64,3 @@ def library():
             subprocess.run([*command, "-o", unfinished], check=True)
             unfinished.rename(path)
     return path
-
-
-if __name__ == "__main__":
-    print(library())
