@@ -25,14 +25,14 @@ STUBBORN = ["sh", "-c", "trap '' INT; echo $TMPDIR; sleep 600 & echo $!; wait"]
 
 def test_the_budgets_fit_in_ten_minutes(tmp_path):
     parts = list(all_parts(1, tmp_path))
-    assert [part.name for part in parts] == ["tests", *BENCHMARKS]
+    assert [part.name for part in parts] == ["tests", "habits", "features", *BENCHMARKS]
     assert budget.longest(parts) <= 590  # The rest is for starting.
 
 
 @pytest.mark.parametrize("gpus", [1, 8])
 def test_benchmarks_get_every_gpu_and_a_model_that_is_in_the_checkout(gpus, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
-    _, *parts = all_parts(gpus, tmp_path)
+    parts = [part for part in all_parts(gpus, tmp_path) if part.name in BENCHMARKS]
     for part in parts:
         args = parse(part.command[3:])
         assert (args.benchmark, args.device, args.ranks, args.random_weights) == (part.name, "cuda", gpus, True)

@@ -17,6 +17,8 @@ from tests.gpu.budget import Part, Result
 
 ROOT = Path(__file__).resolve().parents[2]
 _TEST_SECONDS = 160
+_TESTS_APART = {"habits": ("habits", "overlap"), "features": ("features", "attention")}
+"""On GPUs these files are parts of their own, which run beside the other tests."""
 _FULL_SIZE = "--model benchmarks/smollm2-135m --random-weights --device cuda --tokens 2048 --warmup 2 --steps 3"
 _TOY_SIZE = "--model tiny --device cpu --tokens 8 --warmup 1 --steps 1 --pairs 2 --depths 1"
 # DeepSpeed compiles its collectives for the CPU on first use, which takes minutes.
@@ -26,8 +28,11 @@ _TOY_CONTENDERS = "--contenders shardwise lockstep fsdp2 no-communication"
 def all_parts(gpus: int, out: Path, stretch: float = 1) -> Iterator[Part]:
     """With no GPU, those of a dry run."""
     chosen = ["-m", "gpu"] if gpus else ["-m", "not gpu", "-k", "cpu and not cpu_alone and not test_parity"]
-    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen, "tests/gpu"]
-    yield Part("tests", pytest, _TEST_SECONDS * stretch, alone=False, skip=lacking(["pytest"]))
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen]
+    apart = {part: [f"tests/gpu/test_{name}.py" for name in names] for part, names in _TESTS_APART.items() if gpus}
+    rest = ["tests/gpu", *(f"--ignore={file}" for files in apart.values() for file in files)]
+    for name, files in {"tests": rest, **apart}.items():
+        yield Part(name, [*pytest, *files], _TEST_SECONDS * stretch, alone=False, skip=lacking(["pytest"]))
     size = f"{_FULL_SIZE} --ranks {gpus}" if gpus else f"{_TOY_SIZE} {_TOY_CONTENDERS}"
     for name, each in BENCHMARKS.items():
         command = [sys.executable, "-m", "benchmarks", name, *size.split(), "--json", str(out / f"{name}.json")]
@@ -56,7 +61,7 @@ def _summary(results: list[Result]) -> str:
 
 
 def main() -> int:
-    names = ["tests", *BENCHMARKS]
+    names = ["tests", *_TESTS_APART, *BENCHMARKS]
     parser = argparse.ArgumentParser("python -m tests.gpu", description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"only these, of: {', '.join(names)}")

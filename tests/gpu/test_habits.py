@@ -97,9 +97,9 @@ def scaler_under_offload(device):
     def trained(make_optimizer, unscales, offload):
         model = sw.shard(seeded(Net), device=device, offload=offload, precision=sw.Precision(compute=torch.float16))
         optimizer, scaler = make_optimizer(model.parameters()), torch.amp.GradScaler(device.type, init_scale=64)
-        for step in range(3):
+        for step in range(2):  # Only one update, as the host and a GPU round it differently.
             loss = model(batch(dist.get_rank(), step)).float().square().mean()
-            scaler.scale(loss * (math.inf if step == 1 else 1)).backward()
+            scaler.scale(loss * (math.inf if step == 0 else 1)).backward()
             torch.cuda._sleep(10**7)  # The scaler's copies to the host are then still to come when it reads them.
             if unscales:
                 scaler.unscale_(optimizer)
