@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -19,6 +20,7 @@ from tests.support import processes
 from tests.support.forkserver import PRELOAD
 
 _groups = dist.distributed_c10d._world
+_modules_frozen = 0
 
 
 def _serve(descriptor):
@@ -70,8 +72,17 @@ def _tidy(rank, keep_world):
         for holder in (*old.shared.values(), old):
             getattr(holder, "__dict__", {}).clear()
     team._job = identity._agreed_in = None
-    gc.collect()
+    _collect_garbage()
     return True
+
+
+def _collect_garbage():
+    """What imports make stays for good. Once it is frozen, no later collection spends time on it."""
+    global _modules_frozen
+    gc.collect()
+    if len(sys.modules) > _modules_frozen:
+        gc.freeze()
+        _modules_frozen = len(sys.modules)
 
 
 class RankPool:
