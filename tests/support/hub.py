@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,7 +14,13 @@ OLD, NEW = "a" * 40, "b" * 40
 class Hub(ThreadingHTTPServer):
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.root, self.main = root, OLD
+        self.root = root
+        self.reset()
+
+    def reset(self):
+        """Put the branch back, and empty the clients' cache."""
+        shutil.rmtree(self.root / "home", ignore_errors=True)
+        self.main = OLD
         self.before_file = lambda name: None
         """May return a status to answer with in place of the file."""
 

@@ -55,9 +55,11 @@ class Outcome:
     said: str
 
 
-def run_and_listen(settings, cache, before, kind=Job):
+def run_and_listen(settings, cache, before, kind=Job, draws=False):
     os.environ["HF_DATASETS_CACHE"] = cache
     with redirect_stderr(io.StringIO()) as said, pytest.MonkeyPatch.context() as patch:
+        if not draws:  # Rendering the plot takes a third of a tiny run's time.
+            patch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **options: None)
         if before:
             before(patch)
         try:
@@ -66,10 +68,10 @@ def run_and_listen(settings, cache, before, kind=Job):
             return Outcome(None, str(error), said.getvalue())
 
 
-def train_on(ranks, size, settings, before=None, deadline=240, kind=Job):
-    """Run on the pool's ranks, which start far sooner than the command's. `before(monkeypatch)` runs on each."""
+def train_on(ranks, size, settings, before=None, deadline=240, kind=Job, draws=False):
+    """Run on the pool's ranks. `before(monkeypatch)` runs on each."""
     first, *others = ranks.run(
-        size, run_and_listen, settings, os.environ["HF_DATASETS_CACHE"], before, kind, deadline=deadline
+        size, run_and_listen, settings, os.environ["HF_DATASETS_CACHE"], before, kind, draws, deadline=deadline
     )
     assert all((other.code, other.error) == (first.code, first.error) for other in others)
     return first

@@ -109,7 +109,7 @@ def test_lora_resumes_at_another_size_and_exports_both_forms(ranks, settings):
 
 def test_what_a_run_leaves(ranks, settings):
     settings = replace(settings, eval_fraction=0.1, eval_every=3, tensorboard=True, export_dtype="fp32")
-    outcome = train_on(ranks, 3, settings)
+    outcome = train_on(ranks, 3, settings, draws=True)
     trained, out = assert_matches_oracle(settings), Path(settings.out)
 
     assert "Read 23 rows" in outcome.said

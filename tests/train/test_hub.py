@@ -34,12 +34,20 @@ with torch.no_grad():
 """
 
 
-@pytest.fixture
-def hub(tmp_path):
+@pytest.fixture(scope="module")
+def shared_hub(tmp_path_factory):
+    """One address for all tests, since each address needs a fork server of its own."""
+    root = tmp_path_factory.mktemp("hub")
     for seed, commit in enumerate((OLD, NEW)):
-        save_tiny_model(tmp_path / "crew/tiny" / commit, seed)
-    with serving(tmp_path) as hub:
+        save_tiny_model(root / "crew/tiny" / commit, seed)
+    with serving(root) as hub:
         yield hub
+
+
+@pytest.fixture
+def hub(shared_hub):
+    shared_hub.reset()
+    return shared_hub
 
 
 def move_after_first_question(hub):
