@@ -11,6 +11,8 @@ from tests.gpu import test_overlap as overlap
     "check",
     [
         habits.batch_on_the_host,
+        habits.writes_to_arguments,
+        habits.other_work_on_a_side_stream,
         habits.state_from_before_shard,
         habits.scaler_under_offload,
         habits.loop_on_other_streams,

@@ -27,6 +27,7 @@ def gradients(replicas, offload, precision):
                 for index in range(microbatches):
                     model(batch(dist.get_rank(), index)).square().mean().backward()
                 steps.append([sw.local(param.grad).clone() for param in model.parameters()])
+                sw.AdamW(model.parameters(), lr=0.0).step()
         torch.testing.assert_close(steps[-1], steps[0], rtol=0, atol=0)
         for param, ours, theirs in zip(model.parameters(), steps[-1], plain.parameters(), strict=True):
             expected = param._cut.part_of(theirs.grad)

@@ -32,8 +32,6 @@ NOT_FOR_STREAMS = {
 REDUNDANT = {
     "engine.memory.free: each.before_update()": "it only lets go of the shards, which the download keeps alive",
     "engine.gradients.Ledger._advance: reduce.scattered.wait()": "it only frees the whole gradient sooner",
-    "engine.reducing.start_reduce: keep *grads.tensors": "with no second lane they are the slots' own",
-    "engine.reducing.start_reduce: keep total again": "the second stage keeps it for longer",
     "engine.whole.whole_masters: keep whole": "the generator holds it until it waits",
     "engine.whole.unshard: each.before_update()": "it only lets go of the shards, which the download keeps alive",
 }
@@ -42,12 +40,13 @@ REDUNDANT = {
 HINTS = {
     "Shared.wait: tensor": "side-streams-detached",
     "Unit.wait": "coordinator-hold",
-    "wait_for_installed": "side-streams-detached",
+    "wait_for_units_in_use": "side-streams-detached",
+    "catch_up": "side-streams-teacher",
     "wait_for_readers": "edit-after-failure-offload",
     "reduce.finished": "steps-offload",
-    "keep total": "accumulation-full",
-    "keep total again": "divergence-mesh",
-    "keep *grads.tensors": "accumulation-replicas-offload",
+    "start_reduce: keep": "accumulation-full",
+    "start_reduce: keep kept": "accumulation-replicas-offload",
+    "start_average": "replicas-narrow",
 }
 
 

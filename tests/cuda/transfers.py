@@ -105,6 +105,16 @@ def scaler_under_offload(device):
     assert scaler.get_scale() == 64
 
 
+def narrow_average_under_offload(device):
+    """The gradients are then uploaded to one buffer, and travel in another."""
+    found = []
+    for offload in (True, False):
+        model = sw.shard(seeded(Net), strategy="none", offload=offload, precision=sw.Precision(reduce=torch.bfloat16))
+        model(batch(dist.get_rank())).square().mean().backward()
+        found.append([sw.local(param.grad).cpu() for param in model.parameters()])
+    return found
+
+
 def held_unit_on_a_side_stream(device):
     """Another stream has waited for the gathers, and this one has not."""
     model, x, side = sw.shard(Net(depth=1), strategy="grads"), batch(0).to(device), torch.cuda.Stream()
@@ -134,6 +144,8 @@ TRANSFERS = {
     "scaler-offload": Check(scaler_under_offload),
     "pinned-reuse": Check(lambda device: drop_during_a_copy(40_000), ranks=1),
     "pinned-unpin": Check(lambda device: drop_during_a_copy(50_000), ranks=1),
+    "replicas-narrow": Program(narrow_average_under_offload),
+    "side-streams-teacher": Check(habits.other_work_on_a_side_stream, ()),
     "side-streams-detached": Check(habits.side_streams, (habits.Detached, {})),
     "elastic-settle": Program(votes),
     "products": Program(products),

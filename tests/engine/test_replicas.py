@@ -11,7 +11,7 @@ import shardwise as sw
 from shardwise.comm import Mesh
 from shardwise.engine import announce_backwards
 from shardwise.engine.forecast import STEADY_STEPS
-from tests.support.parity import Net, batch, check_training, one_pass, seeded
+from tests.support.parity import Net, batch, check_training, one_pass, seeded, twins
 
 FLATS = 4
 
@@ -72,6 +72,7 @@ def _same_bits(layout):
             for index in range(microbatches):
                 one_pass(model, dist.get_rank(), index)
             steps.append([sw.local(param.grad).clone() for param in model.parameters()])
+            sw.AdamW(model.parameters(), lr=0.0).step()
             model.zero_grad()
         torch.testing.assert_close(steps[-1], steps[0], rtol=0, atol=0)
 
@@ -99,6 +100,30 @@ def _parity(layout):
     check_training(optimizer=lambda params: KeepsZeros(params, lr=0.05), steps=STEADY_STEPS + 2, **replicated(layout))
 
 
+def _narrow_reduce(layout):
+    """Each microbatch fits fp16, and their sum does not. It is averaged, and so rounded, after each of them."""
+    model = sw.shard(seeded(Net), precision=sw.Precision(reduce=torch.float16), **replicated(layout))
+    for _ in range(12):
+        (model(batch(0)).sum() * 2049).backward()
+        assert model.head.bias.grad.isfinite().all()
+    once = float(torch.tensor(4 * 2049.0).half())
+    assert float(model.head.bias.grad.min()) == pytest.approx(12 * once, rel=2**-12)
+
+
+def _read_in_forward(layout):
+    plain, model = twins(**replicated(layout))
+    for rank in range(dist.get_world_size()):
+        one_pass(plain, rank, 0)
+    one_pass(model, dist.get_rank(), 0)
+    seen, weight = [], model.first.weight
+    if dist.get_rank() == 0:
+        model.blocks[1].register_forward_hook(lambda *_: seen.append(sw.local(weight.grad).clone()))
+    one_pass(model, dist.get_rank(), 1)
+    sw.join(model)
+    expected = weight._cut.part_of(plain.first.weight.grad) / dist.get_world_size()
+    torch.testing.assert_close(seen, [expected] * (dist.get_rank() == 0))
+
+
 def _raw_memory(layout):
     model = sw.shard(seeded(Net), **replicated(layout))
     one_pass(model, dist.get_rank(), 0)
@@ -108,7 +133,9 @@ def _raw_memory(layout):
 
 
 @pytest.mark.parametrize(("layout", "size"), [("none", 3), ("mesh", 4)])
-@pytest.mark.parametrize("check", [_counts, _overlap, _announced, _same_bits, _parity, _raw_memory])
+@pytest.mark.parametrize(
+    "check", [_counts, _overlap, _announced, _same_bits, _parity, _narrow_reduce, _read_in_forward, _raw_memory]
+)
 def test_replicas(ranks, check, layout, size):
     ranks.run(size, check, layout)
 
@@ -131,3 +158,18 @@ def _resume(folder):
 
 def test_a_resumed_run_guesses_as_the_one_that_saved(ranks, tmp_path):
     ranks.run(3, _resume, tmp_path)
+
+
+def _forget_to_clear():
+    model = sw.shard(seeded(Net), strategy="none")
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(sw.ShardwiseError, match="cleared their gradients at different moments"):
+        for step in range(STEADY_STEPS + 2):
+            one_pass(model, dist.get_rank(), step)
+            optimizer.step()
+            if step < STEADY_STEPS or dist.get_rank():
+                optimizer.zero_grad()
+
+
+def test_a_rank_that_forgets_zero_grad_is_told(ranks):
+    ranks.run(2, _forget_to_clear, deadline=60)

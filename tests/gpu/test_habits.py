@@ -65,6 +65,40 @@ def test_a_batch_on_the_host_is_moved(ranks, layout):
     layout.run(ranks, 2, batch_on_the_host)
 
 
+@dataclass
+class Node:
+    values: torch.Tensor
+    parent: object = None
+
+
+class Writing(Net):
+    def forward(self, x, same=None, *, out=None, state=None, tree=None):
+        assert same is None or same is x
+        result = super().forward(x if tree is None else x + tree.values)
+        if out is not None:
+            out.copy_(result.detach())
+        if state is not None:
+            state["seen"].append(result.detach().cpu())
+            state["calls"] += 1
+        return result
+
+
+def writes_to_arguments(device):
+    model, x, out = sw.shard(seeded(Writing), device=device), batch(0), torch.zeros(4, 3)
+    state = {"seen": [], "calls": torch.zeros(())}
+    for _ in range(3):
+        result = model(x.to(device), out=out, state=state)
+    assert len(state["seen"]) == state["calls"] == 3 and torch.equal(out, result.detach().cpu())
+    tree = Node(torch.zeros_like(x))
+    tree.parent = Node(x, tree)
+    with torch.inference_mode():
+        assert torch.equal(model(x, x, tree=tree), result)
+
+
+def test_what_a_model_writes_to_its_arguments_is_kept(ranks, layout):
+    layout.run(ranks, 2, writes_to_arguments)
+
+
 OPTIMIZERS = [
     partial(sw.AdamW, eps=1e-3),
     partial(sw.AdamW, eps=1e-3, offload_state=0.5),
@@ -143,6 +177,43 @@ class Detached(Block):
         return super().forward(x)
 
 
+class Switching(Block):
+    """As `Detached`, without a context."""
+
+    def forward(self, x):
+        main = torch.cuda.current_stream()
+        torch.cuda.set_stream(self.side)
+        self.term = self.up.bias.sum() + self.down.weight.square().sum()
+        torch.cuda.set_stream(main)
+        return super().forward(x)
+
+
+class ForksEarly(torch.autograd.Function):
+    """Its backward forks the side stream before it asks for the weight, which is only then gathered."""
+
+    @staticmethod
+    def forward(ctx, x, weight, side):
+        ctx.side = side
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        main = torch.cuda.current_stream()
+        ctx.side.wait_stream(main)
+        x, weight = ctx.saved_tensors
+        with torch.cuda.stream(ctx.side):
+            for_x = grad * weight
+        main.wait_stream(ctx.side)
+        for_x.record_stream(main)
+        return for_x, (grad * x).sum(0), None
+
+
+class Fused(Block):
+    def forward(self, x):
+        return ForksEarly.apply(super().forward(x), self.norm.weight, self.side)
+
+
 class Streamed(nn.Module):
     def __init__(self, block, side):
         super().__init__()
@@ -157,7 +228,7 @@ class Streamed(nn.Module):
         for index, block in enumerate(self.blocks):
             x = self.aside(block, x) if type(block) is Block and index % 2 else block(x)
         torch.cuda.current_stream().wait_stream(self.side)
-        terms = [vars(block).pop("term") for block in self.blocks if isinstance(block, Detached)]
+        terms = [vars(block).pop("term") for block in self.blocks if "term" in vars(block)]
         for term in terms:
             term.record_stream(torch.cuda.current_stream())
         return self.head(x) + 0.1 * sum(terms)
@@ -196,7 +267,11 @@ def side_streams(device, block, options):
 
 SIDE_STREAMS = pytest.mark.parametrize(
     ("block", "options"),
-    [(Branching, {}), (Detached, {}), (Block, {}), (Block, {"offload": True}), (Branching, {"strategy": "grads"})],
+    [
+        *[(block, {}) for block in (Branching, Detached, Switching, Fused, Block)],
+        (Block, {"offload": True}),
+        (Branching, {"strategy": "grads"}),
+    ],
 )
 
 
@@ -219,3 +294,24 @@ def loop_on_other_streams(device):
 
 def test_the_whole_loop_may_run_on_another_stream(ranks, layout):
     layout.run(ranks, 2, loop_on_other_streams)
+
+
+def other_work_on_a_side_stream(device):
+    """One rank runs a teacher on a side stream, and meanwhile serves the others' gathers of the model in training."""
+    plain, side, rank = seeded(Net).to(device), torch.cuda.Stream(), dist.get_rank()
+    model = sw.shard(seeded(Net), device=device)
+    teacher = sw.shard(Net().requires_grad_(False), device=device)
+    train(plain, sgd(plain.parameters()), range(dist.get_world_size()), range(3), device)
+    optimizer, inputs = sgd(model.parameters()), batch(0).to(device)
+    side.wait_stream(torch.cuda.current_stream())
+    for step in range(3):
+        with delaying("compute", device):
+            with torch.cuda.stream(side), torch.no_grad():
+                if rank == 0:
+                    teacher(inputs)
+            train(model, optimizer, [rank], [step], device)
+    assert_same_weights(model, plain)
+
+
+def test_other_work_may_run_on_a_side_stream(ranks, layout):
+    layout.run(ranks, 2, other_work_on_a_side_stream)

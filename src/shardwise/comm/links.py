@@ -76,6 +76,7 @@ class NcclLink(Link):
         self.close = weakref.finalize(self, _close_nccl, backend, device)
         """Called at exit, or when the link is dropped."""
         # NCCL connects in its first collective. That blocks the host and allocates, so it must not fall in a pass.
+        # It may still open more channels later, when it first picks another algorithm.
         finish(self.all_gather(torch.zeros(size, dtype=torch.uint8, device=device), "to connect"))
 
 
@@ -120,11 +121,12 @@ class PairedLink(Link):
             out.add_(addend)
 
     def sum_into(self, out: torch.Tensor, own: torch.Tensor, what: str) -> Job:
-        if self.size != 2 or out is own:
+        if self.size != 2:
             yield from super().sum_into(out, own, what)
             return
-        yield from self._trade([own], [out], what)  # As many bytes as a ring sends, in one round.
-        out.add_(own)
+        theirs = self._scratch.take(out.numel(), out.dtype) if out is own else out
+        yield from self._trade([own], [theirs], what)  # As many bytes as a ring sends, in one round.
+        torch.add(theirs, own, out=out)
 
     def _trade(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], what: str) -> Job:
         def start() -> list[Any]:

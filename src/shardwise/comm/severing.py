@@ -15,6 +15,7 @@ import torch.distributed as dist
 from shardwise.errors import ShardwiseError
 
 _UNUSED_TAG = 0x5EE7
+_CONNECT_TIMEOUT = "TORCH_NCCL_NONBLOCKING_TIMEOUT"
 
 severed = threading.Event()
 """Set before any communicator is cut. An aborted NCCL kernel leaves garbage and no error, so check this after it."""
@@ -61,7 +62,8 @@ def _nccl_settings(connect_seconds: float) -> dict[str, str]:
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
         # A blocking communicator waits without end for a peer that died before they had connected.
         "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
-        "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(math.ceil(connect_seconds)),
+        # torch keeps the first value that it reads of this one. A large job may need a longer one, from the user.
+        _CONNECT_TIMEOUT: os.environ.get(_CONNECT_TIMEOUT) or str(math.ceil(connect_seconds)),
     }
 
 

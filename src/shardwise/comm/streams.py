@@ -65,7 +65,7 @@ class Lane:
         self._stream.wait_stream(self._api.current_stream(self._device))
         if after is not None:
             self._stream.wait_event(after.done)
-        with self._api.stream(self._stream):
+        with self._stream:
             finish(job)
         return _StreamPending(self._api, self._device, self._stream.record_event(), keep)
 
@@ -120,17 +120,22 @@ class Shared:
 
 
 class ComputeStream:
-    """The stream on which a model's gradient buffers are allocated and filled, whichever one autograd is on."""
+    """The stream of a model's training loop. Its weights are updated there, and its gradients allocated and summed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, current_stream(device)
 
     def follow(self) -> None:
-        """Make it the current stream. Call this only while no such buffer is in use."""
+        """Make it the current stream. Call this only while no gradient is on its way."""
         self._stream = current_stream(self._device)
 
     def is_current(self) -> bool:
         return self._stream is None or self._stream == current_stream(self._device)
+
+    def catch_up(self) -> None:
+        """Order the current stream after all that this one has been given."""
+        if not self.is_current():
+            current_stream(self._device).wait_stream(self._stream)
 
     def entered(self) -> AbstractContextManager[None]:
         """Work in this context allocates on this stream, and is ordered as if it ran on the current one."""
@@ -146,21 +151,26 @@ class ComputeStream:
             visitor.wait_stream(self._stream)
 
 
-def on_entering_stream(callback: Callable[[], None]) -> None:
-    """From now on, call `callback` first thing in each `with torch.cuda.stream(s)` or `with s`, except for a lane's."""
+def on_switching_stream(callback: Callable[[], None]) -> None:
+    """From now on, call `callback` whenever Python code has made a stream current, other than a lane's."""
 
-    def watching(enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @wraps(enter)
-        def entered(context: Any) -> Any:
-            result = enter(context)
-            if not hasattr(getattr(context, "stream", context), "is_lane"):
+    def watching(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @wraps(switch)
+        def switched(stream: Any) -> Any:
+            result = switch(stream)
+            if not hasattr(stream, "is_lane"):
                 callback()
             return result
 
-        return entered
+        return switched
 
-    for kind in (torch.cuda.StreamContext, torch.cuda.Stream):
-        kind.__enter__ = watching(kind.__enter__)  # type: ignore[method-assign]
+    # `torch.cuda.stream` calls the first. `torch.Stream` itself is a C type, whose `with` cannot be watched.
+    for owner, name in (
+        (torch.cuda, "set_stream"),
+        (torch.accelerator, "set_stream"),
+        (torch.cuda.Stream, "__enter__"),
+    ):
+        setattr(owner, name, watching(getattr(owner, name)))
 
 
 def drain(device: torch.device) -> None:

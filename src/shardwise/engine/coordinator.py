@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from shardwise.engine.entry import Entry
     from shardwise.engine.model import ShardedModel
 
+_AVERAGE = 2**32 - 1
+"""The one operation with no target: replicas average the gradients that they have accumulated."""
+
 
 class Coordinator:
     """One per set of ranks, shared by all their models. It is the channel's server."""
@@ -91,7 +94,7 @@ class Coordinator:
         if self.is_running():
             yield
             return
-        if not entry.model.after_forward:  # A step has ended, so no gradient is on its way.
+        if entry.module is entry.model.module and torch.is_grad_enabled() and not entry.model.backwards:
             entry.model.compute_stream.follow()
         started, schedule = self._schedules.forward(entry)
         with self._running(started):
@@ -258,8 +261,12 @@ class Coordinator:
     def await_gradients(self, *, on_every_rank: bool = False) -> None:
         """Before a use of a gradient: other ranks may have more microbatches to add to it."""
         wanted = self._ran_backward or (self._may_owe_gradients and on_every_rank)
-        if wanted and not self.is_committed and not self.is_running():
+        if not wanted or self.is_committed:
+            return
+        if not self.is_running():
             self._meet(Phase.GRADIENTS, "a use of .grad after backward")
+        elif self.ledger.unaveraged and self._pass is not None and self._pass.phase == Phase.FORWARD:
+            self.channel.need(Phase.FORWARD, _AVERAGE)  # Ranks cannot meet within a pass, but they can serve it.
 
     def note_cleared(self, slot: Slot) -> None:
         slot.forget_gradient()
@@ -277,12 +284,14 @@ class Coordinator:
 
     def run(self, operation: int, *, agreed: bool = True) -> None:
         target = self._targets.get(operation)
-        if target is None:
+        if target is None and operation != _AVERAGE:
             raise ShardwiseError(
                 "Another rank uses a model that this rank has deleted. Delete it on all ranks at once."
             )
         with torch.inference_mode(False), torch.no_grad():
-            if isinstance(target, Flat):
+            if target is None:
+                self.ledger.average_replicas()
+            elif isinstance(target, Flat):
                 self.ledger.start_reduce(target)
             elif agreed:
                 self._holdings.start_gather(target)
@@ -292,6 +301,8 @@ class Coordinator:
             self.audit.record(operation)
 
     def describe(self, operation: int) -> str:
+        if operation == _AVERAGE:
+            return "the replicas' gradients"
         target = self._targets[operation]
         return f"the weights of {target.name}" if isinstance(target, Unit) else f"the gradients of {target.unit.name}"
 
@@ -310,6 +321,6 @@ class Coordinator:
                 # Ranks that broke a promise of lockstep would disagree on these collectives. The audit stops them.
                 if lowest[1] == highest[1]:
                     if phase > Phase.BACKWARD_END:
-                        self.ledger.complete()
+                        self.ledger.average_replicas()
                     self.ledger.settle(same_usage=lowest[0] == highest[0])
         self.audit.check(phase, lowest[1:], highest[1:])

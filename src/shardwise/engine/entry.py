@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwise.engine.embeddings import keep_rows
-from shardwise.engine.inputs import to_device
+from shardwise.engine.inputs import MovedInputs
 from shardwise.engine.recompute import checkpointed
 from shardwise.engine.saved import noting_weights
 from shardwise.engine.unit import Unit
@@ -73,10 +73,9 @@ class Entry:
             self._attributes["forward"], self._is_aside = self._wrapper, False
 
     @torch.compiler.disable
-    def move_inputs(self, args: Any, kwargs: Any) -> Any:
-        """Only the caller's are moved. What a model passes between its own modules is where it wants it."""
-        is_inner = self.model.coordinator.is_running()
-        return (args, kwargs) if is_inner else to_device((args, kwargs), self.model.mesh.device)
+    def move_inputs(self, args: Any, kwargs: Any) -> MovedInputs | None:
+        """Only those of the outermost call. What a forward passes between modules is where the model wants it."""
+        return None if self.model.coordinator.is_running() else MovedInputs(args, kwargs, self.model.mesh.device)
 
     @torch.compiler.disable
     def open(self) -> ExitStack:
@@ -103,11 +102,15 @@ def _enter(entry: Entry, inner: Callable[..., Any], /, *args: Any, **kwargs: Any
         return inner(*args, **kwargs)
     if torch._C._dynamo.eval_frame.get_eval_frame_callback():
         entry.model.is_compiled = True
-    if entry.model.mesh.device.type == "cuda":
-        args, kwargs = entry.move_inputs(args, kwargs)
+    if moved := entry.model.mesh.device.type == "cuda" and entry.move_inputs(args, kwargs):
+        args, kwargs = moved.args, moved.kwargs
     if entry.recomputes and torch.is_grad_enabled():
-        return checkpointed(entry.module, partial(_run, entry, inner), args, kwargs)
-    return _run(entry, inner, args, kwargs)
+        output = checkpointed(entry.module, partial(_run, entry, inner), args, kwargs)
+    else:
+        output = _run(entry, inner, args, kwargs)
+    if moved:
+        moved.write_back()
+    return output
 
 
 @torch.compiler.disable(recursive=False)

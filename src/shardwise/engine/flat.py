@@ -126,6 +126,8 @@ class Flat:
         self.inbox: Tensor | None = None
         """Whole gradients that this rank has computed and not yet reduced."""
         self.in_inbox: set[Slot] = set()
+        self.reduces = 0
+        """Since the last optimizer step. Unlike a slot's tally, it is equal on all ranks whatever the user does."""
         self.gradient_pool = BufferPool(mesh.device, on_host=self.model.on_host)
         self.operation = self.model.coordinator.enrol(self)
 

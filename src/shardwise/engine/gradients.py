@@ -27,7 +27,7 @@ class Ledger:
         """The flats that have an inbox, oldest first."""
         self.usage = 0
         """A digest of `_used`. Ranks with equal digests need not compare further."""
-        self._unaveraged: dict[Flat, None] = {}
+        self.unaveraged: dict[Flat, None] = {}
         """The flats whose gradients still differ between replicas."""
         self.forecast = Forecast()
         self._used: set[Slot] = set()
@@ -69,13 +69,14 @@ class Ledger:
             self.usage ^= hash((flat.operation, slot.offset, slot.shape.numel())) >> 2
         for slot in flat.slots:
             slot.tally += 1
+        flat.reduces += 1
         self.waiting.pop(flat, None)
         self._reduced[flat] = None
         is_last = model.mesh.replicas > 1 and self.forecast.is_last(flat)
         if is_last:
-            self._unaveraged.pop(flat, None)
+            self.unaveraged.pop(flat, None)
         elif model.mesh.replicas > 1:
-            self._unaveraged[flat] = None
+            self.unaveraged[flat] = None
         with model.compute_stream.entered():
             whole = flat.new_inbox().zero_() if flat.inbox is None else flat.inbox
             flat.inbox, flat.in_inbox = None, set()
@@ -106,22 +107,26 @@ class Ledger:
         self._advance()
         self._advance()
 
-    def complete(self) -> None:
+    def average_replicas(self) -> None:
         """Collective, when the gradients are about to be used: average those that still differ between replicas."""
-        flats, self._unaveraged = self._unaveraged, {}
+        flats, self.unaveraged = self.unaveraged, {}
         for flat in flats:
             self._make_room_for(flat)
             self._reduced[flat] = None
             with flat.model.compute_stream.entered():
                 self._newest.append(start_average(flat))
         self.forecast.end_step()
+        self._await_reduces()
 
-    def settle(self, *, same_usage: bool) -> None:
-        """Publish what has arrived. Collective. A parameter that no rank used keeps `None` for its gradient."""
+    def _await_reduces(self) -> None:
         self._finish_reduces()
         for model in {flat.model for flat in self._reduced}:
             if model.on_host and model.finish_lane is not None:  # The host is about to read what that lane downloads.
                 model.finish_lane.synchronize()
+
+    def settle(self, *, same_usage: bool) -> None:
+        """Publish what has arrived. Collective. A parameter that no rank used keeps `None` for its gradient."""
+        self._await_reduces()
         slots = [slot for flat in self._reduced for slot in flat.slots]
         used = np.array([slot in self._used for slot in slots], dtype=np.uint8)
         if not same_usage:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.autograd.function import _SingleLevelFunction
 
-from shardwise.comm.streams import on_entering_stream
+from shardwise.comm.streams import on_switching_stream
 from shardwise.engine.optimizers import stepped_by
 from shardwise.engine.resting import slot_of, whole_or_refuse
 from shardwise.engine.slices import Slice
-from shardwise.engine.unit import wait_for_installed
+from shardwise.engine.unit import wait_for_units_in_use
 from shardwise.errors import ShardwiseError
 from shardwise.weights.wrappers import is_data_parallel
 
@@ -85,7 +85,7 @@ def _leaves_alone(convert: Callable[[Tensor], Tensor], dtype: torch.dtype, devic
 
 @cache
 def guard_streams() -> None:
-    on_entering_stream(wait_for_installed)
+    on_switching_stream(wait_for_units_in_use)
 
 
 @cache

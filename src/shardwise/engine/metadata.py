@@ -12,14 +12,15 @@ from shardwise.engine.slices import Role
 from shardwise.errors import ShardwiseError
 
 _MEASURES = ("shape", "size", "numel", "nelement", "stride", "__len__")
-_MEMORY = ("data_ptr", "untyped_storage")
 
 
 def metadata(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
     role = getattr(tensor, "_role", None)
-    if role is Role.GRADIENT and name in _MEMORY:  # Native code is about to read its values.
-        tensor._cut.model.coordinator.await_gradients()
+    if role is Role.GRADIENT and name == "data_ptr":  # Native code is about to read its values.
+        coordinator = tensor._cut.model.coordinator
+        if tensor._cut.flat in coordinator.ledger.unaveraged:
+            coordinator.await_gradients()
     if role is not Role.WEIGHT:
         return func(*args, **kwargs)
     slot = tensor._cut

@@ -120,6 +120,9 @@ class ShardedModel:
 
     def end_step(self) -> None:
         self.after_forward = False
+        self.compute_stream.follow()
+        for flat in self.flats:
+            flat.reduces = 0
         if self.backwards:
             self.backwards, self._backwards_last_step = 0, self.backwards
 

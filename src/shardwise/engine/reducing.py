@@ -13,7 +13,6 @@ from torch import Tensor
 
 from shardwise.comm import Job, Pending
 from shardwise.engine.flat import Flat, Slot
-from shardwise.engine.slices import local
 
 
 class Reduce(NamedTuple):
@@ -33,26 +32,28 @@ def start_reduce(flat: Flat, whole: Tensor, *, across_replicas: bool) -> Reduce:
         total = grads.buffer
     else:
         total = model.pool.take(flat.layout.piece, whole.dtype)
+    travelling = _room_for_average(grads, total) if across_replicas else None
     first = mesh.reduce_scatter(total, whole, _waiting_for(flat))
-    second = _accumulate(grads, total, across_replicas=across_replicas)
+    second = _accumulate(grads, total, travelling)
+    kept = [total, *grads.tensors, *([] if travelling is None else [travelling])]
     if model.finish_lane is None:
-        pending = model.reduce_lane.submit(chain(first, second), keep=[whole, total, *grads.tensors])
+        pending = model.reduce_lane.submit(chain(first, second), keep=[whole, *kept])
         return Reduce(flat, pending, pending)
-    scattered = model.reduce_lane.submit(first, keep=[whole, total])
-    return Reduce(flat, scattered, model.finish_lane.submit(second, keep=[total, *grads.tensors], after=scattered))
+    scattered = model.reduce_lane.submit(first, keep=[whole])
+    return Reduce(flat, scattered, model.finish_lane.submit(second, keep=kept, after=scattered))
 
 
 def start_average(flat: Flat) -> Reduce:
     """Only average the gradients over the replicas."""
     model, grads = flat.model, _Gradients(flat)
-    scratch = model.pool.take(flat.layout.piece, flat.inbox_dtype)
+    travelling = _room_for_average(grads)
 
     def job() -> Job:
         grads.upload()
-        yield from _average(grads, scratch)
+        yield from _average(grads, travelling)
         grads.download()
 
-    pending = (model.finish_lane or model.reduce_lane).submit(job(), keep=[scratch, *grads.tensors])
+    pending = (model.finish_lane or model.reduce_lane).submit(job(), keep=[travelling, *grads.tensors])
     return Reduce(flat, pending, pending)
 
 
@@ -96,7 +97,8 @@ class _Gradients:
 
 def _gradient_of(slot: Slot) -> Tensor:
     if slot.grad is not None:
-        return local(slot.grad)
+        with torch._C.DisableTorchFunctionSubclass():
+            return slot.grad.detach()
     if slot.arrived is None:
         zeros = slot.flat.gradient_pool.take(slot.stop - slot.start, slot.flat.gradient_dtype).zero_()
         slot.arrived = zeros.view(slot.local_shape).data
@@ -107,36 +109,46 @@ def _parts_of(piece: Tensor, flat: Flat) -> list[Tensor]:
     return [piece[slot.region].view(slot.local_shape) for slot in flat.slots]
 
 
-def _accumulate(grads: _Gradients, total: Tensor, *, across_replicas: bool) -> Job:
+def _room_for_average(grads: _Gradients, spare: Tensor | None = None) -> Tensor:
+    """The tensor in which the gradients travel between replicas.
+
+    A sum of several microbatches keeps all its bits. In a 16-bit reduce dtype it could overflow, and would be rounded
+    again at every average.
+    """
+    flat = grads.flat
+    dtype = flat.inbox_dtype if flat.reduces == 1 else torch.promote_types(flat.inbox_dtype, flat.gradient_dtype)
+    fitting = (tensor for tensor in (grads.buffer, spare) if tensor is not None and tensor.dtype == dtype)
+    found = next(fitting, None)
+    return flat.model.pool.take(flat.layout.piece, dtype) if found is None else found
+
+
+def _accumulate(grads: _Gradients, total: Tensor, travelling: Tensor | None) -> Job:
     # Averaging at once does the same arithmetic as `start_average` does later, so that when it happens changes no bit.
     flat, mesh, buffer = grads.flat, grads.flat.model.mesh, grads.buffer
     grads.upload()
-    if not grads.is_new:
+    if buffer is None or not grads.is_new:
         torch._foreach_add_(grads.parts, _parts_of(total, flat), alpha=1 / mesh.shards)
+    elif travelling is buffer and mesh.shards == 1 and buffer.dtype == total.dtype:  # This saves a copy.
+        yield from mesh.sum_replicas(buffer, total, _waiting_for(flat))
+        buffer.mul_(1 / mesh.replicas)
+        travelling = None
     else:
-        assert buffer is not None
-        if across_replicas and mesh.shards == 1 and buffer.dtype == total.dtype:  # This saves a copy.
-            yield from mesh.sum_replicas(buffer, total, _waiting_for(flat))
-            buffer.mul_(1 / mesh.replicas)
-            across_replicas = False
-        else:
-            _scale_into(buffer, total, 1 / mesh.shards)
-    if across_replicas:
-        yield from _average(grads, total)
+        _scale_into(buffer, total, 1 / mesh.shards)
+    if travelling is not None:
+        yield from _average(grads, travelling)
     grads.download()
 
 
-def _average(grads: _Gradients, scratch: Tensor) -> Job:
-    """Replace the gradients with their mean over the replicas. `scratch` has the dtype in which they travel."""
+def _average(grads: _Gradients, travelling: Tensor) -> Job:
+    """Replace the gradients with their mean over the replicas."""
     flat, mesh = grads.flat, grads.flat.model.mesh
-    if grads.buffer is not None and grads.buffer.dtype == scratch.dtype:
-        yield from mesh.sum_replicas(grads.buffer, grads.buffer, _waiting_for(flat))
-        grads.buffer.mul_(1 / mesh.replicas)
-        return
-    parts, travelling = grads.parts, _parts_of(scratch, flat)
-    torch._foreach_copy_(travelling, parts)
-    yield from mesh.sum_replicas(scratch, scratch, _waiting_for(flat))
-    for part, total in zip(parts, travelling, strict=True):
+    if travelling is grads.buffer:
+        parts = totals = [travelling]
+    else:
+        parts, totals = grads.parts, _parts_of(travelling, flat)
+        torch._foreach_copy_(totals, parts)
+    yield from mesh.sum_replicas(travelling, travelling, _waiting_for(flat))
+    for part, total in zip(parts, totals, strict=True):
         _scale_into(part, total, 1 / mesh.replicas)
 
 

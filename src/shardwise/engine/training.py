@@ -102,6 +102,8 @@ def forget_past_steps(model: Models) -> None:
     """Call on all ranks at a save or a load, so that the run that saved and one that resumes go on to the same bit."""
     for coordinator in _replicated_on(model):
         coordinator.ledger.forecast.forget()
+    for slot in slots_in(params_of(model, "shardwise")):
+        slot.flat.reduces = 0
 
 
 def _replicated_on(model: Models) -> list[Coordinator]:

@@ -4,6 +4,7 @@ import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from shardwise.comm import Job, Shared
@@ -43,6 +44,7 @@ class Unit:
         """Modules have whole parameters in place of resting ones, as a forward of theirs is running."""
         self._wholes: Wholes | None = None
         self._users = 0
+        self._last_gathered: list[Stamp] | None = None
 
     def stamps(self) -> list[Stamp]:
         return [flat.stamp() for flat in self.flats]
@@ -51,6 +53,10 @@ class Unit:
         return self.held is not None and self.held.stamps == self.stamps()
 
     def start_gather(self) -> Gathering:
+        if (stamps := self.stamps()) != self._last_gathered:
+            # This may run for another rank, from a side stream that the model has not ordered after the last update.
+            self.model.compute_stream.catch_up()
+            self._last_gathered = stamps
         # A current resident copy may be in use, so a gather that only another rank wants goes to scratch buffers.
         is_resident = self.model.options.resident and not self.is_current()
         buffers = {
@@ -64,7 +70,7 @@ class Unit:
             uploaded = lane.submit(_upload_all(pieces), keep=())
         pending = self.model.gather_lane.submit(_gather_all(buffers, pieces), keep=(), after=uploaded)
         shared = Shared(pending, list(buffers.values()), self.model.mesh.device)
-        return Gathering(buffers, self.stamps(), shared, is_resident)
+        return Gathering(buffers, stamps, shared, is_resident)
 
     def wait(self) -> None:
         """Let the current stream read the held copy. It may be another than the one that accepted it."""
@@ -74,6 +80,7 @@ class Unit:
     def accept(self, gathering: Gathering) -> None:
         gathering.pending.wait()
         self.held, self._wholes = gathering, None
+        _held[id(self)] = self
         for (flat, buffer), stamp in zip(gathering.buffers.items(), gathering.stamps, strict=True):
             setattr(buffer.untyped_storage(), LABEL, (weakref.ref(flat), stamp))
 
@@ -89,6 +96,7 @@ class Unit:
         self._wholes = None
         if self.held is not None and not self.held.is_resident:
             self.held = None
+            _held.pop(id(self), None)
 
     def forget(self) -> None:
         """Let go of the whole copy, even a resident one."""
@@ -111,14 +119,12 @@ class Unit:
                 if self.model.is_compiled or not entry.is_embedding:  # Its wrapper keeps its gradient small.
                     entry.step_aside()
             self.installed = True
-            _installed.add(self)
         self._users += 1
 
     def uninstall(self) -> None:
         self._users -= 1
         if not self._users:
             self.installed = False
-            _installed.discard(self)
             for place, slots in self.places.items():
                 place.restore(slots)
             for entry in self.inner_entries:
@@ -130,13 +136,15 @@ class Unit:
             refuse_edit(f"a parameter of {self.name}")
 
 
-_installed: set[Unit] = set()
+_held: "weakref.WeakValueDictionary[int, Unit]" = weakref.WeakValueDictionary()
 
 
-def wait_for_installed() -> None:
-    """Call when a forward turns to a stream of its own, where its modules read weights with no hook of ours."""
-    for unit in list(_installed):
-        unit.wait()
+def wait_for_units_in_use() -> None:
+    """Call when a pass turns to a stream of the model's own, where it reads weights with no hook of ours."""
+    in_backward = torch._C._current_graph_task_id() != -1
+    for reference in _held.valuerefs():  # A copy, as a data loader's thread may be the caller.
+        if (unit := reference()) is not None and (unit.installed or in_backward):
+            unit.wait()
 
 
 def _upload_all(pieces: dict[Flat, Tensor]) -> Job:
