@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 export VENV ?= .venv
-WORKERS ?= 2
+WORKERS ?= 3
 BIN := $(VENV)/bin
 
 .PHONY: demo demo-recovery demo-grpo test durations test-slow test-gpu test-vllm test-install install-vllm lint bench gpu

@@ -139,8 +139,11 @@ def _whole_run(kind, settings):
     return varlen_calls(events), {call.thread for call in events.of(Attention)}
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("packing", [True, False], ids=["packed", "padded"])
+@pytest.mark.parametrize(
+    ("packing", "compiled"),
+    [(True, False), (False, False), (False, True), pytest.param(True, True, marks=pytest.mark.slow)],
+    ids=["packed", "padded", "padded-compiled", "packed-compiled"],
+)
 def test_train_with_evaluation_and_recomputation(gpus, train_settings, tmp_path, packing, compiled):  # noqa: F811
     options = {"steps": 2, "eval_fraction": 0.2, "recompute": True, "packing": packing, "compile": compiled}
     settings = replace(train_settings, out=str(tmp_path / "out"), **options)

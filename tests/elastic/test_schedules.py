@@ -41,7 +41,7 @@ def draw(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 8 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)]
+    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)]
 )
 def test_random_schedule(tmp_path, seed):
     size, recipe, faults, joins = draw(seed, tmp_path)

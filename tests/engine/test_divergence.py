@@ -19,6 +19,7 @@ from tests.support.parity import (
     one_pass,
     sgd,
     twins,
+    with_strategies,
 )
 
 
@@ -58,15 +59,15 @@ def one_rank_alone(model, rank, step):
 WORKS = [skips, repeats_and_reorders, uneven_microbatches, uneven_and_unsynced, generates_then_trains, one_rank_alone]
 
 
-def _diverge(work, grid, options):
+def _diverge(work, strategies, grid, options):
     mesh = init_device_mesh("cpu", grid, mesh_dim_names=("replicate", "shard")) if grid else None
-    check_every_strategy(work=work, steps=4, mesh=mesh, **options)
+    check_every_strategy(work=work, steps=4, mesh=mesh, strategies=strategies, **options)
 
 
-@pytest.mark.parametrize("work", WORKS)
+@pytest.mark.parametrize(("work", "strategies"), list(with_strategies(WORKS)))
 @pytest.mark.parametrize(("size", "grid", "options"), [(3, None, {}), (4, (2, 2), {}), (2, None, {"recompute": True})])
-def test_ranks_may_diverge(ranks, work, size, grid, options):
-    ranks.run(size, _diverge, work, grid, options)
+def test_ranks_may_diverge(ranks, work, strategies, size, grid, options):
+    ranks.run(size, _diverge, work, strategies, grid, options)
 
 
 def _exchanges(depth, strategy, lockstep):

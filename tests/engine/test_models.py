@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from tests.support.parity import Block, Net, batch, check_every_strategy, one_pass
+from tests.support.parity import Block, Net, batch, check_every_strategy, one_pass, with_strategies
 
 CASES = {}
 
@@ -23,8 +23,8 @@ def case(make):
     return make
 
 
-def _check(name):
-    check_every_strategy(**CASES[name]())
+def _check(name, strategies):
+    check_every_strategy(strategies=strategies, **CASES[name]())
 
 
 def edited(edit, **shape):
@@ -458,9 +458,9 @@ def exception_in_backward_then_retry():
     return {"work": work}
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_matches_one_process(ranks, name):
-    ranks.run(3, _check, name)
+@pytest.mark.parametrize(("name", "strategies"), list(with_strategies(CASES)))
+def test_matches_one_process(ranks, name, strategies):
+    ranks.run(3, _check, name, strategies)
 
 
 def _freed_when_deleted():

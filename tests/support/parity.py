@@ -1,5 +1,6 @@
 """The oracle: the same model in one plain process, which runs every rank's share of the work in turn."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -97,6 +98,15 @@ def check_training(build=Net, work=one_pass, *, steps=3, optimizer=sgd, members=
     return model
 
 
-def check_every_strategy(build=Net, work=one_pass, **options):
-    for strategy in STRATEGIES:
+def check_every_strategy(build=Net, work=one_pass, *, strategies=STRATEGIES, **options):
+    for strategy in strategies:
         check_training(build, work, strategy=strategy, **options)
+
+
+def with_strategies(cases):
+    """Each case with a list of strategies. "full" and one other, which rotates, are quick. The other two are slow."""
+    for index, case in enumerate(cases):
+        quick = [STRATEGIES[0], STRATEGIES[1 + index % 3]]
+        name = getattr(case, "__name__", str(case))
+        yield pytest.param(case, quick, id=name)
+        yield pytest.param(case, [s for s in STRATEGIES if s not in quick], id=f"{name}-rest", marks=pytest.mark.slow)
