@@ -291,6 +291,7 @@ class Coordinator:
         with torch.inference_mode(False), torch.no_grad():
             if target is None:
                 self.ledger.average_replicas()
+                self.ledger.await_reduces()
             elif isinstance(target, Flat):
                 self.ledger.start_reduce(target)
             elif agreed:

@@ -108,7 +108,7 @@ class Ledger:
         self._advance()
 
     def average_replicas(self) -> None:
-        """Collective, when the gradients are about to be used: average those that still differ between replicas."""
+        """Collective, when the gradients are about to be used: start to average those that differ between replicas."""
         flats, self.unaveraged = self.unaveraged, {}
         for flat in flats:
             self._make_room_for(flat)
@@ -116,9 +116,9 @@ class Ledger:
             with flat.model.compute_stream.entered():
                 self._newest.append(start_average(flat))
         self.forecast.end_step()
-        self._await_reduces()
 
-    def _await_reduces(self) -> None:
+    def await_reduces(self) -> None:
+        """After this the gradients can be read, on the host too if they rest there."""
         self._finish_reduces()
         for model in {flat.model for flat in self._reduced}:
             if model.on_host and model.finish_lane is not None:  # The host is about to read what that lane downloads.
@@ -126,7 +126,7 @@ class Ledger:
 
     def settle(self, *, same_usage: bool) -> None:
         """Publish what has arrived. Collective. A parameter that no rank used keeps `None` for its gradient."""
-        self._await_reduces()
+        self.await_reduces()
         slots = [slot for flat in self._reduced for slot in flat.slots]
         used = np.array([slot in self._used for slot in slots], dtype=np.uint8)
         if not same_usage:

@@ -63,10 +63,14 @@ class ShardedModel:
         return self.unsynced > 0 or is_early
 
     @property
+    def is_staged(self) -> bool:
+        """Whether weights and gradients are copied between where they rest and the device."""
+        return self.on_host and self.mesh.device.type == "cuda"
+
+    @property
     def upload_lane(self) -> Lane | None:
         """The lane on which an offloaded shard goes to the device, where that can overlap an earlier all-gather."""
-        is_due = self.on_host and self.mesh.shards > 1 and self.mesh.device.type == "cuda"
-        return self._upload_lane if is_due else None
+        return self._upload_lane if self.is_staged and self.mesh.shards > 1 else None
 
     @property
     def finish_lane(self) -> Lane | None:

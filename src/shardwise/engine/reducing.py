@@ -74,7 +74,7 @@ class _Gradients:
             self._resting = [self.buffer]
         else:
             self._resting = [_gradient_of(slot) for slot in flat.slots]
-        self._is_staged = model.on_host and model.mesh.device.type == "cuda"
+        self._is_staged = model.is_staged
         if self._is_staged:
             self.buffer = model.pool.take(piece, dtype)
         self.tensors = self._resting if self.buffer is None else [self.buffer]

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import Mesh
-from shardwise.engine.coordinator import Coordinator
 from shardwise.engine.lookup import Models, meet_over, params_of, slots_in
-from shardwise.engine.model import models_of
+from shardwise.engine.model import ShardedModel, models_of
 from shardwise.engine.reductions import combine_terms, finish_norms, merge_terms, partial_norms
 from shardwise.engine.resting import slot_of
 from shardwise.engine.slices import local
@@ -92,7 +91,7 @@ def join(model: Models) -> None:
 
 def announce_backwards(model: nn.Module, count: int) -> None:
     """Say how many backward passes this rank is about to run, so that replicas can average within the last one."""
-    for coordinator in _replicated_on(model):
+    for coordinator in dict.fromkeys(each.coordinator for each in _replicated(model)):
         coordinator.meet("the start of a step")
         (most,) = coordinator.team.combine(np.array([count]), np.maximum, "to count a step's microbatches")
         coordinator.ledger.forecast.announced = int(most)
@@ -100,15 +99,14 @@ def announce_backwards(model: nn.Module, count: int) -> None:
 
 def forget_past_steps(model: Models) -> None:
     """Call on all ranks at a save or a load, so that the run that saved and one that resumes go on to the same bit."""
-    for coordinator in _replicated_on(model):
-        coordinator.ledger.forecast.forget()
-    for slot in slots_in(params_of(model, "shardwise")):
-        slot.flat.reduces = 0
+    for each in _replicated(model):
+        each.coordinator.ledger.forecast.forget()
+        for flat in each.flats:
+            flat.reduces = 0
 
 
-def _replicated_on(model: Models) -> list[Coordinator]:
-    models = models_of(slots_in(params_of(model, "shardwise")))
-    return list(dict.fromkeys(each.coordinator for each in models if each.mesh.replicas > 1))
+def _replicated(model: Models) -> list[ShardedModel]:
+    return [each for each in models_of(slots_in(params_of(model, "shardwise"))) if each.mesh.replicas > 1]
 
 
 def _gradients_by_mesh(params: list[nn.Parameter]) -> dict[Mesh | None, list[Tensor]]:
