@@ -97,9 +97,10 @@ def _sent(settings, choice, precision, microbatches):
     return sum(sent)
 
 
-@pytest.mark.parametrize(("size", "replicas"), [(3, 1), (4, 2)])
-def test_traffic_is_what_a_rank_sends(ranks, tmp_path, size, replicas):
-    settings = settings_for(tmp_path, config={"vocab_size": 11003}, replicas=replicas)  # The head is a unit.
+@pytest.mark.parametrize(("size", "replicas", "reduce_dtype"), [(3, 1, "fp32"), (4, 2, "fp32"), (4, 2, "bf16")])
+def test_traffic_is_what_a_rank_sends(ranks, tmp_path, size, replicas, reduce_dtype):
+    config = {"vocab_size": 11003}  # The head is a unit.
+    settings = settings_for(tmp_path, config=config, replicas=replicas, reduce_dtype=reduce_dtype)
     planner = planner_for(settings, microbatches=2)
     for choice in map(Choice, STRATEGIES):
         sent = ranks.run(size, _sent, settings, choice, planner.precision, 2)

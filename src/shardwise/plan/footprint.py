@@ -94,7 +94,9 @@ class Layouts:
                 reduced = kind.trainable * layout.piece * precision.reduce_dtype(kind.stored).itemsize
                 copies = ranks // shards
                 total.network += (shards - 1) * (gathers * layout.piece * kind.compute.itemsize + reduces * reduced)
-                total.network += 2 * reduced * (copies - 1) // copies  # A ring's all-reduce, once a step.
+                # A ring's all-reduce, once a step. A sum of several reduces is no narrower than the gradients.
+                summed = (reduces > 1) * layout.piece * precision.gradient_dtype(kind.stored).itemsize
+                total.network += 2 * max(reduced, summed) * (copies - 1) // copies
                 if choice.offload:
                     gradient_copies = max(2 * reduces - 1, 0)  # Each goes down, and each sum but the first came up.
                     total.host_link += layout.piece * (
