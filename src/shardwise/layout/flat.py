@@ -7,6 +7,11 @@ from dataclasses import dataclass, field
 # Kernels and collectives are fastest on addresses that are multiples of this many elements.
 _ALIGNMENT = 64
 
+BLOCK = 64
+"""No cut divides a block of this many elements of a large tensor, so an optimizer may keep one value for each block."""
+LARGE = 4096
+"""The fewest elements that a large tensor has."""
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -65,7 +70,9 @@ def lay_out(sizes: Sequence[int], ranks: int, blocks: Sequence[int] = ()) -> Fla
     """
     blocks = blocks or [1] * len(sizes)
     offsets, padding, used = {}, [], 0
-    for index in sorted(range(len(sizes)), key=lambda i: (-blocks[i], -min(sizes[i] & -sizes[i], _ALIGNMENT))):
+    order = sorted(range(len(sizes)), key=lambda i: (-blocks[i], -min(sizes[i] & -sizes[i], _ALIGNMENT)))
+    blocks = [math.lcm(block, BLOCK) if size >= LARGE else block for size, block in zip(sizes, blocks, strict=True)]
+    for index in order:
         offsets[index] = used + -used % blocks[index]
         padding += [slice(used, offsets[index])] if used < offsets[index] else []
         used = offsets[index] + sizes[index]
