@@ -4,7 +4,7 @@ import io
 import json
 import os
 from contextlib import redirect_stderr
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import pytest
@@ -107,10 +107,22 @@ def mean_loss(model, samples):
     return model(input_ids=ids.clamp(min=0), attention_mask=ids >= 0, labels=labels).loss
 
 
+def _to_float8(model):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    def is_chosen(layer, name):
+        return not ("lora_" in name or "lm_head" in name or any(size % 16 for size in layer.weight.shape))
+
+    config = replace(Float8LinearConfig.from_recipe_name("rowwise_with_gw_hp"), emulate=True)
+    convert_to_float8_training(model, config=config, module_filter_fn=is_chosen)
+
+
 def oracle(settings):
     """One plain process with stock PyTorch. Returns the trained model, and (loss, norm, tokens) for each step."""
     job = Job.prepare(settings)
     model = job.pretrained.load(settings, torch.float32).train()
+    if settings.float8:
+        _to_float8(model)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(
         [{"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1)} for p in trainable]
@@ -119,7 +131,10 @@ def oracle(settings):
     for step in range(1, job.total_steps + 1):
         samples = list(job.order.take(step, job.corpus.train))
         loss = mean_loss(model, samples)
-        loss.backward()
+        # Float8 rounds the gradients of a sum, which `train` takes, in another way than those of a mean.
+        tokens = sum(int((sample.labels[1:] >= 0).sum()) for sample in samples) if settings.float8 else 1
+        (loss * tokens).backward()
+        torch._foreach_div_([parameter.grad for parameter in trainable if parameter.grad is not None], tokens)
         norm = torch.nn.utils.clip_grad_norm_(trainable, settings.max_grad_norm or float("inf"))
         for group in optimizer.param_groups:
             group["lr"] = settings.lr_at(step, job.total_steps)
@@ -129,6 +144,12 @@ def oracle(settings):
             (loss.item(), norm.item(), settings.batch_tokens or sum(len(sample.input_ids) for sample in samples))
         )
     return model.eval(), curve
+
+
+def _without_float8(model, settings):
+    ordinary = Job.prepare(settings).pretrained.load(settings, torch.float32)
+    ordinary.load_state_dict(model.state_dict())
+    return ordinary.eval()
 
 
 def assert_matches_oracle(settings, tolerance=1e-4):
@@ -141,6 +162,8 @@ def assert_matches_oracle(settings, tolerance=1e-4):
     assert [row["grad_norm"] for row in metrics] == pytest.approx(norms, rel=10 * tolerance)
 
     exported = transformers.AutoModelForCausalLM.from_pretrained(Path(settings.out, "model"))
+    if settings.float8:  # The export is an ordinary model.
+        expected_model = _without_float8(expected_model, settings)
     probe = torch.arange(30)[None]
     torch.testing.assert_close(exported(probe).logits, expected_model(probe).logits, rtol=0, atol=10 * tolerance)
     return expected_model

@@ -4,6 +4,7 @@ import argparse
 import math
 from dataclasses import MISSING, fields
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from shardwise.cli import values
@@ -111,7 +112,7 @@ def add_reports(group: Any) -> None:
     )
 
 
-def add_engine(parser: argparse.ArgumentParser) -> None:
+def add_engine(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("memory and speed (these may change when a run is resumed)")
     add_sharding(group, auto_precision="bf16 on GPUs, fp32 on the CPU")
     option(group, "--offload-state", values.share, "share of the optimizer's state to keep and update on the host", "X")
@@ -119,6 +120,7 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     option(group, "--micro-batch-size", values.positive_int, "most sequences that a rank runs at once", "B")
     option(group, "--no-packing", bool, "pad sequences of like length, in place of putting them end to end")
     option(group, "--compile", bool, "run the model's blocks under torch.compile")
+    return group
 
 
 def add_sharding(group: Any, *, auto_precision: str) -> None:
@@ -167,6 +169,8 @@ def settings_from(args: argparse.Namespace, kind: type[AnySettings]) -> AnySetti
     settings = kind(**{field.name: given[field.name] for field in fields(kind) if field.name in given})
     _refuse_idle_options(settings, previews=args.preview)
     require_extra("train", *["peft"] * bool(settings.lora_rank), *["tensorboard"] * settings.tensorboard)
+    if settings.float8 and not find_spec("torchao"):
+        raise ShardwiseError("--float8 needs torchao, of the torchao extra. Run: pip install torchao")
     for tracker in settings.report_to:
         require_extra(tracker, tracker, "accelerate")
     return settings

@@ -69,8 +69,7 @@ class BaseJob(ABC):
         window, implied = sequence_length(settings, pretrained.config), None
         if record and not settings.seq_len:  # In version 1 the window was the default for rows too.
             implied = window if record.version == 1 else record.recipe.implied_seq_len
-        if settings.lora_rank:
-            pretrained.check_lora(settings)
+        pretrained.check_layers(settings)
         _ = pretrained.balancing  # Its refusal comes before the data is read.
 
         tokenizer, own = pretrained.tokenizer, pretrained.tokenizer.chat_template

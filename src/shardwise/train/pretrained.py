@@ -17,6 +17,7 @@ from shardwise.train.balancing import Balancing
 from shardwise.train.causality import check_causal
 from shardwise.train.data.tokenizing import Lengths
 from shardwise.train.fingerprint import fingerprint, version_1_fingerprint
+from shardwise.train.float8 import float8_layers
 from shardwise.train.folder import Record
 from shardwise.train.model_files import OTHER_FILES, ModelFiles
 from shardwise.train.settings import Settings
@@ -65,9 +66,15 @@ class Pretrained:
             )
         return record.recipe.model_fingerprint == self.fingerprint()
 
-    def check_lora(self, settings: Settings) -> None:
+    def check_layers(self, settings: Settings) -> None:
+        """Raise if the options that change layers do not suit this model."""
+        if not (settings.lora_rank or settings.float8):
+            return
         with torch.device("meta"):
-            add_lora(transformers.AutoModelForCausalLM.from_config(self.config), settings)
+            model = transformers.AutoModelForCausalLM.from_config(self.config)
+            model = add_lora(model, settings) if settings.lora_rank else model
+        if settings.float8:
+            float8_layers(model)
 
     def for_sharding(self, settings: Settings, dtype: torch.dtype | str) -> tuple[torch.nn.Module, Path | None]:
         """The model and its `weights=`. It is on the meta device, unless only `from_pretrained` can open the files."""

@@ -63,6 +63,7 @@ class Settings:
     strategy: str = "full"
     replicas: int = 1
     precision: str = "auto"
+    float8: bool = False
     reduce_dtype: str = "fp32"
     grad_dtype: str = "fp32"
     residual: bool = False

@@ -14,6 +14,7 @@ from shardwise.engine import announce_backwards
 from shardwise.train.balancing import Balancing
 from shardwise.train.batches import Splitter
 from shardwise.train.data import Sample, Samples
+from shardwise.train.float8 import convert_to_float8
 from shardwise.train.flops import timer_at_peak
 from shardwise.train.loss import TokenLoss, Uploaded
 from shardwise.train.packing import can_pack
@@ -70,6 +71,7 @@ class TrainState:
             # The frozen weights of a 16-bit file stay 16-bit.
             dtype: torch.dtype | str = torch.float32 if self.precision == "fp32" else "auto"
             model, weights = pretrained.for_sharding(settings, dtype)
+            self.float8_layers = convert_to_float8(model, device) if settings.float8 else 0
         set_stop_tokens(model, stop_tokens)
         self._balancing = pretrained.balancing
         self.packs = settings.packing and can_pack(model.config, longest)

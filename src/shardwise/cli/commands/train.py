@@ -23,7 +23,8 @@ def add_parser(subparsers: Any) -> None:
     option(training.add_lora(parser), "--lora-dropout", values.fraction, "dropout on their inputs", "P")
     _evaluation(parser)
     training.add_saving(parser)
-    training.add_engine(parser)
+    text = "multiply in float8 in linear layers, with torchao; the CPU emulates it"
+    option(training.add_engine(parser), "--float8", bool, text)
     _recovery(parser)
     parser.set_defaults(handler=_train)
 
