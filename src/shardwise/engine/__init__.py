@@ -40,7 +40,7 @@ from shardwise.engine.api.training import (
 from shardwise.engine.init.validation import as_list
 from shardwise.engine.model.changes import take_in_changes
 from shardwise.engine.model.lookup import is_ignored, sharded_params_in, sync_point
-from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, shard_state, state_segments
+from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, is_per_block, shard_state, state_segments
 from shardwise.engine.model.publishing import joined_state, publish
 from shardwise.engine.model.resharding import allocate, as_copy_of_shard, relayout, step_alone, vacate
 from shardwise.engine.model.sharded_model import models_of
@@ -94,6 +94,7 @@ __all__ = [
     "group_by_kind",
     "ignore_buffers",
     "is_ignored",
+    "is_per_block",
     "is_sharded",
     "join",
     "join_master",

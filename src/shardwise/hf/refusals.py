@@ -8,9 +8,8 @@ import transformers
 
 from shardwise.comm import grid_of
 from shardwise.errors import ShardwiseError
+from shardwise.hf.optimizers import optimizer_problems
 from shardwise.hf.trainer import ShardedTrainer
-
-_ELEMENTWISE = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 _ARGUMENTS = {
     "fsdp": "Shardwise takes the place of FSDP",
@@ -68,8 +67,4 @@ def _problems(trainer: Any, mesh: Any) -> Iterator[str]:
         )
     if len(grid_of(mesh).ranks) != ranks:
         yield "The Trainer deals its samples to all ranks, so `mesh` must hold them all."
-    if trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None and args.optim not in _ELEMENTWISE:
-        yield (
-            f"optim={getattr(args.optim, 'value', args.optim)!r} is not known to work on a rank's slice of a tensor. "
-            f"Choose one of {', '.join(_ELEMENTWISE)}, or give the Trainer an element-wise `optimizer_cls_and_kwargs`."
-        )
+    yield from optimizer_problems(trainer)

@@ -37,6 +37,10 @@ class Placement:
         first = min(max(self.offset - rank * self.piece, 0), self.piece)
         return slice(first, first + stop - start)
 
+    def per_block(self) -> "Placement":
+        """That of a tensor with one element for each block of this one, which must be large."""
+        return Placement(self.offset // BLOCK, blocks_in(self.numel), self.piece // BLOCK)
+
 
 @dataclass(frozen=True)
 class FlatLayout:
@@ -56,6 +60,10 @@ class FlatLayout:
 
     def piece_of(self, rank: int) -> slice:
         return slice(rank * self.piece, (rank + 1) * self.piece)
+
+
+def blocks_in(numel: int) -> int:
+    return -(-numel // BLOCK)
 
 
 def piece_size(used: int, ranks: int, block: int = 1) -> int:

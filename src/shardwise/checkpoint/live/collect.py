@@ -24,8 +24,9 @@ from shardwise.checkpoint.schema.contents import (
     checksum,
 )
 from shardwise.checkpoint.schema.rank_names import rank_name, with_aliases
-from shardwise.engine import Piece, ShardedState, join_master, local, state_segments, stepped_by
+from shardwise.engine import Piece, ShardedState, is_per_block, join_master, local, state_segments, stepped_by
 from shardwise.errors import CheckpointError
+from shardwise.layout.flat import blocks_in
 
 
 class LiveRange(NamedTuple):
@@ -211,12 +212,19 @@ class Collector:
                 self._sources.append(LiveRange(Key(section, name), 0, (buffer.detach().reshape(-1),), None))
 
     def _add_source(
-        self, key: Key, piece: Piece, tensors: tuple[torch.Tensor, ...], model: ShardedState, *, is_halves: bool = False
+        self,
+        key: Key,
+        piece: Piece,
+        tensors: tuple[torch.Tensor, ...],
+        model: ShardedState,
+        *,
+        start: int | None = None,
+        is_halves: bool = False,
     ) -> None:
         may_write = self._statefuls.writes(piece) or key[:2] in self._statefuls.ignored
         if may_write and (tensors := tuple(each.detach() for each in tensors if each.numel())):
             guard = model.module if is_sharded(piece) else None
-            self._sources.append(LiveRange(key, piece.start, tensors, guard, is_halves))
+            self._sources.append(LiveRange(key, piece.start if start is None else start, tensors, guard, is_halves))
 
     def _add_optimizer(self, section: str, optimizer: Optimizer) -> OptimizerData:
         groups, scalars = [], {}
@@ -237,8 +245,10 @@ class Collector:
             key = Key(section, owned.names[0], state_key)
             is_tensor = isinstance(value, torch.Tensor)
             if segments := state_segments(piece.parameter, state_key, value):
-                self._metadata.specs[key] = Spec(piece.shape, segments[0].dtype)
-                self._add_source(key, piece, segments, owned.model)
+                per_block = is_per_block(value, piece.parameter)
+                shape, start = (value.shape, blocks_in(piece.start)) if per_block else (piece.shape, piece.start)
+                self._metadata.specs[key] = Spec(shape, segments[0].dtype)
+                self._add_source(key, piece, segments, owned.model, start=start)
             elif is_tensor and value.numel() == 1:
                 scalars[state_key] = local(value).detach().to("cpu", copy=True)
             elif is_tensor and is_sharded(piece):

@@ -26,12 +26,14 @@ from shardwise.engine import (
     as_sharded,
     forget_past_steps,
     give_master,
+    is_per_block,
     local,
     split_master,
     sync_point,
     writing,
 )
 from shardwise.errors import CheckpointError
+from shardwise.layout.flat import blocks_in
 from shardwise.optim import MOMENTS, AdamW, MomentPlacement, segments_of
 
 _SCRATCH_BYTES = 32 << 20
@@ -213,7 +215,12 @@ def _prepare_state(
                 fills.append(Fill(key, start, segment))
                 start += segment.numel()
             continue
-        dtype, tensor = _state_dtype(entry, reader.metadata.specs[key].dtype), live.get(key.state_key)
+        if is_per_block(spec := reader.metadata.specs[key], piece.parameter):
+            start, stop = blocks_in(piece.start), blocks_in(piece.stop)
+            fills.append(Fill(key, start, piece.values.new_empty(stop - start, dtype=spec.dtype)))
+            state[key.state_key] = as_sharded(fills[-1].values, piece.parameter, per_block=True)
+            continue
+        dtype, tensor = _state_dtype(entry, spec.dtype), live.get(key.state_key)
         if is_sharded(piece):
             values = local(tensor).view(-1) if isinstance(tensor, ShardedTensor) else None
             if values is None or (len(values), values.dtype) != (len(piece.values), dtype):

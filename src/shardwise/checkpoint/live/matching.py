@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.live.statefuls import OwnedParam, Statefuls, is_sharded, kind_of
 from shardwise.checkpoint.schema.contents import MODEL, Key, Metadata, OptimizerData, Plain
 from shardwise.checkpoint.schema.rank_names import shared_name
-from shardwise.engine import ShardedState
+from shardwise.engine import ShardedState, is_per_block
 from shardwise.errors import CheckpointError
 
 # These say how and where an update is computed, not what it is, so the live optimizer's choice stays.
@@ -146,7 +146,8 @@ class Matcher:
                 if name in group_of:
                     origins.add(group_of[name])
                 for key in tensors[name]:
-                    self._require_fit(key, owned.piece.shape, None)
+                    if not is_per_block(self._specs[key], param):
+                        self._require_fit(key, owned.piece.shape, None)
                 match.states.append(ParameterState(optimizer, group, owned, tensors[name], saved.scalars.get(name, {})))
             if not group["params"] and position < len(saved.groups) and not saved.groups[position]["params"]:
                 origins.add(position)

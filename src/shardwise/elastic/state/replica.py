@@ -11,7 +11,16 @@ from shardwise.elastic.state.shards import EMA_SHADOW, MASTER, OPTIMIZER, Field,
 from shardwise.elastic.state.snapshot import placed_scalars
 from shardwise.elastic.state.tracked import TrackedState
 from shardwise.elastic.state.transfer import StateSchema, Target
-from shardwise.engine import ShardedParam, ShardedTensor, as_copy_of_shard, sharded_param_of, state_segments, step_alone
+from shardwise.engine import (
+    ShardedParam,
+    ShardedTensor,
+    as_copy_of_shard,
+    as_sharded,
+    is_per_block,
+    sharded_param_of,
+    state_segments,
+    step_alone,
+)
 from shardwise.optim import AdamW
 
 _BITS = {1: torch.int8, 2: torch.int16}
@@ -33,8 +42,8 @@ class ShardReplica:
             model: torch.device("cpu") if on_host else model.mesh.device for model in tracked.models
         }
         self.shard = StateShard(coords, [{} for _ in tracked.params], [dict(scalars) for scalars in schema.scalars])
-        self._lengths = {
-            param: len(range(*placement.range_on(self._shards[model])))
+        self._ranges = {
+            param: placement.range_on(self._shards[model])
             for model in tracked.models
             for flat in model.flats
             for param, placement in zip(flat.params, flat.layout.placements, strict=True)
@@ -43,13 +52,13 @@ class ShardReplica:
 
     def target(self) -> Target:
         def allocate(param: ShardedParam, field: Field, dtype: torch.dtype) -> Tensor:
-            self.shard.tensors[self._tracked.indices[param]][field] = made = self._empty(param, dtype)
+            self.shard.tensors[self._tracked.indices[param]][field] = made = self._empty(param, dtype, field)
             return made
 
         return Target(allocate)
 
-    def _empty(self, param: ShardedParam, dtype: torch.dtype) -> Tensor:
-        return torch.empty(self._lengths[param], dtype=dtype, device=self._devices[param.context])
+    def _empty(self, param: ShardedParam, dtype: torch.dtype, field: Field = MASTER) -> Tensor:
+        return torch.empty(field.length(*self._ranges[param]), dtype=dtype, device=self._devices[param.context])
 
     def grad_buffer(self, param: ShardedParam) -> Tensor:
         """Where the primary's gradient lands. It is kept, as fresh memory costs more than the transfer."""
@@ -88,12 +97,12 @@ class ShardReplica:
     def _state(self, param: ShardedParam, weight: Tensor, owner: int) -> dict[str, Any]:
         index, optimizer = self._tracked.indices[param], self._tracked.optimizers[owner]
         tensors, scalars = (
-            {field.name: value for field, value in fields[index].items() if field[:2] == (OPTIMIZER, owner)}
+            {field: value for field, value in fields[index].items() if field[:2] == (OPTIMIZER, owner)}
             for fields in (self.shard.tensors, self.shard.scalars)
         )
         # Always copied: they start as the schema's, which other replicas have too.
-        return placed_scalars(scalars, weight, optimizer) | {
-            name: self._whole(param, each) for name, each in tensors.items()
+        return placed_scalars({field.name: each for field, each in scalars.items()}, weight, optimizer) | {
+            field.name: as_sharded(each, weight, per_block=field.per_block) for field, each in tensors.items()
         }
 
     def _keep_state(self, param: ShardedParam, weight: Tensor, owner: int, state: dict[str, Any]) -> None:
@@ -103,7 +112,8 @@ class ShardReplica:
                 dtype = weight.dtype if value.is_floating_point() else value.dtype
                 value = torch.empty_like(weight, dtype=dtype).copy_(value)
             if isinstance(value, ShardedTensor):
-                self.shard.tensors[index][Field(OPTIMIZER, owner, name)] = read(value).detach()
+                field = Field(OPTIMIZER, owner, name, is_per_block(value, weight))
+                self.shard.tensors[index][field] = read(value).detach()
                 self.shard.scalars[index].pop(Field(OPTIMIZER, owner, name), None)
             else:
                 self.shard.scalars[index][Field(OPTIMIZER, owner, name)] = value

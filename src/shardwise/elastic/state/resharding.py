@@ -31,12 +31,11 @@ def require_memory(tracked: TrackedState, schema: StateSchema, *, replicas: int)
     needed, on_host = 0, tracked.host_shares
     for param, dtypes in zip(tracked.params, schema.dtypes, strict=True):
         if not param.context.on_host:
-            fractions = [1 - on_host[field.owner] if field.kind == OPTIMIZER else 1 for field in dtypes]
-            size = sum(
-                dtype.itemsize * (part + replicas) for dtype, part in zip(dtypes.values(), fractions, strict=True)
-            )
-            size += param.flat.grad_dtype.itemsize * (1 + replicas) * param.parameter.requires_grad
-            needed += int(size * (param.stop - param.start))
+            for field, dtype in dtypes.items():
+                part = 1 - on_host[field.owner] if field.kind == OPTIMIZER else 1
+                needed += int(dtype.itemsize * (part + replicas) * field.length(param.start, param.stop))
+            if param.parameter.requires_grad:
+                needed += param.flat.grad_dtype.itemsize * (1 + replicas) * (param.stop - param.start)
     torch.empty(needed, dtype=torch.uint8, device=tracked.device)  # The allocator knows best, and raises.
 
 
@@ -55,7 +54,7 @@ class ShardLoader:
     def _allocate(self, param: ShardedParam, field: Field, dtype: torch.dtype) -> Tensor:
         if field == MASTER and param.residual is None and dtype == param.values.dtype:
             return param.values
-        self._arrived.append((param, field, param.context.new_shard(len(param.values), dtype)))
+        self._arrived.append((param, field, param.context.new_shard(field.length(param.start, param.stop), dtype)))
         return self._arrived[-1][2]
 
     def _install(self, params: list[ShardedParam]) -> None:
@@ -63,7 +62,7 @@ class ShardLoader:
         for param, field, values in self._arrived:
             if field.kind == OPTIMIZER:
                 moment, placement = (
-                    as_sharded(values, param.parameter),
+                    as_sharded(values, param.parameter, per_block=field.per_block),
                     self._placements[field.owner].get(param.parameter),
                 )
                 is_placed = placement is not None and field.name in MOMENTS

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from shardwise.elastic.state.tracked import TrackedState
-from shardwise.engine import ShardedParam, local, shard_state, state_segments
+from shardwise.engine import ShardedParam, is_per_block, local, shard_state, state_segments
+from shardwise.layout.flat import blocks_in
 from shardwise.optim import Split
 
 WEIGHTS, OPTIMIZER, EMA_SHADOW = "weights", "optimizer", "ema"
@@ -22,6 +23,12 @@ class Field(NamedTuple):
     owner: int = 0
     """Which optimizer or EMA."""
     name: str = ""
+    per_block: bool = False
+    """It has a value for each block of the parameter, and not for each element."""
+
+    def length(self, start: int, stop: int) -> int:
+        """How many of its values go with those elements of the parameter."""
+        return blocks_in(stop) - blocks_in(start) if self.per_block else stop - start
 
 
 MASTER = Field(WEIGHTS)
@@ -59,7 +66,7 @@ def live_shard(tracked: TrackedState) -> StateShard:
         for owner, optimizer in enumerate(tracked.optimizers):
             for name, value in optimizer.state.get(param.parameter, {}).items():
                 fields = tensors if state_segments(param.parameter, name, value) else scalars
-                fields[Field(OPTIMIZER, owner, name)] = value
+                fields[Field(OPTIMIZER, owner, name, is_per_block(value, param.parameter))] = value
         for owner, ema in enumerate(tracked.emas):
             if param in ema.shadows:
                 tensors[Field(EMA_SHADOW, owner)] = ema.shadows[param]

@@ -113,7 +113,7 @@ def _fill(
         index = tracked.indices[param]
         for field, dtype in schema.dtypes[index].items():
             buffers = [target.allocate(param, field, dtype) for target in targets]
-            for move, in_source, in_target in _within(param, moves):
+            for move, in_source, in_target in _within(param, field, moves):
                 if move.source.rank != host_group.rank:
                     receives.append((move.source.rank, buffers[move.target.index][in_target]))
                     continue
@@ -125,10 +125,13 @@ def _fill(
     send_recv(host_group, sends, receives, f"for the state of {params[0].flat.unit_name}")
 
 
-def _within(param: ShardedParam, moves: list[Move]) -> Iterator[tuple[Move, slice, slice]]:
+def _within(param: ShardedParam, field: Field, moves: list[Move]) -> Iterator[tuple[Move, slice, slice]]:
     """The moves of a flat that touch `param`, with where they lie in the source's and the target's range of it."""
     for move in moves:
         start, stop = max(move.start, param.offset), min(move.stop, param.offset + param.shape.numel())
         if start < stop:
             source, target = (max(first, param.offset) for first in (move.source_start, move.target_start))
-            yield move, slice(start - source, stop - source), slice(start - target, stop - target)
+            in_source, in_target = (
+                slice(field.length(first, start), field.length(first, stop)) for first in (source, target)
+            )
+            yield move, in_source, in_target

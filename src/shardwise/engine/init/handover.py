@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise.comm import HostGroup, PlaceholderMesh
-from shardwise.engine.model.optimizer_state import SegmentedState
+from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, lines_up
 from shardwise.engine.model.publishing import publish
 from shardwise.engine.model.sharded_model import ShardedModel
 from shardwise.engine.spec.precision import master_dtype
@@ -125,7 +125,10 @@ class Handover:
                 found.append((repr([type(optimizer).__name__, rates, listing]), (optimizer, entries)))
         for optimizer, entries in self.on_every_rank(found):
             for state, name, old in entries:
-                state[name] = sharded_like(*self.moved(old, state[name]._local))
+                new, value = self._successors[old], state[name]
+                per_block = value._spec.is_per_block
+                values = _placed(_recut(value._local, old, new, per_block=per_block), new, value._local.dtype)
+                state[name] = as_sharded(values, new.parameter, per_block=per_block)
             publish(self._successors.values(), [optimizer])
 
     def _entries_of(self, states: dict[Any, Any]) -> list[tuple[dict[str, Any], str, ShardedParam]]:
@@ -135,23 +138,24 @@ class Handover:
             for name, value in sorted(state.items()) if isinstance(state, dict) else ():
                 if isinstance(value, SegmentedState) and sum(map(len, value.segments())) == old.stop - old.start:
                     value = state[name] = sharded_like(old, torch.cat([each.cpu() for each in value.segments()]))
-                if isinstance(value, ShardedTensor) and value._spec.key == old.spec.key:
+                if isinstance(value, ShardedTensor) and lines_up(value, old):
                     entries.append((state, name, old))
         return entries
 
 
-def _recut(values: Tensor, old: ShardedParam, new: ShardedParam) -> Tensor:
+def _recut(values: Tensor, old: ShardedParam, new: ShardedParam, *, per_block: bool = False) -> Tensor:
     """This rank's range in `new`'s layout, of a tensor of which each has `values` in `old`'s. Collective."""
     mesh = old.flat.mesh
     if old.spec.key == new.spec.key:
         return values
+    before, after = (each.spec.per_block() if per_block else each.spec for each in (old, new))
     if isinstance(mesh, PlaceholderMesh):
-        return values.new_zeros(new.stop - new.start)
-    full = torch.zeros(old.spec.numel, dtype=values.dtype, device=mesh.device)
-    old.part_of(full).copy_(values)
+        return values.new_zeros(len(range(*after.ranges[0])))
+    full = torch.zeros(before.numel, dtype=values.dtype, device=mesh.device)
+    before.parts_of(full)[0].copy_(values)
     if full.numel():  # One rank has each byte and the others have zeros, so the maximum is exact in every dtype.
         mesh.combine(full.view(torch.uint8), f"to shard {old.name} anew", maximum=True)
-    return new.part_of(full)
+    return after.parts_of(full)[0]
 
 
 def _placed(values: Tensor, param: ShardedParam, dtype: torch.dtype) -> Tensor:

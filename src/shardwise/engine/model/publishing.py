@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, state_segments
+from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, is_per_block, lines_up, state_segments
 from shardwise.engine.spec.optimizers import stepped_by
-from shardwise.engine.storage.flat import ShardedParam
+from shardwise.engine.storage.flat import ShardedParam, ShardSpec
 from shardwise.engine.storage.journal import Journal
 from shardwise.engine.storage.values import Memory, Record, Value
-from shardwise.engine.tensor.sharded import ShardedTensor, sharded_like
+from shardwise.engine.tensor.sharded import ShardedTensor
 from shardwise.engine.tensor.weight import sharded_param_of
 
 _segmented: WeakKeyDictionary[Optimizer, dict[tuple[int, str], Record]] = WeakKeyDictionary()
@@ -31,15 +31,16 @@ def state_records(optimizer: Optimizer) -> Iterator[tuple[ShardedParam, Record]]
         if param is None or param.record is None or not isinstance(state, dict):
             continue
         for name, value in state.items():
-            if type(value) is ShardedTensor and (value._spec is param.spec or value._spec.key == param.spec.key):
+            if type(value) is ShardedTensor and lines_up(value, param):
                 record = value._record
                 if record is None or record.key == param.key or record.memory.segments[0] is not value._local:
-                    record = value._record = _record_for(param, name, (value._local,), record)
+                    record = value._record = _record_for(param, value._spec, name, (value._local,), record)
                 yield param, record
             elif not isinstance(value, Tensor) and isinstance(value, SegmentedState):
                 known, segments = _segmented.setdefault(optimizer, {}), value.segments()
                 if sum(map(len, segments)) == len(param.values):
-                    record = known[param.key, name] = _record_for(param, name, segments, known.get((param.key, name)))
+                    record = _record_for(param, param.spec, name, segments, known.get((param.key, name)))
+                    known[param.key, name] = record
                     yield param, record
 
 
@@ -63,9 +64,11 @@ def publish(
     newly_loaded.difference_update(optimizers)
 
 
-def _record_for(param: ShardedParam, name: str, segments: tuple[Tensor, ...], known: Record | None) -> Record:
+def _record_for(
+    param: ShardedParam, spec: ShardSpec, name: str, segments: tuple[Tensor, ...], known: Record | None
+) -> Record:
     is_current = known is not None and all(map(operator.is_, known.memory.segments, segments))
-    record = known if is_current else param.new_record(param.spec, Memory(segments))
+    record = known if is_current else param.new_record(spec, Memory(segments))
     assert record is not None
     if record.key == param.key:
         record.key = hash((param.key, zlib.crc32(str(name).encode())))
@@ -109,5 +112,8 @@ def _keep_own_parts(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, An
             plain = {name: value for name, value in state.items() if type(value) is Tensor}
             parts = {name: state_segments(parameter, name, value) for name, value in plain.items()}
             own = {name: part[0].to(param.values.device, copy=True) for name, part in parts.items() if part}
-            states[key] = state | {name: sharded_like(param, values) for name, values in own.items()}
+            states[key] = state | {
+                name: as_sharded(values, parameter, per_block=is_per_block(state[name], parameter))
+                for name, values in own.items()
+            }
     return saved | {"state": states}

@@ -20,7 +20,7 @@ from shardwise.engine.spec.residual import join_master, split_master
 from shardwise.engine.storage.context import ModelContext
 from shardwise.engine.storage.journal import Journal
 from shardwise.engine.storage.values import Memory, Owners, Record
-from shardwise.layout.flat import Placement, lay_out
+from shardwise.layout.flat import Placement, blocks_in, lay_out
 
 Versions = tuple[int, ...]
 """The version of each parameter of a flat. A gathered copy is current while they stay as they were."""
@@ -69,11 +69,17 @@ class ShardSpec:
     """Which elements of the flattened tensor this rank has."""
     offset: int = 0
     """Where the tensor starts within `param`."""
+    is_per_block: bool = False
+    """It has an element for each block of `param`, and not for each element."""
+
+    def per_block(self) -> "ShardSpec":
+        ranges = [(blocks_in(start), blocks_in(stop)) for start, stop in self.ranges]
+        return ShardSpec(self.param, (self.key, "blocks"), blocks_in(self.numel), ranges, is_per_block=True)
 
     def narrow(self, offset: int, numel: int) -> "ShardSpec":
         ((start, stop),) = self.ranges
         own = min(max(start - offset, 0), numel), min(max(stop - offset, 0), numel)
-        return ShardSpec(self.param, (self.key, offset, numel), numel, [own], self.offset + offset)
+        return ShardSpec(self.param, (self.key, offset, numel), numel, [own], self.offset + offset, self.is_per_block)
 
     def region_in(self, outer: "ShardSpec") -> slice:
         """Where this rank's elements lie among those that it has of a tensor that this one was narrowed from."""
@@ -134,7 +140,8 @@ class ShardedParam:
         if mesh.host_group.size == 1:
             return None
         row = range(mesh.replica * mesh.shards, (mesh.replica + 1) * mesh.shards)
-        owners = Owners(self.flat.layout.placements[self.index], row, spec.offset, spec.numel)
+        placement = self.flat.layout.placements[self.index]
+        owners = Owners(placement.per_block() if spec.is_per_block else placement, row, spec.offset, spec.numel)
         return journal.add(Record(journal.number_of(self.context), self.key, owners, mesh.device, memory, is_weight))
 
     def point_at(self, values: Tensor, residual: Tensor | None) -> None:
