@@ -14,14 +14,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT, StateDict
 
-from shardwise.engine import joined_state, local, sharded_param_of
+from shardwise.engine import joined_state, sharded_param_of
 from shardwise.errors import ShardwiseError
+from shardwise.optim.coded_state import CODED, Share, convert
+from shardwise.optim.eight_bit import check_options, step_group
 from shardwise.optim.spans import Group, Span, torch_adamw
 from shardwise.optim.staging import updating_on_host
 from shardwise.optim.state import (
     MOMENTS,
     MomentPlacement,
     Split,
+    gradient_of,
     is_narrow,
     local_tensors,
     needing_placement,
@@ -44,27 +47,45 @@ class AdamW(torch.optim.AdamW):
 
     Args:
         offload_state: The share of this rank's moments, from 0 to 1, that lives on the host and is updated there.
+        moment_bits: With 8, a tensor of 4,096 elements or more keeps each moment in a byte, and a scale for each 64.
+            Weights and state are then the same bytes at any number of ranks, given the same gradients.
     """
 
     handles_narrow_state = True
+    moment_bits = 32
     grad_scale: Tensor | None
     found_inf: Tensor | None
 
-    def __init__(self, params: ParamsT, *args: Any, offload_state: float = 0.0, **kwargs: Any) -> None:
+    def __init__(
+        self, params: ParamsT, *args: Any, offload_state: float = 0.0, moment_bits: int = 32, **kwargs: Any
+    ) -> None:
         if not (isinstance(offload_state, Real) and 0 <= offload_state <= 1):
             raise ShardwiseError(f"offload_state is a share of the state, from 0.0 to 1.0, not {offload_state!r}.")
+        if moment_bits not in (8, 32):
+            raise ShardwiseError(f"moment_bits is 8 or 32, not {moment_bits!r}.")
+        if moment_bits == 8 and offload_state:
+            raise ShardwiseError(
+                "offload_state cannot be used with moment_bits=8. Leave out one or the other. "
+                "shard(offload=True) keeps 8-bit moments on the host."
+            )
         groups: Any = params if isinstance(params, Tensor | set) else list(params) or [{"params": []}]
         chosen = any(kwargs.get(name) is not None for name in ("foreach", "fused")) or kwargs.get("differentiable")
         self._chooses_kernel: bool = not chosen
         self.host_share: float = float(offload_state)
+        self.moment_bits = moment_bits
         super().__init__(groups, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_chooses_kernel": self._chooses_kernel, "host_share": self.host_share}
+        own = ("_chooses_kernel", "host_share", "moment_bits")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and "offload_state" in param_group:
             raise ShardwiseError("offload_state is a share of all the state. Pass it to AdamW, and not in a group.")
+        if isinstance(param_group, dict) and "moment_bits" in param_group:
+            raise ShardwiseError("moment_bits holds for all the state. Pass it to AdamW, and not in a group.")
+        if isinstance(param_group, dict) and self.moment_bits == 8:
+            check_options(self.defaults | param_group)
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         is_open = self._chooses_kernel and group["foreach"] is None and group["fused"] is None
@@ -90,14 +111,35 @@ class AdamW(torch.optim.AdamW):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        placements = self.placements()
-        if placements or self._has_own_fused_step():
+        self.convert_moments()
+        if self.moment_bits == 8:
+            self._step_in_8_bits()
+        elif (placements := self.placements()) or self._has_own_fused_step():
             self._step(placements)
         elif getattr(self, "grad_scale", None) is not None:
             raise ShardwiseError("grad_scale needs AdamW's fused kernel. Leave out foreach= and fused=False.")
         else:
             _step_without_hooks(self)
         return loss
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def convert_moments(self) -> None:
+        """Bring state that was loaded from an optimizer with other `moment_bits` into this one's form."""
+        for parameter, state in self.state.items():
+            if isinstance(state, dict):
+                convert(parameter, state, self.moment_bits)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _step_in_8_bits(self) -> None:
+        for group in self.param_groups:
+            check_options(group)  # A load may have changed them.
+        scale, found_inf = (getattr(self, name, None) for name in ("grad_scale", "found_inf"))
+        # Whoever uses a GradScaler may read the gradients after the step, and must find them unscaled.
+        scale_first, scale_within = (None, scale) if found_inf is None else (scale, None)
+        for group in () if found_inf else self.param_groups:
+            step_group(group | {"grad_scale": scale_within}, self.state, scale_first)
 
     @torch.compiler.disable
     def _has_own_fused_step(self) -> bool:
@@ -129,7 +171,7 @@ class AdamW(torch.optim.AdamW):
         steps = []
         for group, spans in zip(groups, beside, strict=True) if updates_own else ():
             for placement in (own[parameter] for parameter in group["params"] if parameter in own):
-                if (grad := _gradient(placement, scale_first)) is not None:
+                if (grad := gradient_of(placement.parameter, placement.weight.device, scale_first)) is not None:
                     state = self._state_for(placement, group)
                     steps.append(state["step"])
                     for span, is_away in _spans(placement, grad, state, group):
@@ -205,6 +247,12 @@ class AdamW(torch.optim.AdamW):
         if [len(g["params"]) for g in saved["param_groups"]] != [len(g["params"]) for g in self.param_groups]:
             return None  # torch says what is wrong.
         params, states = _by_saved_id(self, saved), dict(saved["state"])
+        for group in saved["param_groups"] if self.moment_bits == 8 else ():
+            check_options(group)
+        for key in [key for key in states if key in params]:
+            states[key] = state = dict(states[key])
+            convert(params[key], state, self.moment_bits)
+            state.update({name: _Placed(Share(params[key]).put(name, state[name])) for name in CODED if name in state})
         used = (p for key, p in params.items() if states.get(key) or _is_trained(p))
         placements = plan_placements(needing_placement(used, self.host_share), self.host_share)
         for key, state in states.items():
@@ -262,19 +310,6 @@ def _check_options(group: Group, placements: list[MomentPlacement]) -> None:
         )
     if group["capturable"] and any(placement.on_host for placement in placements):
         raise ShardwiseError("A CUDA graph cannot hold the host's updates. Leave out capturable or offload_state.")
-
-
-def _gradient(placement: MomentPlacement, scale: Tensor | None) -> Tensor | None:
-    """As a plain 1-D tensor. With a `scale`, the gradient itself is divided by that."""
-    grad = placement.param.grad if placement.param else placement.parameter.grad
-    if grad is None:
-        return None
-    grad = local(grad).detach()
-    if grad.is_sparse:
-        raise ShardwiseError("AdamW cannot use sparse gradients. Make the embedding with sparse=False.")
-    if scale is not None:
-        grad.div_(scale.to(grad.device))
-    return grad.to(placement.weight.device).contiguous().view(-1)
 
 
 def _spans(

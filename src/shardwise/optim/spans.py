@@ -19,7 +19,7 @@ _DEVICE_CHUNK = 1 << 22
 
 
 class Span(NamedTuple):
-    """Elements from `start` on, of the `total` that this rank has of one parameter. All but `step` are 1-D."""
+    """Elements from `start` on, of `total` that are rounded as one tensor would be. All but `step` are 1-D."""
 
     weight: Tensor
     residual: Tensor | None
@@ -70,16 +70,27 @@ def torch_adamw(group: Group, lists: Sequence[list[Tensor]], **options: Any) -> 
     adam(params, grads, averages, squares, maxima, steps, decoupled_weight_decay=True, **options)
 
 
+def chunk_size(device: torch.device) -> int:
+    """How many elements are widened at a time."""
+    return _CPU_CHUNK * torch.get_num_threads() if device.type == "cpu" else _DEVICE_CHUNK
+
+
 def update_in_chunks(spans: Sequence[Span], group: Group) -> None:
     """Update `spans`, which are on one device. What is narrow is widened a chunk at a time, in reused memory."""
     narrow = [span for span in spans if span.is_narrow]
-    for span in spans:
-        if not span.is_narrow:
+    wide = [span for span in spans if not span.is_narrow]
+    if group["fused"] and len(wide) > 1:  # It needs no scratch memory, so one launch can take them all.
+        averages, squares, *maxima = map(list, zip(*(span.moments for span in wide), strict=True))
+        steps = list(torch._foreach_add([span.step for span in wide], 0))
+        weights, grads = [span.weight for span in wide], [span.grad for span in wide]
+        torch_adamw(group, [weights, grads, averages, squares, maxima[0] if maxima else [], steps])
+    else:
+        for span in wide:
             _update(span.weight, span.grad, span, group)
     if not narrow:
         return
     device = narrow[0].weight.device
-    size = _CPU_CHUNK * torch.get_num_threads() if device.type == "cpu" else _DEVICE_CHUNK
+    size = chunk_size(device)
     scratch = torch.empty(2, min(size, max(span.numel for span in narrow)), dtype=torch.float32, device=device)
     for span in narrow:
         for chunk in span.chunks(size):

@@ -108,6 +108,20 @@ class MomentPlacement:
         return self.param is None
 
 
+def gradient_of(parameter: Tensor, device: torch.device, scale: Tensor | None) -> Tensor | None:
+    """As a plain 1-D tensor. With a `scale`, the gradient itself is divided by that."""
+    param = sharded_param_of(parameter)
+    grad = param.grad if param else parameter.grad
+    if grad is None:
+        return None
+    grad = local(grad).detach()
+    if grad.is_sparse:
+        raise ShardwiseError("AdamW cannot use sparse gradients. Make the embedding with sparse=False.")
+    if scale is not None:
+        grad.div_(scale.to(grad.device))
+    return grad.to(device).contiguous().view(-1)
+
+
 def is_narrow(parameter: Tensor) -> bool:
     """Whether its weight or gradient has fewer bits than its master, so that torch's kernels cannot update it."""
     param = sharded_param_of(parameter)
