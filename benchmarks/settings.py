@@ -24,6 +24,7 @@ class Settings:
     rounds: int = 1
     pairs: int = 20
     depths: Sequence[int] = (4, 16)
+    layers: int | None = None
     folder: str | None = None
 
     @property
