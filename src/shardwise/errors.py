@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 REQUIREMENTS = {
     "accelerate": "accelerate",
+    "bitsandbytes": "bitsandbytes>=0.51",
     "chardet": "chardet>=7.8",
     "datasets": "datasets",
     "huggingface_hub": "huggingface-hub",

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise.engine import as_list, ignore_buffers, is_ignored, is_sharded, set_data, shard
+from shardwise.engine import as_list, ignore_buffers, is_ignored, is_sharded, quantized_parameters, set_data, shard
 from shardwise.weights.wrappers import ignored_by_ddp
 
 
@@ -44,6 +44,8 @@ def options_for(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
     if isinstance(units := options.get("units"), type | nn.Module | Iterable):
         options["units"] = own(units) or None
     options["ignore"] = own(options.get("ignore", ()))
+    if options.get("quantize") == "nf4" and not quantized_parameters(model):
+        del options["quantize"]
     return options | values_for(model, options)
 
 

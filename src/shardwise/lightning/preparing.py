@@ -30,6 +30,7 @@ from shardwise.engine import (
 )
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.lightning import megatron_state
+from shardwise.weights.quantized.format import is_packed, parts_in
 from shardwise.weights.wrappers import ignored_by_ddp
 
 HALF_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -80,13 +81,13 @@ def prepare(
     # A part from an earlier run's module would otherwise keep that run's precision.
     for earlier in models_of(sharded_params_in(module.parameters())):
         if earlier.module is not module and earlier.module in _settings:
-            own = {"units": earlier.recipe.units, "ignore": (), "weights": None, "init": None}
+            own = {"units": earlier.recipe.units, "ignore": (), "weights": None, "init": None, "quantize": None}
             _shard(earlier.module, options | own, setting)
     if callable(ignore := options.get("ignore", ())) and not isinstance(ignore, nn.Module):
         ignore = ignore(module)
     options["ignore"] = [*as_list(ignore), *ignored_by_ddp(module)]
     if is_prepared(module):  # These give first values.
-        options |= {"weights": None, "init": None}
+        options |= {"weights": None, "init": None, "quantize": None}
     source = options.pop("weights") if _is_checkpoint(options.get("weights")) else None
     if (will_be_loaded or source) and options.get("weights") is None and options.get("init") is None:
         options["init"] = _clear
@@ -100,12 +101,15 @@ def _shard(module: nn.Module, options: dict[str, Any], setting: str) -> None:
     precision = Precision() if options.get("precision", "auto") == "auto" else options["precision"]
     if half is not None:
         precision = _computing_in(half, precision, setting)
+        parts = parts_in(module)
         for param in module.parameters():  # Trainable weights are not rounded: they are the masters.
-            if param.is_floating_point() and not param.requires_grad and not is_sharded(param):
+            is_frozen = not param.requires_grad and not is_packed(param) and param not in parts
+            if param.is_floating_point() and is_frozen and not is_sharded(param):
                 param.data = param.data.to(half)
     elif isinstance(precision, Precision) and any(_settings.get(inner) in HALF_DTYPES for inner in module.modules()):
         # That run rounded the frozen weights, which must now compute in the dtype of the others.
-        with_own_dtype = (sharded_param_of(each) or each for each in module.parameters() if each.is_floating_point())
+        weights = set(module.parameters()) - parts_in(module)
+        with_own_dtype = (sharded_param_of(each) or each for each in weights if each.is_floating_point())
         dtypes = {each.dtype for each in with_own_dtype}
         dtype = max(dtypes, key=attrgetter("itemsize"), default=None)
         if len(dtypes) > 1 and precision.compute is None and not precision.residual:

@@ -13,15 +13,18 @@ from torch import Tensor, nn
 
 from shardwise.comm import HostGroup, Mesh, trim_heap
 from shardwise.engine import (
+    Precision,
     ShardedState,
     compute_dtype,
     full_parameters,
     is_sharded,
     mesh_of,
+    options_of,
     release_buffers,
     version_of,
 )
 from shardwise.errors import ShardwiseError
+from shardwise.weights.quantized.format import parts_in, quantized_in
 from shardwise.weights.wrappers import base_of, unwrap
 
 
@@ -50,8 +53,15 @@ class Trainer:
     def dtype(self) -> torch.dtype:
         """What most of it computes in."""
         sizes: Counter[torch.dtype] = Counter()
+        parts = parts_in(self.module)
         for param in self.module.parameters():
-            sizes[compute_dtype(param)] += param.shape.numel()
+            if param not in parts:
+                sizes[compute_dtype(param)] += param.shape.numel()
+        compute = options_of(self.module).get("precision", Precision()).compute
+        for layer in self.module.modules():
+            for format, _ in quantized_in(layer).values():
+                own = format.dtype, getattr(layer, "compute_dtype", None) or format.dtype
+                sizes[compute or min(own, key=lambda dtype: dtype.itemsize)] += format.shape.numel()
         return sizes.most_common(1)[0][0]
 
     @property

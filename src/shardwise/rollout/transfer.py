@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.exporting import Outline, Rule, Stream, follow, outline_of
-from shardwise.engine import sharded_state
+from shardwise.checkpoint.exporting import Outline, Rule, Stream, dequantized, follow, is_quantized, outline_of
+from shardwise.engine import ShardedState, sharded_state
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.rollout.protocol import Engine
 from shardwise.rollout.trainer import Trainer
+from shardwise.weights.quantized.format import parts_in
 from shardwise.weights.wrappers import is_transformers_model
 
 
@@ -27,8 +28,13 @@ class WeightConverter:
         """The names, after merging, of tensors that keep their dtype."""
         self.unrounded = set(self.uncast)
         """The trainer's names for those, and for what LoRA's arithmetic reads: its result is rounded just once."""
+        self._dequantize: list[Rule] | None = None
         self._merge: list[Rule] | None = None
         self._rename: list[Rule] | None = None
+        if is_quantized(trainer.module):
+            self.outline, self._dequantize = dequantized(self.outline)
+            self.unrounded |= (parts := _part_names(state))
+            self.uncast -= parts
         if self.adapters or trainer.base is not trainer.module:
             sources = self.outline.tensors
             self.outline, self._merge = _merge_lora(self.outline, dtype, self.uncast)
@@ -42,8 +48,10 @@ class WeightConverter:
             self.outline, self._rename = transformers_model.as_saved(self.outline, keep_tied=True)
 
     def convert(self, tensors: Stream) -> Stream:
-        if self._merge is not None:
-            tensors = self._cast(follow(self._merge, tensors))
+        stages = [rules for rules in (self._dequantize, self._merge) if rules is not None]
+        for rules in stages:
+            tensors = follow(rules, tensors)
+        tensors = self._cast(tensors) if stages else tensors
         return tensors if self._rename is None else follow(self._rename, tensors)
 
     def _cast(self, tensors: Stream) -> Iterator[tuple[str, Tensor]]:
@@ -53,6 +61,11 @@ class WeightConverter:
                 keeps = name in self.uncast or not tensor.is_floating_point()
                 previous, cast = tensor, tensor if keeps else tensor.to(self.dtype)
             yield name, cast
+
+
+def _part_names(state: ShardedState) -> set[str]:
+    parts = parts_in(state.module)
+    return {name for piece in state.pieces if piece.parameter in parts for name in piece.names}
 
 
 def _merge_lora(outline: Outline, dtype: torch.dtype, uncast: Collection[str]) -> tuple[Outline, list[Rule]]:

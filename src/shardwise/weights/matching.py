@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise.errors import CheckpointError
 from shardwise.weights.files import Entry
+from shardwise.weights.quantized.format import is_packed
 from shardwise.weights.sources import FileTensor, TensorSource, Tied
 from shardwise.weights.wrappers import base_of, is_diffusers_model, is_transformers_model, original_name
 
@@ -71,8 +72,8 @@ def _keys_by_name(base: Any, entries: dict[str, Entry]) -> dict[str, str]:
 
 
 def _check_fit(name: str, tensor: Tensor, source: TensorSource, entry: Entry) -> None:
-    is_packed = entry.dtype.itemsize == 1 or not (entry.dtype.is_floating_point or entry.dtype.is_complex)
-    if is_packed and entry.dtype != tensor.dtype and tensor.is_floating_point() and isinstance(tensor, nn.Parameter):
+    is_narrow = entry.dtype.itemsize == 1 or not (entry.dtype.is_floating_point or entry.dtype.is_complex)
+    if is_narrow and entry.dtype != tensor.dtype and tensor.is_floating_point() and isinstance(tensor, nn.Parameter):
         raise CheckpointError(f"{name} is quantized to {entry.dtype} in {entry.file}. Use unquantized weights.")
     if source.shape != tensor.shape:
         raise CheckpointError(
@@ -85,7 +86,7 @@ def main_dtype(model: nn.Module) -> torch.dtype:
     """The dtype that most of the model has."""
     sizes: Counter[torch.dtype] = Counter()
     for param in model.parameters():
-        if param.is_floating_point():
+        if param.is_floating_point() and not is_packed(param):
             sizes[param.dtype] += param.numel()
     return sizes.most_common(1)[0][0] if sizes else torch.get_default_dtype()
 

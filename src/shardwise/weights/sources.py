@@ -48,6 +48,14 @@ class FileTensor(TensorSource):
         read_range(self._entry, start, out)
 
 
+class InMemory(TensorSource):
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self._values = tensor.shape, tensor.reshape(-1)
+
+    def read(self, start: int, out: Tensor) -> None:
+        out.copy_(self._values[start : start + out.numel()])
+
+
 class Joined(TensorSource):
     """A tensor of `shape`. For each index into the axes before `dim`, it has a run of each part in turn."""
 

@@ -45,7 +45,7 @@ def _kinds_of(module: nn.Module) -> list[tuple[str, str]]:
     return [(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__]
 
 
-def is_a(module: nn.Module, library: str, class_name: str) -> bool:
+def is_a(module: object, library: str, class_name: str) -> bool:
     """`isinstance`, without importing a library that the program does not use."""
     return sys.modules.get(library) is not None and isinstance(module, getattr(sys.modules[library], class_name))
 

@@ -22,6 +22,7 @@ from shardwise.checkpoint.exporting.destination import (
     holds_model,
     refuse_orphaning_config,
 )
+from shardwise.checkpoint.exporting.quantized import dequantized, is_quantized
 from shardwise.checkpoint.exporting.rules import Outline, Rule, Stream, follow, rename, stand_in
 from shardwise.checkpoint.live.finite import finiteness, not_finite
 from shardwise.checkpoint.live.ignored import require_equal_ignored
@@ -32,6 +33,10 @@ from shardwise.errors import CheckpointError
 from shardwise.weights.wrappers import base_of, is_a, is_diffusers_model, is_transformers_model
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_QUANTIZED = (
+    "Quantized weights can be exported only from a sharded model, and only those of bitsandbytes and torchao. Use "
+    "lora='adapter', or the model's own save_pretrained."
+)
 
 
 def export(
@@ -160,6 +165,8 @@ def _plan(state: ShardedState, dtype: torch.dtype | None, lora: str) -> _Plan:
     plan = _Plan(outline_of(state))
     plan.add(plan.outline, [rename(name, name) for name in plan.outline.tensors])
 
+    if lora == "merged" and is_quantized(state.module):
+        plan.add(*dequantized(plan.outline))
     if any(map(_is_pefts, state.module.modules())):
         from shardwise.checkpoint.exporting import lora as peft_lora
 
@@ -175,7 +182,7 @@ def _plan(state: ShardedState, dtype: torch.dtype | None, lora: str) -> _Plan:
 
     model: Any = plan.outline.module
     if getattr(model, "hf_quantizer", None) is not None:
-        raise CheckpointError("Quantized weights cannot be exported. Use lora='adapter', or its own save_pretrained.")
+        raise CheckpointError(_QUANTIZED)
     if is_transformers_model(model):
         from shardwise.checkpoint.exporting import transformers_model
 

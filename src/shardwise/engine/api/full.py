@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from shardwise.comm import BufferPool, Pending, finish
 from shardwise.engine.api.state import state_of
 from shardwise.engine.model.lookup import Models, parameters_of, sharded_models, sharded_params_in, sync_point_over
+from shardwise.engine.modules.quantized import restore_weights
 from shardwise.engine.storage.flat import FlatParam, ShardedParam, flats_of
 from shardwise.engine.tensor.parameter import to_unsharded
 from shardwise.engine.tensor.sharded import ShardedTensor
 from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.errors import ShardwiseError
+from shardwise.weights.quantized.format import parts_in
 
 
 def full_tensors(
@@ -39,14 +41,16 @@ def full_tensors(
     shapes = zlib.crc32(repr([(value.shape, value.dtype) for value in others.values()]).encode())
     sync_point_over(list(names), f"full_tensors(dtype={dtype}) with buffers {shapes:08x}")
 
-    for param, view in full_masters(list(names), dtype):
-        tensor = view if reuse else view.clone()
+    parts = parts_in(model)
+    for param, view in full_masters(list(names), dtype, uncast={p.flat for p in names if p.parameter in parts}):
+        own = param.dtype if param.parameter in parts else dtype if view.is_floating_point() else None
+        tensor = view.to(own or view.dtype, copy=not reuse)
         yield from ((name, tensor) for name in names[param])
     mesh = next(iter(names)).context.mesh if names else None
     for name, value in others.items():
         tensor = value.detach().to(
             mesh.device if mesh else value.device,
-            dtype if value.is_floating_point() else None,
+            dtype if value.is_floating_point() and value not in parts else None,
             copy=mesh is not None or not reuse,
         )
         if mesh is not None:  # Rank 0's buffers are the model's.
@@ -79,6 +83,7 @@ def unshard(model: Models) -> Any:
             _unshard_flat(flat)
         each.detach()
         each.end("unshard")
+        restore_weights(list(each.hooks))
     return model
 
 
@@ -106,14 +111,14 @@ def full_parameters(
 
 
 def full_masters(
-    params: Sequence[ShardedParam], dtype: torch.dtype | None = None
+    params: Sequence[ShardedParam], dtype: torch.dtype | None = None, uncast: Collection[FlatParam] = ()
 ) -> Iterator[tuple[ShardedParam, Tensor]]:
     """Views of the full masters. Collective, after a sync point. The next flat travels while one is being used."""
     pools: dict[torch.device, BufferPool] = {}
 
     def start(flat: FlatParam) -> tuple[Tensor, Pending]:
         # On the CPU the model's pool has warm pages, but it would keep a buffer of another size for good.
-        own = dtype if dtype and flat.master_dtype.is_floating_point else flat.master_dtype
+        own = dtype if dtype and flat.master_dtype.is_floating_point and flat not in uncast else flat.master_dtype
         device = flat.mesh.device
         pool = flat.context.pool if own == flat.compute_dtype else pools.setdefault(device, BufferPool(device))
         with torch.inference_mode(False):

@@ -42,6 +42,7 @@ def shard(
     precision: Precision | Literal["auto"] = "auto",
     weights: WeightsChoice = None,
     init: Initialiser | None = None,
+    quantize: Literal["nf4"] | None = None,
     mesh: Any = None,
     device: torch.device | str | int | None = None,
     broadcast: bool = True,
@@ -69,6 +70,7 @@ def shard(
         weights: For a model on the meta device: a safetensors file, a Hugging Face folder, a name on the hub, or
             `Weights` to give a subfolder or revision. Each rank reads only its own ranges.
         init: Sets what is on the meta device and not in `weights`. It is called on modules, as by `Module.apply`.
+        quantize: Keep the weights of frozen linear layers and experts, but for the head, in 4 bits.
         mesh: A process group or DeviceMesh; all ranks by default. A 2-D mesh has dimensions "replicate" and "shard".
         device: Where the model computes. By default, what `shardwise.init` returns.
         broadcast: Start every rank from rank 0's weights and buffers. If False, they must be equal already.
@@ -117,7 +119,7 @@ def shard(
             _take_in(each)
     with host_group.raise_on_all_ranks():
         recipe, absorbed = absorb(model, recipe, Recipe(options=Options(), grid=grid_of(None), device=own_device))
-    _build(Builder(model, recipe, absorbed, host_group, weights, init), {})
+    _build(Builder(model, recipe, absorbed, host_group, weights, init, quantize), {})
     return model
 
 

@@ -12,6 +12,7 @@ from shardwise.engine.autograd.unsharded import param_behind
 from shardwise.engine.autograd.wgrad import redirecting
 from shardwise.engine.storage.context import uncompiled
 from shardwise.engine.storage.flat import FlatParam, ShardedParam, Versions, origin_of
+from shardwise.engine.tensor.quantized import DequantizedWeight, View
 
 _CAST = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
 
@@ -26,6 +27,16 @@ class SavedWeightRef(NamedTuple):
     offset: Any
     cast: tuple[ShardedParam, torch.dtype] | None = None
     """Or, if it is a view of a cast of one weight, as under autocast: where it lies in that."""
+
+
+class SavedQuantizedRef(NamedTuple):
+    """A saved view of a quantized weight."""
+
+    shown: View
+    parts: list[Any]
+
+
+_REFERENCES = SavedWeightRef, SavedQuantizedRef
 
 
 def saving_references(*, is_unit: bool) -> AbstractContextManager[Any]:
@@ -45,7 +56,11 @@ def saving_references(*, is_unit: bool) -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(partial(_pack_for, pack), partial(_unpack_for, unpack))
 
 
-def _reference(tensor: Tensor) -> SavedWeightRef | None:
+def _reference(tensor: Tensor) -> SavedWeightRef | SavedQuantizedRef | None:
+    if type(tensor) is DequantizedWeight:
+        return SavedQuantizedRef(
+            tensor.shown, [(origin_of(part) and _reference(part)) or part for part in tensor.parts]
+        )
     if origin := origin_of(tensor):
         if tensor.dtype != origin[0].compute_dtype or tensor.is_conj() or tensor.is_neg():
             return None
@@ -70,7 +85,7 @@ def _pack(tensor: Tensor) -> Any:
 
 @uncompiled
 def _unpack(packed: Any) -> Tensor:
-    if type(packed) is SavedWeightRef:
+    if type(packed) in _REFERENCES:
         return _weight(packed)
     tensor, version = packed
     if tensor._version != version:  # Hooks turn off autograd's own check.
@@ -88,10 +103,14 @@ def _pack_for(outer: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 
 @uncompiled
 def _unpack_for(outer: Callable[[Any], Tensor], packed: Any) -> Tensor:
-    return _weight(packed) if type(packed) is SavedWeightRef else redirecting(outer(packed))
+    return _weight(packed) if type(packed) in _REFERENCES else redirecting(outer(packed))
 
 
-def _weight(saved: SavedWeightRef) -> Tensor:
+def _weight(saved: SavedWeightRef | SavedQuantizedRef) -> Tensor:
+    if isinstance(saved, SavedQuantizedRef):
+        return DequantizedWeight(
+            saved.shown, [each if isinstance(each, Tensor) else _weight(each) for each in saved.parts]
+        )
     flat = saved.flat
     source, versions = flat.runtime.unsharded_buffer(flat)
     if versions != saved.versions:

@@ -1,6 +1,7 @@
 """Sharding a model by a recipe, in place of the sharded models that it absorbs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from shardwise.comm import HostGroup, Mesh, PlaceholderMesh, joining, trim_heap
 from shardwise.engine.init.handover import Handover, still_trained
 from shardwise.engine.init.materializer import Materializer
+from shardwise.engine.init.quantizing import Quantizer, take_apart_weights
 from shardwise.engine.init.validation import check_model, check_ranks_agree
 from shardwise.engine.model.changes import LateGradients, make_buffers_whole, take_in_changes, watch_registrations
 from shardwise.engine.model.sharded_model import ShardedModel
@@ -43,19 +45,23 @@ class Builder:
         host_group: HostGroup,
         weights: Weights | None = None,
         init: Initialiser | None = None,
+        quantize: str | None = None,
     ) -> None:
         self._model, self._recipe, self._absorbed, self._host_group = model, recipe, absorbed, host_group
         make_buffers_whole(model)
-        with host_group.raise_on_all_ranks(), running_as(Caller.MODEL):
-            check_model(model, recipe.left_alone)
-            with torch.inference_mode(False):
+        with running_as(Caller.MODEL), ExitStack() as undo:
+            with host_group.raise_on_all_ranks(), torch.inference_mode(False):
+                take_apart_weights(model, recipe.left_alone, undo)
+                check_model(model, recipe.left_alone)
+                quantizer = Quantizer(model, quantize, recipe.left_alone, recipe.device, undo)
                 self._materializer = Materializer(model, weights, init)
-            self._plans = _plan(model, recipe)
-            is_needed = not self._is_as_planned()
-            for each in absorbed if is_needed else ():
-                _require_replaceable(each)
-        with running_as(Caller.MODEL):
+                self._materializer.quantize(quantizer)
+                self._plans = _plan(model, recipe)
+                is_needed = not self._is_as_planned()
+                for each in absorbed if is_needed else ():
+                    _require_replaceable(each)
             check_ranks_agree(host_group, model, recipe, self._plans, self._materializer.summary)
+            self._undo = undo.pop_all()
         self.is_needed = host_group.any(is_needed, "to compare models") if absorbed else is_needed
 
     def _is_as_planned(self) -> bool:
@@ -81,11 +87,13 @@ class Builder:
         is_placeholder |= any(isinstance(each.mesh, PlaceholderMesh) for each in self._absorbed)
         grid = recipe.grid.unsharded() if recipe.options.strategy == "none" else recipe.grid
         mesh = PlaceholderMesh(host_group, recipe.device) if is_placeholder else Mesh(grid, host_group, recipe.device)
-        materializer.fill_buffers(host_group, broadcast=recipe.options.broadcast)
-        trained = still_trained(self._absorbed, host_group)
-        sharded = _make(self._model, self._plans, mesh, recipe, trained)
-        with host_group.raise_on_all_ranks():
-            pieces = materializer.pieces(sharded, read=not is_placeholder)
+        with self._undo:
+            materializer.fill_buffers(host_group, broadcast=recipe.options.broadcast)
+            trained = still_trained(self._absorbed, host_group)
+            sharded = _make(self._model, self._plans, mesh, recipe, trained)
+            with host_group.raise_on_all_ranks():
+                pieces = materializer.pieces(sharded, read=not is_placeholder)
+            self._undo.pop_all()
         made = [sharded, *filter(None, (_left_over(each, sharded, trained) for each in self._absorbed))]
 
         for each in self._absorbed:
@@ -115,7 +123,9 @@ class Builder:
             grads = {p: p.parameter.grad.to(model.device) for p in plain if p.parameter.grad is not None}
             supplied = list(filter(self._materializer.supplies, flat.params))
             given = [param for param in plain if param not in supplied]
-            flat.store(_own_piece(model, flat, given, handover.take(flat, pieces.pop(flat, None), supplied)))
+            piece = handover.take(flat, pieces.pop(flat, None), supplied)
+            flat.store(_own_piece(model, flat, given, piece, self._materializer))
+            del piece
             for param in plain:
                 param.parameter.grad = None
                 to_sharded(param, late.get(param.parameter))
@@ -175,15 +185,15 @@ def _require_replaceable(model: ShardedModel) -> None:
 
 
 def _own_piece(
-    model: ShardedModel, flat: FlatParam, given: list[ShardedParam], piece: torch.Tensor | None
+    model: ShardedModel, flat: FlatParam, given: list[ShardedParam], piece: torch.Tensor | None, values: Materializer
 ) -> torch.Tensor:
     """This rank's shard: `piece`, with `given` filled in from the model, or from rank 0's if it is broadcast."""
-    values = {param: param.adapter.local_tensor(param.parameter) for param in given}
     if not given or not model.options.broadcast or flat.mesh.host_group.size == 1:
-        if piece is None:
-            piece = torch.zeros(flat.layout.piece, dtype=flat.master_dtype, device=values[given[0]].device)
         for param in given:
-            piece[param.region].copy_(param.part_of(values[param]))
+            own = values.given_values(param, param.start, param.stop)
+            piece = own.new_zeros(flat.layout.piece, dtype=flat.master_dtype) if piece is None else piece
+            piece[param.region].copy_(own)
+        assert piece is not None
         return piece
     # The back end may still refer to the last buffer just after its broadcast, and the pool would then make a second.
     full = model.kept.pop("broadcast", None)
@@ -191,10 +201,13 @@ def _own_piece(
         del full
         full = model.pool.take(flat.layout.numel, flat.master_dtype)
     model.kept["broadcast"] = full
-    if flat.mesh.host_group.rank == 0:
+    is_source = flat.mesh.host_group.rank == 0
+    if is_source:
         torch._foreach_zero_([full[gap] for gap in flat.layout.padding])
-        for param in given:
-            param.view_in(full).copy_(values[param])
+    for param in given:
+        whole = values.given_values(param, 0, param.shape.numel() * is_source)
+        if is_source:
+            param.view_in(full).view(-1).copy_(whole)
     flat.mesh.broadcast(full, f"for rank 0's weights of {flat.unit_name}")
     if piece is None:
         return full[flat.own]

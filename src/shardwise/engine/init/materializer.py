@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.comm import HostGroup, trim_heap
 from shardwise.engine.init.meta_initializer import MetaInitializer, Step
+from shardwise.engine.init.quantizing import Quantizer
 from shardwise.engine.model.sharded_model import ShardedModel
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
 from shardwise.engine.tensor.weight import sharded_param_of
@@ -58,6 +59,8 @@ class Materializer:
         self._customs: list[CustomInit] = []
         """What the defaults would get wrong, and `init` has not yet been seen to set."""
         self._tried: set[Tensor] = set()
+        self._quantized: dict[Tensor, TensorSource | None] = {}
+        """The parts that `quantize=` makes of weights that no file has, with their values if this rank has any."""
         self._seed = 0
         self.summary = f"{'an' if init else 'no'} init= and no weights="
         """What all ranks must agree on."""
@@ -78,6 +81,20 @@ class Materializer:
                     param.dtype = torch.float32
                 else:
                     replace_data(tensor, tensor.detach().float())
+
+    def quantize(self, quantizer: Quantizer) -> None:
+        for weight in quantizer.weights:
+            source = self._match.sources.get(weight)
+            parts = quantizer.replace(weight, source)
+            (self._quantized if source is None else self._match.sources).update(parts)  # type: ignore[arg-type]
+        if quantizer.weights:
+            self._names |= {tensor: name for name, tensor in self._model.named_parameters()}
+
+    def given_values(self, param: ShardedParam, start: int, stop: int) -> Tensor:
+        """A range of a parameter that this does not supply, from the model as it was given. Each is asked for once."""
+        if source := self._quantized.pop(param.parameter, None):
+            return source.part(start, stop - start, param.dtype)
+        return param.parameter.detach().reshape(-1)[start:stop]
 
     def fill_buffers(self, host_group: HostGroup, *, broadcast: bool) -> None:
         """Decide by rank 0's model what must be initialised, and give values to the buffers. Collective."""
@@ -127,7 +144,7 @@ class Materializer:
         return pieces
 
     def _lacks_values(self, tensor: Tensor) -> bool:
-        return tensor.is_meta and tensor not in self._match.sources
+        return tensor.is_meta and tensor not in self._match.sources and not self._quantized.get(tensor)
 
     def _needs_seed(self) -> bool:
         """A model that the files cover leaves the user's generator alone, as it would in `from_pretrained`."""
@@ -138,6 +155,11 @@ class Materializer:
         if awaited and not broadcast:
             raise ShardwiseError(f"{awaited[0]} is on the meta device here but not on rank 0. Leave broadcast=True.")
         refuse_trained_adapters(self._model, self._fresh)
+        if name := next((self._names[part] for part in self._quantized if part in self._fresh), None):
+            raise ShardwiseError(
+                f"{name} is on the meta device, and quantize= needs its values. Pass weights= that have it, or build "
+                "the model on the CPU."
+            )
         if self._weights is None:
             return
         # A constructor's placeholder, such as a mean of 0, must not pass for a trained statistic.

@@ -133,8 +133,9 @@ def _check_parameter(name: str, parameter: nn.Parameter) -> None:
 
 def _refuse_quantized(what: str) -> None:
     raise ShardwiseError(
-        f"{what} is quantized, sparse or otherwise more than a plain tensor, and cannot be cut into ranges. Load the "
-        "model unquantized, for example with dtype=torch.bfloat16, and call shard on that."
+        f"{what} is quantized, sparse or otherwise more than a plain tensor, and cannot be cut into ranges. Of "
+        "quantized weights, shard takes frozen ones from torchao, and those of bitsandbytes' Linear4bit and "
+        "Linear8bitLt once a move to their device has quantized them. Or load the model unquantized."
     )
 
 

@@ -17,6 +17,7 @@ from shardwise.engine.storage.flat import FlatParam, ShardedParam, set_data
 from shardwise.engine.tensor.parameter import retype_shard
 from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.errors import ShardwiseError
+from shardwise.weights.quantized.format import own_parts
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -26,7 +27,8 @@ def convert_module(module: nn.Module, device: torch.device, convert: Convert, re
     convert = _staying_on(device, convert)
     for child in module.children() if recurse else ():
         child._apply(convert)
-    for parameter in module.parameters(recurse=False):
+    parts = set(own_parts(module))
+    for parameter in (each for each in module.parameters(recurse=False) if each not in parts):
         if param := sharded_param_of(parameter):
             _cast(param, convert(torch.empty(0, dtype=param.dtype, device=device)).dtype, module)
         else:

@@ -12,6 +12,9 @@ from shardwise.engine.tensor.scope import Caller, running_as, scope
 from shardwise.engine.tensor.sharded import Role, ShardedTensor
 from shardwise.engine.tensor.state_dict import StateTensor
 from shardwise.engine.tensor.weight import sharded_param_of
+from shardwise.errors import ShardwiseError
+from shardwise.weights.quantized.format import quantized_in
+from shardwise.weights.wrappers import is_a
 
 
 def reading_exactly(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,11 +56,21 @@ def _taking_any_tensors(save: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(save)
     def saved(*args: Any, **kwargs: Any) -> Any:
+        if not is_a(args[0], "peft", "PeftModel") and not getattr(args[0], "_hf_peft_config_loaded", False):
+            _require_loadable(args[0])
         if given := kwargs.get("state_dict"):
             kwargs["state_dict"] = {name: with_address(value) for name, value in given.items()}
         return save(*args, **kwargs)
 
     return saved
+
+
+def _require_loadable(model: nn.Module) -> None:
+    if any(not weight.format.saves_as_loaded for each in model.modules() for weight in quantized_in(each).values()):
+        raise ShardwiseError(
+            "save_pretrained would write quantized weights that from_pretrained could not read. Call "
+            "shardwise.export(path, model) for dequantized ones, or shardwise.save(path, model) for a checkpoint."
+        )
 
 
 def _adapters_of(layer: nn.Module, *_: Any) -> Iterable[Tensor]:

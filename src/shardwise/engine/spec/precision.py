@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from shardwise.errors import ShardwiseError
+from shardwise.weights.quantized.format import parts_in, quantized_in
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -97,7 +98,7 @@ class Precision:
             if _has_running_statistics(module):  # Its kernel wants weights and statistics in one dtype.
                 statistics = self.buffer or module.get_buffer("running_mean").dtype
                 dtypes |= dict.fromkeys(module.parameters(recurse=False), statistics)
-        return dtypes
+        return dtypes | {part: part.dtype for part in dtypes.keys() & parts_in(model)}
 
     def _fp32_names(self, model: nn.Module) -> set[str]:
         if isinstance(self.keep_fp32, tuple):
@@ -116,6 +117,8 @@ class Precision:
             is_product = type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
             has_master = any(p.requires_grad and p.dtype != master_dtype(p.dtype) for p in module.parameters(False))
             return _cast_all(*own) if is_product and has_master and len(own) == 1 else None
+        if isinstance(module, nn.Linear) and quantized_in(module):
+            return _cast_all(self.compute)
         if len(own) == 1 and own <= set(FLOATS) and type(module).forward.__module__.startswith("torch.nn.modules"):
             (dtype,) = own
             return None if _has_running_statistics(module) and dtype == torch.float32 else _cast_all(dtype)

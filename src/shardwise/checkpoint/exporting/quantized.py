@@ -1,0 +1,68 @@
+"""A model with quantized weights, as one with ordinary weights."""
+
+from copy import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.exporting.rules import Outline, Rule, Tensors, rename, stand_in
+from shardwise.engine import hold_weight
+from shardwise.weights.quantized.format import Format, quantized_in
+from shardwise.weights.wrappers import is_a
+
+_SIGNS_OF_QUANTIZATION = (
+    "hf_quantizer",
+    "quantization_method",
+    "is_quantized",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+)
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(map(quantized_in, model.modules()))
+
+
+def dequantized(outline: Outline) -> tuple[Outline, list[Rule]]:
+    """The model with torch's linear layers, and the rules that dequantize a weight once all its parts have come."""
+    model = stand_in(outline.module, outline.tensors)
+    wholes: dict[str, Tensors] = {}
+    """By the key of each part: the weight, if that part is its first."""
+    tied: dict[Format, torch.Tensor] = {}
+    rules = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        for name, (format, keys) in quantized_in(module).items():
+            sources, whole = tuple(prefix + key for key in keys), torch.empty(format.shape, device="meta")
+            whole = tied.setdefault(format, whole.to(format.dtype))
+            wholes |= {key: {} for key in sources} | {sources[0]: {prefix + name: whole}}
+            rules.append(Rule(sources, partial(_dequantize, format, sources, prefix + name)))
+            hold_weight(module, name, nn.Parameter(whole, requires_grad=False))
+    for module in model.modules():
+        _make_ordinary(module)
+    rules += [rename(key, key) for key in outline.tensors if key not in wholes]
+    tensors = {name: each for key, own in outline.tensors.items() for name, each in wholes.get(key, {key: own}).items()}
+    return Outline(model, tensors), rules
+
+
+def _dequantize(format: Format, sources: tuple[str, ...], target: str, tensors: Tensors) -> Tensors:
+    return {target: format.dequantize([tensors[key] for key in sources])}
+
+
+def _make_ordinary(twin: Any) -> None:
+    """PEFT's layers for a quantized weight would quantize it again after a merge."""
+    attributes, library = vars(twin), type(twin).__module__
+    if isinstance(twin, nn.Linear) and library.startswith("bitsandbytes."):
+        twin.__class__ = nn.Linear
+    elif library in ("peft.tuners.lora.bnb", "peft.tuners.lora.torchao"):
+        from peft.tuners.lora import Linear
+
+        twin.__class__ = Linear
+        attributes.setdefault("is_target_conv_1d_layer", False)
+    elif is_a(twin, "transformers.modeling_utils", "PreTrainedModel"):
+        for name in _SIGNS_OF_QUANTIZATION:
+            attributes.pop(name, None)
+        attributes["config"] = copy(twin.config)
+        vars(twin.config).pop("quantization_config", None)

@@ -1,0 +1,80 @@
+"""What all quantized weights have in common, and how to find those of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Parts = Sequence[Tensor]
+"""The packed bytes first, then the scales and whatever else the format has."""
+
+QUANTIZED = "_shardwise_quantized"
+"""The attribute of a module in which it has its `QuantizedWeight`s, by name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Format(ABC):
+    """It holds no values, so that all of a weight is split, sent and saved with its parts."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    """That of the dequantized weight."""
+
+    @abstractmethod
+    def dequantize(self, parts: Parts) -> Tensor: ...
+
+    @abstractmethod
+    def linear(self, x: Tensor, parts: Parts, bias: Tensor | None, *, training: bool) -> Tensor:
+        """The library's own product. It is called without gradients."""
+
+    def input_grad(self, grad: Tensor, parts: Parts, dtype: torch.dtype) -> Tensor:
+        """The gradient of the input of `linear`, which had `dtype`."""
+        return grad @ self.dequantize(parts).to(grad.dtype)
+
+    def dtypes(self, layer: Any, x: Tensor) -> tuple[torch.dtype, torch.dtype | None]:
+        """What a linear layer casts its input and bias to, and its output, if at all."""
+        return x.dtype, None
+
+    def select(self, parts: Parts, index: int) -> tuple["Format", Parts] | None:
+        """`weight[index]` as a quantized weight, if that needs no copy."""
+        return None
+
+    def attributes(self) -> dict[str, object]:
+        """What other libraries read from the library's own weight."""
+        return {}
+
+    def rebuild(self, layer: Any, parts: Parts) -> Tensor | None:
+        """The library's own weight for `layer`, if it came from a library."""
+        return None
+
+    @property
+    def saves_as_loaded(self) -> bool:
+        """Whether the parts have the `state_dict` keys that `from_pretrained` reads."""
+        return False
+
+
+class QuantizedWeight(NamedTuple):
+    format: Format
+    keys: tuple[str, ...]
+    """The names of its parts among its module's parameters."""
+
+
+def quantized_in(module: nn.Module) -> dict[str, QuantizedWeight]:
+    return vars(module).get(QUANTIZED, {})
+
+
+def own_parts(module: nn.Module) -> list[Any]:
+    return [dict.get(module._parameters, key) for weight in quantized_in(module).values() for key in weight.keys]
+
+
+def is_packed(parameter: Tensor) -> bool:
+    """Whether it is a quantized weight of bitsandbytes or torchao, which may report a floating-point dtype."""
+    return any(base.__module__.startswith(("bitsandbytes.", "torchao.")) for base in type(parameter).__mro__)
+
+
+def parts_in(model: nn.Module) -> set[Tensor]:
+    """The parameters that are parts of quantized weights. No cast may round them."""
+    return {part for module in model.modules() for part in own_parts(module)}
