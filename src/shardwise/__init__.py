@@ -25,11 +25,12 @@ if TYPE_CHECKING:
         no_sync,
         normalize_grads_,
         offloaded,
+        per_tensor,
         shard,
         unshard,
         unwrap,
     )
-    from shardwise.optim import AdamW
+    from shardwise.optim import AdamW, Muon
     from shardwise.rollout import Rollout
 
 __version__ = "0.1.0"
@@ -39,6 +40,7 @@ __all__ = [
     "CheckpointError",
     "Checkpoints",
     "Elastic",
+    "Muon",
     "Precision",
     "Rollout",
     "ShardwiseError",
@@ -58,6 +60,7 @@ __all__ = [
     "no_sync",
     "normalize_grads_",
     "offloaded",
+    "per_tensor",
     "save",
     "shard",
     "unshard",

@@ -326,6 +326,12 @@ def offloaded_state(trainer):
     _while_saving(trainer, Trainer.train)
 
 
+def whole_tensor_optimizer(trainer):
+    trainer.optimizer = torch.optim.Adafactor(trainer.model.parameters())
+    with mock.patch("shardwise.engine.model.per_tensor.exchange.SMALLEST_ROUND", 1):
+        trainer.train(2)
+
+
 def save_then_unshard(trainer):
     trainer.train()
     finish = trainer.save()
@@ -387,6 +393,8 @@ SCENARIOS = {
     "background-save-offload": Scenario(save_then_step, _OFFLOAD),
     "optim-staging-full": Scenario(offloaded_state),
     "optim-staging-grads": Scenario(offloaded_state, {"strategy": "grads"}),
+    "per-tensor-exchange": Scenario(whole_tensor_optimizer),
+    "per-tensor-offload": Scenario(whole_tensor_optimizer, _OFFLOAD, ranks=3),
     "parked-memory": Scenario(parking),
     "save-then-parked-memory": Scenario(save_then_park),
     "save-then-ema-update": Scenario(save_then_average),

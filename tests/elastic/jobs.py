@@ -23,6 +23,7 @@ DEADLINE = 180
 # Moments inside the library, as (module, attribute): a fault strikes when that is called.
 _INSIDE = {
     "gradients sent": ("shardwise.comm.regrouping", "synchronize_device"),
+    "exchange": ("shardwise.engine.model.per_tensor.exchange", "_send_results"),
     "committed": ("shardwise.elastic.stepper", "make_update"),
     "save": ("shardwise.checkpoint.formats.native.writer", "_write_ranges"),
     "publishing": ("shardwise.checkpoint.live.rolling", "Checkpoints._publish"),

@@ -55,17 +55,19 @@ class Call:
     """What all ranks must agree on."""
     writes: Sequence[torch.Tensor] | None = None
     """The parts of the outputs that change, if not all do."""
+    sizes: list[int] | None = None
+    """What an uneven all-to-all sends to each rank. `finish` sets `all_sizes` to every rank's."""
 
     @property
     def tensors(self):
         return [*self.inputs, *self.outputs]
 
     def message(self):
-        return pickle.dumps((f"{self.kind} of {self.signature}", b"".join(map(bytes_of, self.inputs))))
+        return pickle.dumps((f"{self.kind} of {self.signature}", b"".join(map(bytes_of, self.inputs)), self.sizes))
 
     def finish(self, messages):
         """Write the outputs, given every rank's message."""
-        names, inputs = zip(*map(pickle.loads, messages), strict=True)
+        names, inputs, self.all_sizes = zip(*map(pickle.loads, messages), strict=True)
         if len(set(names)) > 1:
             raise Mismatch(f"The ranks are in different collectives: {dict(enumerate(names))}")
         if not any(tensor.numel() for tensor in self.outputs):
@@ -148,13 +150,26 @@ class Collectives:
 
     def alltoall_base(self, inbox, whole, inbox_sizes, sizes, options):
         if inbox_sizes or sizes:
-            raise NotImplementedError("The emulator's all_to_all has only equal pieces")
+            return self._uneven_all_to_all(inbox, whole, inbox_sizes, sizes, options)
         if _shape(inbox) != _shape(whole) or len(whole) % self.size():
             raise ValueError(f"{_shape(whole)} and {_shape(inbox)} are not both {self.size()} equal pieces")
         with _unobserved():  # A piece may arrive before the one in its place has been sent.
             if abs(inbox.data_ptr() - whole.data_ptr()) < whole.nbytes:
                 raise ValueError("An all_to_all cannot work in place")
         call = Call("all_to_all", [whole], [inbox], lambda every: torch.cat([*map(self._own, every)]), _shape(whole))
+        return self._run(call, options)
+
+    def _uneven_all_to_all(self, inbox, whole, inbox_sizes, sizes, options):
+        if (sum(inbox_sizes), sum(sizes)) != (inbox.numel(), whole.numel()):
+            raise ValueError(f"{inbox_sizes} and {sizes} are not the pieces of {_shape(inbox)} and {_shape(whole)}")
+
+        def own_pieces(every):
+            pieces = [each.split(theirs)[self.rank()] for each, theirs in zip(every, call.all_sizes, strict=True)]
+            if [len(piece) for piece in pieces] != list(inbox_sizes):
+                raise Mismatch(f"Rank {self.rank()} expects {inbox_sizes}, and the ranks send {call.all_sizes}")
+            return torch.cat(pieces)
+
+        call = Call("all_to_all", [whole], [inbox], own_pieces, f"uneven {whole.dtype}", sizes=list(sizes))
         return self._run(call, options)
 
     def gather(self, outputs, inputs, options):

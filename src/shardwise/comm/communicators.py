@@ -44,8 +44,15 @@ class Communicator:
         inbox, whole, options = inbox.view(torch.uint8), whole.view(torch.uint8), self._options(dist.AllToAllOptions)
         return self._run(what, lambda: [self._backend.alltoall_base(inbox, whole, [], [], options)])
 
+    def exchange(
+        self, inbox: torch.Tensor, inbox_sizes: list[int], outbox: torch.Tensor, sizes: list[int], what: str
+    ) -> AsyncOp:
+        """An all-to-all of bytes, with a size for each rank's piece."""
+        options = self._options(dist.AllToAllOptions)
+        return self._run(what, lambda: [self._backend.alltoall_base(inbox, outbox, inbox_sizes, sizes, options)])
+
     def connect_pairs(self) -> None:
-        """Collective, before the first `all_to_all`. Gloo has connected every two ranks already."""
+        """Collective, before the first `all_to_all` or `exchange`. Gloo has connected every two ranks already."""
 
     def all_reduce(self, tensor: torch.Tensor, what: str, *, maximum: bool = False) -> AsyncOp:
         options = self._options(dist.AllreduceOptions)

@@ -110,6 +110,21 @@ class Mesh:
         """Write this replica's sum of this shard's piece of `whole` to `out`. Unless it `scatters`, that is `whole`."""
         return self._reduce.reduce_scatter(out, whole, what) if self._reduce else iter(())
 
+    def connect_pairs(self) -> None:
+        """Collective, before an `exchange`."""
+        if self._reduce and self.shards > 1:
+            self._reduce.connect_pairs()
+
+    def exchange(
+        self, inbox: torch.Tensor, inbox_sizes: list[int], outbox: torch.Tensor, sizes: list[int], what: str
+    ) -> AsyncOp:
+        """Send each shard of this replica its `sizes` bytes of `outbox`, and fill `inbox` with what they send."""
+        return (
+            self._reduce.exchange(inbox, inbox_sizes, outbox, sizes, what)
+            if self._reduce and self.shards > 1
+            else iter(())
+        )
+
     def sum_replicas(self, out: torch.Tensor, own: torch.Tensor, what: str) -> AsyncOp:
         """Write the sum of `own` over the ranks that have this shard to `out`, which may be the same tensor."""
         assert self._across is not None

@@ -16,7 +16,19 @@ from shardwise.elastic.state.replica import ShardReplica
 from shardwise.elastic.state.snapshot import random_state, set_random_state
 from shardwise.elastic.state.tracked import TrackedState
 from shardwise.elastic.step import Change, Step
-from shardwise.engine import ShardedParam, prepare_step, step_alone, sync_point, sync_point_for_step
+from shardwise.engine import (
+    PreparedUpdate,
+    ShardedParam,
+    is_per_tensor,
+    needs_other_ranks,
+    prepare_step,
+    prepare_update,
+    sharded_params_in,
+    step_alone,
+    stepped_by,
+    sync_point,
+    sync_point_for_step,
+)
 from shardwise.errors import ShardwiseError
 
 _CHECK_EVERY = 16
@@ -98,7 +110,10 @@ class Stepper:
         self._functions.gradients(step)
         params = agree_on_update(tracked)
         refreshed = self._refreshed_replicas()
-        recovery.send_gradients(protocol.host_group, params, recovery.replicas if refreshed is None else refreshed)
+        replicas = recovery.replicas if refreshed is None else refreshed
+        recovery.send_gradients(protocol.host_group, params, replicas)
+        if prepared := prepare_updates(tracked, protocol.host_group, is_skipped=step.skipped):
+            recovery.send_prepared(protocol.host_group, prepared, replicas)
 
         def on_commit(outcome: Sequence[int]) -> None:
             progress = protocol.progress
@@ -107,7 +122,7 @@ class Stepper:
             recovery.update_replicas(refreshed)
             recovery.on_edit(None)
             if not progress.skipped:
-                make_update(tracked, params, recovery.replicas)
+                make_update(tracked, params, recovery.replicas, prepared)
             tracked.clear_gradients()
             progress.step, progress.after_step_due = progress.step + 1, True
             self.callback_status, self._unchecked = "due", self._unchecked + 1
@@ -198,25 +213,42 @@ class Stepper:
 
 
 def agree_on_update(tracked: TrackedState) -> list[ShardedParam]:
-    """Collective. Returns the parameters that have gradients, which are the same on all ranks."""
+    """Collective. Returns the parameters whose gradients the replicas need, which are the same on all ranks."""
     tracked.require_ignored_frozen()
-    found: dict[ShardedParam, None] = {}
+    tracked.require_preparable()
+    found: dict[ShardedParam, bool] = {}
     for optimizer in tracked.stepped:
         if params := prepare_step(optimizer):
             sync_point_for_step(optimizer, params)
-            found |= dict.fromkeys(params)
+            found |= dict.fromkeys(params, not is_per_tensor(optimizer))
     if not found:
         sync_point(tracked.roots, "the commit of a step")
-    return [param for param in found if param.grad is not None]
+    return [param for param, is_needed in found.items() if is_needed and param.grad is not None]
 
 
-def make_update(tracked: TrackedState, params: list[ShardedParam], replicas: list[ShardReplica]) -> None:
+def prepare_updates(
+    tracked: TrackedState, host_group: comm.HostGroup, *, is_skipped: bool
+) -> dict[int, PreparedUpdate]:
+    """Collective. Before the commit, do what the steps need other ranks for. The keys are optimizers' numbers."""
+    optimizers = {
+        number: optimizer
+        for number, optimizer in enumerate(tracked.stepped)
+        if needs_other_ranks(optimizer) and sharded_params_in(stepped_by(optimizer))
+    }
+    if not optimizers or host_group.any(is_skipped, "to learn whether the step is skipped"):
+        return {}
+    return {number: prepare_update(optimizer) for number, optimizer in optimizers.items()}
+
+
+def make_update(
+    tracked: TrackedState, params: list[ShardedParam], replicas: list[ShardReplica], prepared: dict[int, PreparedUpdate]
+) -> None:
     """Local, so that a rank can finish a committed step whoever has gone since."""
     for owner, optimizer in enumerate(tracked.stepped):
         for replica in replicas:  # First, as an optimizer may count its steps in attributes of its own.
             before = random_state(tracked.device)  # And one that adds noise must draw the same for each.
-            replica.update(owner, set(params))
+            replica.update(owner, set(params), prepared.get(owner))
             set_random_state(before, tracked.device)
-        step_alone(optimizer, tracked.models[0])
+        step_alone(optimizer, tracked.models[0], prepared.get(owner))
     for scheduler in tracked.schedulers:
         scheduler.step()

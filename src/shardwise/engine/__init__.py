@@ -41,14 +41,26 @@ from shardwise.engine.init.validation import as_list
 from shardwise.engine.model.changes import take_in_changes
 from shardwise.engine.model.lookup import is_ignored, sharded_params_in, sync_point
 from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, is_per_block, shard_state, state_segments
+from shardwise.engine.model.per_tensor import packing
+from shardwise.engine.model.per_tensor.exchange import Item, run_on_owners
+from shardwise.engine.model.per_tensor.ownership import Ownership, ownership_of
+from shardwise.engine.model.per_tensor.packing import PackedState
+from shardwise.engine.model.per_tensor.update import PreparedUpdate
 from shardwise.engine.model.publishing import joined_state, publish
 from shardwise.engine.model.resharding import allocate, as_copy_of_shard, relayout, step_alone, vacate
 from shardwise.engine.model.sharded_model import models_of
-from shardwise.engine.model.stepping import prepare_step, sync_point_for_step
+from shardwise.engine.model.stepping import (
+    needs_other_ranks,
+    prepare_step,
+    prepare_update,
+    prepared_updates,
+    sync_point_for_step,
+)
 from shardwise.engine.modules.libraries import with_address
+from shardwise.engine.modules.quantized import hold_weight
 from shardwise.engine.modules.saving import sharded_tensors_in
 from shardwise.engine.spec.adapters import ADAPTERS, ParamAdapter
-from shardwise.engine.spec.optimizers import COUNTERS, stepped_by
+from shardwise.engine.spec.optimizers import COUNTERS, innermost, is_per_tensor, library_of, per_tensor, stepped_by
 from shardwise.engine.spec.precision import Kind, Precision, group_by_kind, master_dtype
 from shardwise.engine.spec.residual import join_master, split_master
 from shardwise.engine.spec.units import UnitPlan, plain_name, plan_units, recomputed_modules
@@ -57,16 +69,23 @@ from shardwise.engine.storage.values import require_host_memory
 from shardwise.engine.tensor.sharded import ShardedTensor, local, local_device, read_full
 from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.weights.location import Weights
+from shardwise.weights.quantized.choice import quantized_parameters
+from shardwise.weights.quantized.nf4 import QUANTIZED_BYTES
 from shardwise.weights.wrappers import unwrap
 
 __all__ = [
     "ADAPTERS",
     "COUNTERS",
     "EMA",
+    "QUANTIZED_BYTES",
+    "Item",
     "Kind",
+    "Ownership",
+    "PackedState",
     "ParamAdapter",
     "Piece",
     "Precision",
+    "PreparedUpdate",
     "SegmentedState",
     "ShardedParam",
     "ShardedState",
@@ -92,33 +111,45 @@ __all__ = [
     "gathered",
     "give_master",
     "group_by_kind",
+    "hold_weight",
     "ignore_buffers",
+    "innermost",
     "is_ignored",
     "is_per_block",
+    "is_per_tensor",
     "is_sharded",
     "join",
     "join_master",
     "joined_state",
     "kept_for",
+    "library_of",
     "local",
     "local_device",
     "master_dtype",
     "mesh_of",
     "models_of",
+    "needs_other_ranks",
     "no_sync",
     "normalize_grads_",
     "offloaded",
     "options_of",
+    "ownership_of",
+    "packing",
+    "per_tensor",
     "plain_name",
     "plan_units",
     "prepare_step",
+    "prepare_update",
+    "prepared_updates",
     "publish",
+    "quantized_parameters",
     "read_full",
     "recomputed_modules",
     "register_reader",
     "relayout",
     "release_buffers",
     "require_host_memory",
+    "run_on_owners",
     "set_data",
     "set_keep_bytes",
     "shard",

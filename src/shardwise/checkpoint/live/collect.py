@@ -24,7 +24,19 @@ from shardwise.checkpoint.schema.contents import (
     checksum,
 )
 from shardwise.checkpoint.schema.rank_names import rank_name, with_aliases
-from shardwise.engine import Piece, ShardedState, is_per_block, join_master, local, state_segments, stepped_by
+from shardwise.engine import (
+    Ownership,
+    PackedState,
+    Piece,
+    ShardedState,
+    is_per_block,
+    join_master,
+    local,
+    ownership_of,
+    shard_state,
+    state_segments,
+    stepped_by,
+)
 from shardwise.errors import CheckpointError
 from shardwise.layout.flat import blocks_in
 
@@ -71,6 +83,8 @@ class Collector:
 
     def __init__(self, statefuls: Statefuls, extra: Any, per_rank: Any, trainable_only: bool) -> None:
         statefuls.require_values()
+        for optimizer in filter(ownership_of, statefuls.optimizers.values()):
+            shard_state(optimizer)
         self._statefuls, self._host_group = statefuls, statefuls.host_group
         self._metadata = statefuls.metadata()
         self._sources: list[LiveRange] = []
@@ -159,7 +173,7 @@ class Collector:
             data.scalars = {stored(Key(section, name)).name: state for name, state in data.scalars.items()}
 
     def _merge_metadata(self) -> None:
-        """A rank may lack the optimizer state of a parameter of which it holds nothing. Any other gap is an error."""
+        """A rank may lack the optimizer state of a parameter of which it has nothing. Any other gap is an error."""
         specs: dict[Key, Spec] = {}
         scalars: dict[tuple[str, str], Any] = {}
         own_specs = dict(self._metadata.specs)
@@ -197,7 +211,7 @@ class Collector:
 
     def _add_model(self, section: str, model: ShardedState, trainable_only: bool) -> None:
         # A parameter with optimizer state was trained before it was frozen, so the base model does not have its values.
-        trained = {id(p) for opt in self._statefuls.optimizers.values() for p in stepped_by(opt) if opt.state.get(p)}
+        trained = {id(p) for opt in self._statefuls.optimizers.values() for p in stepped_by(opt) if _has_state(opt, p)}
         for piece in model.pieces:
             key = Key(section, piece.names[0])
             if trainable_only and not piece.parameter.requires_grad and id(piece.parameter) not in trained:
@@ -227,16 +241,31 @@ class Collector:
             self._sources.append(LiveRange(key, piece.start if start is None else start, tensors, guard, is_halves))
 
     def _add_optimizer(self, section: str, optimizer: Optimizer) -> OptimizerData:
-        groups, scalars = [], {}
+        groups, scalars, ownership = [], {}, ownership_of(optimizer)
+        add_state = partial(self._add_whole_state, ownership) if ownership else self._add_state
         for group in optimizer.param_groups:
             owners = [self._statefuls.owner(param, section) for param in group["params"]]
             options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
             names = [owned.names[0] for owned in owners]
             groups.append(_safe_copy(options, f"A group of {section}") | {"params": names})
             for name, owned in zip(names, owners, strict=True):
-                if param_state := self._add_state(section, owned, optimizer.state.get(owned.piece.parameter, {})):
+                if param_state := add_state(section, owned, optimizer.state.get(owned.piece.parameter, {})):
                     scalars[name] = param_state
         return OptimizerData(groups, scalars, kind_of(optimizer))
+
+    def _add_whole_state(
+        self, ownership: Ownership, section: str, owned: OwnedParam, state: dict[str, Any]
+    ) -> dict[str, Any]:
+        """List the tensors of a per-tensor optimizer's state, whatever their shapes, and return a copy of the rest."""
+        packed, piece = PackedState.of(state), owned.piece
+        writes = self._statefuls.writes_whole(piece, ownership.owner_of(piece.parameter))
+        for state_key, tensor in packed.tensors.items():
+            key = Key(section, owned.names[0], state_key)
+            self._metadata.specs[key] = Spec(tensor.shape, tensor.dtype)
+            if (writes or key[:2] in self._statefuls.ignored) and tensor.numel():
+                guard = owned.model.module if is_sharded(piece) else None
+                self._sources.append(LiveRange(key, 0, (tensor.reshape(-1),), guard))
+        return _safe_copy(packed.outline, str(Key(section, owned.names[0])))
 
     def _add_state(self, section: str, owned: OwnedParam, state: dict[str, Any]) -> dict[str, Any]:
         """List one parameter's per-element state, and return a copy of the rest."""
@@ -254,11 +283,17 @@ class Collector:
             elif is_tensor and is_sharded(piece):
                 raise CheckpointError(
                     f"{key} has shape {tuple(value.shape)}, which is neither one number nor one per element, so it "
-                    "cannot be split among other ranks. Use an element-wise optimizer."
+                    "cannot be split among other ranks. Pass the optimizer to shardwise.per_tensor."
                 )
             else:
                 scalars[state_key] = value if type(value) in (int, float, bool) else _safe_copy(value, str(key))
         return scalars
+
+
+def _has_state(optimizer: Optimizer, parameter: torch.Tensor) -> bool:
+    """The answer is the same on every rank, though only one may have the state."""
+    ownership = ownership_of(optimizer)
+    return bool(optimizer.state.get(parameter)) or (ownership is not None and ownership.owner_of(parameter) is not None)
 
 
 def _entry(key: Key) -> str:

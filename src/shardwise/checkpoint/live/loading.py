@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from shardwise.checkpoint import formats
 from shardwise.checkpoint.live.background import finish_earlier_saves
@@ -17,11 +18,13 @@ from shardwise.checkpoint.live.ignored import RankReader
 from shardwise.checkpoint.live.matching import Fill, Match, Matcher, ParameterState
 from shardwise.checkpoint.live.saving import require_agreement
 from shardwise.checkpoint.live.statefuls import Models, Optimizers, Stateful, Statefuls, is_sharded, stored_dtype
+from shardwise.checkpoint.live.whole_state import adopt_owners, choose_owners, prepare_whole_state
 from shardwise.checkpoint.schema.contents import Key, Metadata
 from shardwise.checkpoint.schema.rank_names import refuse_rank_names
 from shardwise.checkpoint.storage.disk import local_path
 from shardwise.comm import joining
 from shardwise.engine import (
+    Ownership,
     ShardedTensor,
     as_sharded,
     forget_past_steps,
@@ -118,7 +121,8 @@ def load_with(
             match = Matcher(statefuls, reader.metadata, plain, strict, trainable_only).match()
             if strict:
                 _require_complete(folder, match)
-            new_states = _prepare_states(match, reader)
+            owners = choose_owners(match)
+            new_states = _prepare_states(match, reader, owners)
             for key, start, values, _ in match.fills:
                 if values.numel():
                     reader.verify(key, start, start + values.numel())
@@ -131,6 +135,7 @@ def load_with(
             host_group.raise_on_all_ranks(CheckpointError, doing),
             writing(statefuls.modules, list(statefuls.optimizers.values()), averaged),
         ):
+            adopt_owners(owners)
             _apply(match, new_states, reader)
     return Loaded(plain.extra, plain.per_rank, match.missing + match.left_out, match.unexpected)
 
@@ -183,13 +188,15 @@ def _require_same_values(fill: Fill, other: Key, reader: formats.Reader) -> None
             )
 
 
-def _prepare_states(match: Match, reader: formats.Reader) -> list[dict[str, Any]]:
+def _prepare_states(match: Match, reader: formats.Reader, owners: dict[Optimizer, Ownership]) -> list[dict[str, Any]]:
     placements: dict[Any, dict[torch.Tensor, MomentPlacement]] = {
         optimizer: optimizer.placements() if isinstance(optimizer, AdamW) else {}
         for optimizer in {entry.optimizer for entry in match.states}
     }
     return [
-        _prepare_state(entry, placements[entry.optimizer].get(entry.owned.piece.parameter), reader, match.fills)
+        prepare_whole_state(entry, owners.get(entry.optimizer), reader.metadata, match.fills)
+        if entry.is_whole
+        else _prepare_state(entry, placements[entry.optimizer].get(entry.owned.piece.parameter), reader, match.fills)
         for entry in match.states
     ]
 

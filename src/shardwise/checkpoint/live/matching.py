@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.live.statefuls import OwnedParam, Statefuls, is_sharded, kind_of
 from shardwise.checkpoint.schema.contents import MODEL, Key, Metadata, OptimizerData, Plain
 from shardwise.checkpoint.schema.rank_names import shared_name
-from shardwise.engine import ShardedState, is_per_block
+from shardwise.engine import ShardedState, is_per_block, is_per_tensor
 from shardwise.errors import CheckpointError
 
 # These say how and where an update is computed, not what it is, so the live optimizer's choice stays.
@@ -35,6 +35,8 @@ class ParameterState(NamedTuple):
     owned: OwnedParam
     tensors: list[Key]
     scalars: dict[str, Any]
+    is_whole: bool
+    """Its tensors may have any shapes, and one rank gets all of each."""
 
 
 @dataclass
@@ -145,14 +147,27 @@ class Matcher:
                 claimed.add(name)
                 if name in group_of:
                     origins.add(group_of[name])
-                for key in tensors[name]:
-                    if not is_per_block(self._specs[key], param):
-                        self._require_fit(key, owned.piece.shape, None)
-                match.states.append(ParameterState(optimizer, group, owned, tensors[name], saved.scalars.get(name, {})))
+                entry = optimizer, group, owned, tensors[name], saved.scalars.get(name, {})
+                match.states.append(ParameterState(*entry, self._is_whole(optimizer, owned, tensors[name])))
             if not group["params"] and position < len(saved.groups) and not saved.groups[position]["params"]:
                 origins.add(position)
             self._match_group(f"{section}/param_groups/{position}", group, [saved.groups[i] for i in sorted(origins)])
         match.unexpected += [f"{section}/{name}" for name in with_state if name not in claimed]
+
+    def _is_whole(self, optimizer: Optimizer, owned: OwnedParam, keys: list[Key]) -> bool:
+        """In one plain process, an optimizer takes its state back with no call of `per_tensor`."""
+        parameter, weight = owned.piece.parameter, self._specs.get(Key(owned.section, owned.piece.names[0]))
+        odd = [key for key in keys if not is_per_block(self._specs[key], parameter)]
+        odd = [key for key in odd if self._specs[key].shape != owned.piece.shape]
+        if weight is not None and weight.shape != owned.piece.shape:
+            self._require_fit(Key(owned.section, owned.piece.names[0]), owned.piece.shape, None)
+        if odd and is_sharded(owned.piece) and not is_per_tensor(optimizer):
+            raise CheckpointError(
+                f"{odd[0]} has shape {tuple(self._specs[odd[0]].shape)} in the checkpoint, and its parameter has "
+                f"{tuple(owned.piece.shape)}. Build the model as it was when it was saved, and if the optimizer was "
+                "passed to shardwise.per_tensor, do that before you load."
+            )
+        return bool(odd) or is_per_tensor(optimizer)
 
     def _match_group(self, label: str, group: dict[str, Any], origins: list[dict[str, Any]]) -> None:
         """A group takes the options of the saved groups that its parameters were in, provided that those agree."""

@@ -13,8 +13,20 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Key, Metadata, Spec
 from shardwise.comm import HostGroup
-from shardwise.engine import EMA, Piece, ShardedState, plain_name, sharded_state, stepped_by, take_in_changes
+from shardwise.engine import (
+    EMA,
+    Piece,
+    ShardedState,
+    innermost,
+    library_of,
+    ownership_of,
+    plain_name,
+    sharded_state,
+    stepped_by,
+    take_in_changes,
+)
 from shardwise.errors import CheckpointError
+from shardwise.optim import Muon
 
 Models = nn.Module | Sequence[nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -68,6 +80,8 @@ class Statefuls:
                 self.optimizers[f"state.{name}"] = item
             elif not isinstance(item, nn.Module | EMA):
                 self.objects[name] = item
+        unknown = {section: each for section, each in self.optimizers.items() if kind_of(each) is None}
+        self.objects |= {f"{section}_counters": _Counters(innermost(each)) for section, each in unknown.items()}
         for section, listed in self.models.items():
             self.objects |= {f"{section}:{name}": item for name, item in _extra_states(listed.module)}
         self.models |= {section: average.sharded_state() for section, average in averages.items()}
@@ -93,6 +107,10 @@ class Statefuls:
         if piece.mesh is not None and piece.mesh.host_group.size > 1:
             return piece.mesh.replica == 0
         return self.host_group.rank == 0
+
+    def writes_whole(self, piece: Piece, owner: int | None) -> bool:
+        """As `writes`, for state that only the parameter's `owner` has."""
+        return self.writes(piece) and (piece.mesh is None or piece.mesh.shard == (owner or 0))
 
     def metadata(self) -> Metadata:
         """The weights and buffers."""
@@ -127,6 +145,10 @@ def stored_dtype(piece: Piece) -> torch.dtype:
 
 def kind_of(optimizer: Optimizer) -> str | None:
     """The stock optimizer whose state this one keeps, if it is or derives from one."""
+    if isinstance(innermost(optimizer), Muon):  # It derives from AdamW, but keeps other state for most parameters.
+        return "Muon with AdamW"
+    if (library := library_of(optimizer)) not in (None, "torch"):
+        return f"{library}'s"
     stock = (cls for cls in reversed(type(optimizer).__mro__) if cls.__module__.startswith("torch.optim."))
     return next((cls.__name__ for cls in stock if cls is not Optimizer), None)
 
@@ -141,6 +163,27 @@ class _ExtraState(NamedTuple):
 
     def load_state_dict(self, state: Any) -> None:
         self.module.set_extra_state(state)
+
+
+class _Counters(NamedTuple):
+    """What an optimizer keeps for all its parameters together, outside its groups."""
+
+    optimizer: Optimizer
+    is_optional_state: bool = True
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizer, ownership = self.optimizer, ownership_of(self.optimizer)
+        states: dict[Any, Any] = optimizer.state
+        return {
+            "state": {name: value for name, value in states.items() if isinstance(name, str)},
+            "attributes": {name: getattr(optimizer, name) for name in sorted(ownership.counted if ownership else ())},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.state.update(state.get("state", {}))
+        if ownership := ownership_of(self.optimizer):
+            vars(self.optimizer).update(attributes := state.get("attributes", {}))
+            ownership.counted.update(attributes)
 
 
 def _extra_states(root: nn.Module) -> Iterator[tuple[str, _ExtraState]]:

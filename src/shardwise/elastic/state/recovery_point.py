@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardwise.comm import HostGroup
 from shardwise.comm.regrouping import PeerTensor, send_recv
@@ -15,7 +16,8 @@ from shardwise.elastic.state.snapshot import take_snapshot
 from shardwise.elastic.state.stale_grads import mark_stale_grads, refusing_stale_grads
 from shardwise.elastic.state.tracked import TrackedState
 from shardwise.elastic.state.transfer import StateSchema, agree_on_schema, transfer
-from shardwise.engine import ShardedParam
+from shardwise.elastic.state.whole_state import send_states
+from shardwise.engine import PackedState, PreparedUpdate, ShardedParam, is_per_tensor, sharded_params_in
 from shardwise.layout.replicas import choose_replica_holders
 
 Decays = list[list[float]]
@@ -155,13 +157,44 @@ class RecoveryPoint:
 
     def send_gradients(self, host_group: HostGroup, params: list[ShardedParam], replicas: list[ShardReplica]) -> None:
         """Collective."""
+        grads = {param: read(param.grad) for param in params if param.grad is not None}
+        self._send(host_group, grads, replicas, ShardReplica.grad_buffer)
+
+    def send_prepared(
+        self, host_group: HostGroup, prepared: dict[int, PreparedUpdate], replicas: list[ShardReplica]
+    ) -> None:
+        """Collective. `prepared` is by the optimizer's number."""
+        tracked = self._tracked
+        results = {
+            param: update.results[param.parameter]
+            for update in prepared.values()
+            for param in sharded_params_in(update.results)
+        }
+        self._send(host_group, results, replicas, lambda each, param: each.result_buffer(param, results[param].dtype))
+        if any(is_per_tensor(tracked.stepped[number]) for number in prepared):
+            states = {
+                (number, tracked.indices[param]): PackedState.of(update.states[param.parameter])
+                for number, update in prepared.items()
+                for param in sharded_params_in(update.states)
+            }
+            outgoing, primaries = dict.fromkeys(self._holders, states), [replica.primary for replica in replicas]
+            received = send_states(tracked, host_group, outgoing, primaries, to_host=self.on_host)
+            for replica in replicas:
+                replica.new_states = dict(received[replica.primary])
+
+    def _send(
+        self,
+        host_group: HostGroup,
+        tensors: dict[ShardedParam, Tensor],
+        replicas: list[ShardReplica],
+        buffer_for: Callable[[ShardReplica, ShardedParam], Tensor],
+    ) -> None:
+        params = list(tensors)
         # NCCL takes what is on the host through the device, which may have room for only a little of it.
-        batches = [[param] for param in params] if self._goes_through_device(params) else [params]
-        for batch in batches:
-            grads = [read(param.grad) for param in batch if param.grad is not None]
-            sends: list[PeerTensor] = [(holder, grad) for holder in self._holders for grad in grads]
-            receives = [(replica.primary, replica.grad_buffer(param)) for replica in replicas for param in batch]
-            send_recv(host_group, sends, receives, "for the gradients of a shard replica")
+        for batch in [[param] for param in params] if self._goes_through_device(params) else [params]:
+            sends: list[PeerTensor] = [(holder, tensors[param]) for holder in self._holders for param in batch]
+            receives = [(replica.primary, buffer_for(replica, param)) for replica in replicas for param in batch]
+            send_recv(host_group, sends, receives, "for the update of a shard replica")
 
     def _goes_through_device(self, params: list[ShardedParam]) -> bool:
         return self._tracked.device.type != "cpu" and (self.on_host or any(param.context.on_host for param in params))

@@ -12,12 +12,16 @@ from shardwise.elastic.state.snapshot import placed_scalars
 from shardwise.elastic.state.tracked import TrackedState
 from shardwise.elastic.state.transfer import StateSchema, Target
 from shardwise.engine import (
+    PackedState,
+    PreparedUpdate,
     ShardedParam,
     ShardedTensor,
     as_copy_of_shard,
     as_sharded,
     is_per_block,
+    is_per_tensor,
     sharded_param_of,
+    sharded_params_in,
     state_segments,
     step_alone,
 )
@@ -49,13 +53,20 @@ class ShardReplica:
             for param, placement in zip(flat.params, flat.layout.placements, strict=True)
         }
         self._grad_buffers: dict[ShardedParam, Tensor] = {}
+        self.results: dict[ShardedParam, Tensor] = {}
+        """The primary's `PreparedUpdate.results` for the step that is being committed."""
+        self.new_states: dict[tuple[int, int], PackedState] = {}
+        """And its `PreparedUpdate.states`, as in `StateShard.whole`."""
 
     def target(self) -> Target:
         def allocate(param: ShardedParam, field: Field, dtype: torch.dtype) -> Tensor:
             self.shard.tensors[self._tracked.indices[param]][field] = made = self._empty(param, dtype, field)
             return made
 
-        return Target(allocate)
+        return Target(allocate, self._take_whole)
+
+    def _take_whole(self, key: tuple[int, int], state: PackedState) -> None:
+        self.shard.whole[key] = state.to(self._devices[self._tracked.params[key[1]].context])
 
     def _empty(self, param: ShardedParam, dtype: torch.dtype, field: Field = MASTER) -> Tensor:
         return torch.empty(field.length(*self._ranges[param]), dtype=dtype, device=self._devices[param.context])
@@ -66,10 +77,22 @@ class ShardReplica:
             self._grad_buffers[param] = self._empty(param, param.flat.grad_dtype)
         return self._grad_buffers[param]
 
+    def result_buffer(self, param: ShardedParam, dtype: torch.dtype) -> Tensor:
+        if param not in self.results or self.results[param].dtype != dtype:
+            self.results[param] = self._empty(param, dtype)
+        return self.results[param]
+
     @torch.no_grad()
-    def update(self, owner: int, params: set[ShardedParam]) -> None:
+    def update(self, owner: int, params: set[ShardedParam], prepared: PreparedUpdate | None) -> None:
         """Make the step that optimizer number `owner` is about to make. `params` are those that have gradients."""
         optimizer = self._tracked.optimizers[owner]
+        given = [] if prepared is None else sharded_params_in(prepared.results)
+        if is_per_tensor(optimizer):  # The owners have made the update already.
+            for each in given:
+                self.shard.tensors[self._tracked.indices[each]][MASTER].copy_(self.results[each])
+            for key in [key for key in self.new_states if key[0] == owner]:
+                self._take_whole(key, self.new_states.pop(key))
+            return
         for group in optimizer.param_groups:
             weights = {
                 param: self._weight(param)
@@ -81,7 +104,8 @@ class ShardReplica:
             clone = _clone_optimizer(optimizer, group | {"params": list(weights.values())})
             for param, weight in weights.items():
                 clone.state[weight] = self._state(param, weight, owner)
-            step_alone(clone, self._tracked.models[0])
+            results = {weights[param]: self.results[param] for param in given if param in weights}
+            step_alone(clone, self._tracked.models[0], prepared and PreparedUpdate(results))
             for param, weight in weights.items():
                 self._keep_state(param, weight, owner, clone.state[weight])
 

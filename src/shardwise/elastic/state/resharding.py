@@ -7,7 +7,7 @@ from shardwise.elastic.state.shards import EMA_SHADOW, MASTER, OPTIMIZER, Field
 from shardwise.elastic.state.snapshot import placed_scalars
 from shardwise.elastic.state.tracked import TrackedState
 from shardwise.elastic.state.transfer import StateSchema, Target
-from shardwise.engine import ShardedParam, as_sharded, publish, vacate
+from shardwise.engine import PackedState, ShardedParam, as_sharded, ownership_of, publish, vacate
 from shardwise.errors import ShardwiseError
 from shardwise.optim import MOMENTS, AdamW, MomentPlacement
 
@@ -18,6 +18,8 @@ def empty_models(tracked: TrackedState) -> None:
     for param in tracked.params:
         for optimizer in tracked.optimizers:
             optimizer.state.pop(param.parameter, None)
+    for ownership in filter(None, map(ownership_of, tracked.optimizers)):
+        ownership.reset()
     for ema in tracked.emas:
         ema.reset({}, ema.updates)
 
@@ -36,6 +38,8 @@ def require_memory(tracked: TrackedState, schema: StateSchema, *, replicas: int)
                 needed += int(dtype.itemsize * (part + replicas) * field.length(param.start, param.stop))
             if param.parameter.requires_grad:
                 needed += param.flat.grad_dtype.itemsize * (1 + replicas) * (param.stop - param.start)
+    if not any(model.on_host for model in tracked.models):  # In a step, each has its new state beside the old.
+        needed += 2 * (1 + replicas) * schema.whole_bytes // min(model.mesh.shards for model in tracked.models)
     torch.empty(needed, dtype=torch.uint8, device=tracked.device)  # The allocator knows best, and raises.
 
 
@@ -49,13 +53,19 @@ class ShardLoader:
         self._placements: list[dict[Tensor, MomentPlacement]] = [
             optimizer.placements() if isinstance(optimizer, AdamW) else {} for optimizer in tracked.optimizers
         ]
-        self.target = Target(self._allocate, self._install)
+        self.target = Target(self._allocate, self._take_whole, self._install)
 
     def _allocate(self, param: ShardedParam, field: Field, dtype: torch.dtype) -> Tensor:
         if field == MASTER and param.residual is None and dtype == param.values.dtype:
             return param.values
         self._arrived.append((param, field, param.context.new_shard(field.length(param.start, param.stop), dtype)))
         return self._arrived[-1][2]
+
+    def _take_whole(self, key: tuple[int, int], state: PackedState) -> None:
+        optimizer, param = self._tracked.optimizers[key[0]], self._tracked.params[key[1]]
+        counts_on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
+        counters_on = param.context.device if counts_on_device else None
+        optimizer.state[param.parameter] = state.to(param.values.device).unpack(counters_on)
 
     def _install(self, params: list[ShardedParam]) -> None:
         optimizers = self._tracked.optimizers

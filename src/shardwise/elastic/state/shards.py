@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.elastic.state.tracked import TrackedState
-from shardwise.engine import ShardedParam, is_per_block, local, shard_state, state_segments
+from shardwise.engine import PackedState, ShardedParam, is_per_block, is_per_tensor, local, shard_state, state_segments
 from shardwise.layout.flat import blocks_in
 from shardwise.optim import Split
 
@@ -42,18 +42,24 @@ class StateShard:
     """By parameter, what has a value per element. Plain and 1-D in a copy; for a live shard, see `read`."""
     scalars: list[dict[Field, Any]]
     """By parameter, the rest of the optimizers' state."""
+    whole: dict[tuple[int, int], PackedState] = field(default_factory=dict)
+    """By the numbers of a per-tensor optimizer and of a parameter that this shard owns, all its state."""
 
     def detached(self, *, clone: bool) -> "StateShard":
         """On the host, and independent of the model. Without `clone` it takes over what is there already."""
-        tensors = [
-            {field: read(value).to("cpu", copy=clone) for field, value in fields.items()} for fields in self.tensors
-        ]
-        return StateShard(self.coords, tensors, copy.deepcopy(self.scalars))
+        tensors = [{key: read(value).to("cpu", copy=clone) for key, value in fields.items()} for fields in self.tensors]
+        whole = {
+            key: PackedState(state.to(torch.device("cpu"), copy=clone).tensors, copy.deepcopy(state.outline))
+            for key, state in self.whole.items()
+        }
+        return StateShard(self.coords, tensors, copy.deepcopy(self.scalars), whole)
 
     def values(self) -> Iterator[Any]:
         for tensors, scalars in zip(self.tensors, self.scalars, strict=True):
             yield from tensors.values()
             yield from scalars.values()
+        for state in self.whole.values():
+            yield from state.tensors.values()
 
 
 def live_shard(tracked: TrackedState) -> StateShard:
@@ -62,9 +68,14 @@ def live_shard(tracked: TrackedState) -> StateShard:
     shard = StateShard(coords, [{MASTER: param} for param in tracked.params], [{} for _ in tracked.params])
     for optimizer in tracked.optimizers:
         shard_state(optimizer)
-    for param, tensors, scalars in zip(tracked.params, shard.tensors, shard.scalars, strict=True):
+    keeps_whole = [is_per_tensor(optimizer) for optimizer in tracked.optimizers]
+    for index, (param, tensors, scalars) in enumerate(zip(tracked.params, shard.tensors, shard.scalars, strict=True)):
         for owner, optimizer in enumerate(tracked.optimizers):
-            for name, value in optimizer.state.get(param.parameter, {}).items():
+            state = optimizer.state.get(param.parameter, {})
+            if state and keeps_whole[owner]:
+                shard.whole[owner, index] = PackedState.of(state)
+                continue
+            for name, value in state.items():
                 fields = tensors if state_segments(param.parameter, name, value) else scalars
                 fields[Field(OPTIMIZER, owner, name, is_per_block(value, param.parameter))] = value
         for owner, ema in enumerate(tracked.emas):

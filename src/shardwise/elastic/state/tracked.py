@@ -16,6 +16,7 @@ from shardwise.engine import (
     EMA,
     averages,
     models_of,
+    needs_other_ranks,
     sharded_param_of,
     sharded_params_in,
     sharded_state,
@@ -80,6 +81,7 @@ class TrackedState:
         if not {param.parameter for param in self.params} <= set(self.parameters):
             raise ShardwiseError("Elastic takes the model that was passed to shard, and this is only a part of it.")
         self.require_ignored_frozen()
+        self.require_preparable()
         for section, optimizer in statefuls.optimizers.items():
             for parameter in stepped_by(optimizer):
                 statefuls.owner(parameter, section)
@@ -104,6 +106,17 @@ class TrackedState:
     def require_ignored_frozen(self) -> None:
         for name in (piece.names[0] for piece in self._ignored if piece.parameter.requires_grad):
             raise ShardwiseError(f"{name} is in shard(ignore=...), so each rank trains its own. {_LOST_WITH_ITS_RANK}")
+
+    def require_preparable(self) -> None:
+        """An update that needs other ranks is worked out before the commit, so nothing after that may bear on it."""
+        for optimizer in filter(needs_other_ranks, self.stepped):
+            others = (parameter for each in self.stepped if each is not optimizer for parameter in stepped_by(each))
+            if optimizer._optimizer_step_pre_hooks or not set(stepped_by(optimizer)).isdisjoint(others):
+                raise ShardwiseError(
+                    f"Under Elastic, {type(optimizer).__name__} works out its update before the step. So it can have "
+                    "no hook before its step, and share no parameter with another optimizer. Do that work at the end "
+                    "of the function given to Elastic.run."
+                )
 
     def require_ignored_equal(self) -> None:
         """Collective."""

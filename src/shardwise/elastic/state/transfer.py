@@ -1,5 +1,6 @@
 """Filling the shards that ranks want from those that ranks hold. Every rank works out its own part of the one plan."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from shardwise.comm import HostGroup
 from shardwise.comm.regrouping import PeerTensor, send_recv
 from shardwise.elastic.state.shards import Field, StateShard, dtype_of, read
 from shardwise.elastic.state.tracked import TrackedState
-from shardwise.engine import ShardedParam
+from shardwise.elastic.state.whole_state import send_states
+from shardwise.engine import PackedState, ShardedParam, ownership_of
 from shardwise.layout.flat import FlatLayout
 from shardwise.layout.transfers import Move, ShardLocation, moves_of
 
@@ -26,6 +28,10 @@ class StateSchema:
 
     dtypes: list[dict[Field, torch.dtype]]
     scalars: list[dict[Field, Any]]
+    whole: dict[tuple[int, int], list[tuple[int, int]]]
+    """For each key of `StateShard.whole`, the ranks that have it, each with the index of that shard among its own."""
+    whole_bytes: int
+    """The size of all that state, counted once."""
 
     def merge(self, data: bytes) -> None:
         for index, dtypes, scalars in plain.loads(data, "Another rank's state"):
@@ -47,10 +53,16 @@ class StateSchema:
 
 def agree_on_schema(host_group: HostGroup, param_count: int, shards: Sequence[StateShard]) -> StateSchema:
     """Rank 0's, and whatever it lacks: an optimizer may keep nothing for a parameter of which a rank has nothing."""
-    schema = StateSchema([{} for _ in range(param_count)], [{} for _ in range(param_count)])
+    schema = StateSchema([{} for _ in range(param_count)], [{} for _ in range(param_count)], {}, 0)
     schema.merge(host_group.broadcast_bytes(schema.encode_missing(shards[:1]) if host_group.rank == 0 else None))
     for data in dict.fromkeys(host_group.exchange_bytes(schema.encode_missing(shards))):
         schema.merge(data)
+    listing = [[at, *key, state.nbytes] for at, shard in enumerate(shards) for key, state in shard.whole.items()]
+    if host_group.any(bool(listing), "to list the optimizers' state"):
+        for rank, rows in enumerate(host_group.exchange(listing)):
+            for at, optimizer, index, nbytes in rows:
+                schema.whole_bytes += nbytes * ((optimizer, index) not in schema.whole)
+                schema.whole.setdefault((optimizer, index), []).append((rank, at))
     return schema
 
 
@@ -59,6 +71,8 @@ class Target(NamedTuple):
 
     allocate: Callable[[ShardedParam, Field, torch.dtype], Tensor]
     """Where the parameter's range of that field is to land."""
+    take_whole: Callable[[tuple[int, int], PackedState], None]
+    """Given an entry of `StateShard.whole`, from any device, to keep."""
     done: Callable[[list[ShardedParam]], None] = lambda params: None
     """Told when the parameters of one flat have landed."""
 
@@ -92,6 +106,45 @@ def transfer(
             _fill(tracked, host_group, schema, flat.params, plans[layout], sources, targets)
             for target in targets:
                 target.done(flat.params)
+    if schema.whole:
+        _transfer_whole(tracked, host_group, schema, wanted, sources, targets)
+
+
+def _transfer_whole(
+    tracked: TrackedState,
+    host_group: HostGroup,
+    schema: StateSchema,
+    wanted: Sequence[Sequence[Coords]],
+    sources: Sequence[StateShard],
+    targets: Sequence[Target],
+) -> None:
+    """A per-tensor optimizer's state goes to every wanted shard that is its parameter's owner in the new layout."""
+    locations: dict[tuple[object, int], list[ShardLocation]] = defaultdict(list)
+    for number, model in enumerate(tracked.models):
+        for location in _locations(wanted, number):
+            locations[model, location.shard].append(location)
+    outgoing: dict[int, dict[tuple[int, ...], PackedState]] = defaultdict(dict)
+    senders = set()
+    for number, ownership in enumerate(map(ownership_of, tracked.optimizers)):
+        keys = sorted(key for key in schema.whole if key[0] == number)
+        if ownership is None:
+            continue
+        ownership.assign(tracked.params[index] for _, index in keys)
+        for key in keys:
+            param, holders = tracked.params[key[1]], schema.whole[key]
+            for target in locations[param.context, ownership.owner_of(param.parameter) or 0]:
+                rank, at = next(
+                    (each for each in holders if each[0] == target.rank), holders[target.rank % len(holders)]
+                )
+                if rank == target.rank == host_group.rank:  # A copy, as the sources must outlast another fault.
+                    targets[target.index].take_whole(key, sources[at].whole[key].to(torch.device("cpu"), copy=True))
+                elif rank == host_group.rank:
+                    outgoing[target.rank][*key, target.index] = sources[at].whole[key]
+                elif target.rank == host_group.rank:
+                    senders.add(rank)
+    for states in send_states(tracked, host_group, outgoing, sorted(senders), to_host=True).values():
+        for (optimizer, index, at), state in states.items():
+            targets[at].take_whole((optimizer, index), state)
 
 
 def _locations(layout: Sequence[Sequence[Coords]], model: int) -> list[ShardLocation]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise.engine.model.per_tensor.ownership import ownership_of
 from shardwise.engine.spec.optimizers import COUNTERS, HOST_COUNTERS
 from shardwise.engine.storage.flat import ShardedParam
 from shardwise.engine.tensor.sharded import Role, ShardedTensor, make_sharded
@@ -74,6 +75,9 @@ def as_sharded(values: Tensor, parameter: Tensor, *, per_block: bool = False) ->
 
 def shard_state(optimizer: Optimizer) -> None:
     """Keep only this rank's part of any full state, and put all state where the optimizer would have made it."""
+    if ownership := ownership_of(optimizer):
+        ownership.keep_owned(optimizer)
+        return
     for group in optimizer.param_groups:
         counts_on_device = group.get("fused") or group.get("capturable")
         for param in filter(None, map(sharded_param_of, group["params"])):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, is_per_block, lines_up, state_segments
+from shardwise.engine.model.per_tensor.ownership import ownership_of
 from shardwise.engine.spec.optimizers import stepped_by
 from shardwise.engine.storage.flat import ShardedParam, ShardSpec
 from shardwise.engine.storage.journal import Journal
@@ -61,6 +62,9 @@ def publish(
     """Let other ranks read what this one has just written. Every rank calls it, and none waits."""
     for journal, records in records_by_journal(params, optimizers, more).items():
         journal.renew(records)
+    for optimizer in optimizers:
+        if ownership := ownership_of(optimizer):
+            ownership.publish(optimizer)
     newly_loaded.difference_update(optimizers)
 
 
@@ -93,6 +97,10 @@ def loading_shards(load: Callable[..., None]) -> Callable[..., None]:
     def loaded(optimizer: Optimizer, state_dict: Any) -> None:
         if not any(map(sharded_param_of, stepped_by(optimizer))):
             return load(optimizer, state_dict)
+        if ownership := ownership_of(optimizer):
+            with optimizer.register_load_state_dict_pre_hook(ownership.without_other_ranks_state):
+                load(optimizer, state_dict)
+            return ownership.keep_owned(optimizer)
         with optimizer.register_load_state_dict_pre_hook(_keep_own_parts):
             load(optimizer, state_dict)
         for param, record in state_records(optimizer):

@@ -7,7 +7,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise.comm import Grid, HostGroup, Mesh
+from shardwise.engine.model.per_tensor.update import PreparedUpdate
 from shardwise.engine.model.sharded_model import ShardedModel
+from shardwise.engine.model.stepping import prepared_updates
+from shardwise.engine.spec.optimizers import innermost
 from shardwise.engine.storage.flat import ShardedParam, ShardSpec
 from shardwise.engine.tensor.parameter import user_attributes
 from shardwise.engine.tensor.retyping import promote
@@ -24,13 +27,16 @@ def as_copy_of_shard(values: Tensor, param: ShardedParam, shard: int) -> Tensor:
     return tensor
 
 
-def step_alone(optimizer: Optimizer, model: ShardedModel) -> None:
+def step_alone(optimizer: Optimizer, model: ShardedModel, prepared: PreparedUpdate | None = None) -> None:
     """Make an update that `model`'s ranks have agreed on. Whatever would wait for another rank raises."""
     model.coordinator.is_committed = True
     scope.enter_step(optimizer)
+    if prepared is not None:
+        prepared_updates[innermost(optimizer)] = prepared
     try:
         optimizer.step()
     finally:
+        prepared_updates.clear()
         scope.leave_step(optimizer)
         model.coordinator.is_committed = False
 

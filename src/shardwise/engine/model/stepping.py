@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -13,21 +13,24 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from shardwise.engine.model.changes import take_in_changes, wrapped_beside
 from shardwise.engine.model.lookup import RETIRED, by_coordinator, refuse_if_gathered, replicated_in, sharded_params_in
 from shardwise.engine.model.optimizer_state import shard_state, state_segments
+from shardwise.engine.model.per_tensor.ownership import ownership_of
+from shardwise.engine.model.per_tensor.update import PerTensorStep, PreparedUpdate, running
 from shardwise.engine.model.publishing import loading_shards, newly_loaded, publish, records_by_journal
 from shardwise.engine.model.sharded_model import model_of, models_of
 from shardwise.engine.modules.patches import replace_wrapped
-from shardwise.engine.spec.optimizers import stepped_by
+from shardwise.engine.spec.optimizers import innermost, is_per_tensor, require_shardable, stepped_by
 from shardwise.engine.storage.context import profiled
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
 from shardwise.engine.tensor.scope import scope
 from shardwise.engine.tensor.sharded import ShardedTensor
 from shardwise.errors import ShardwiseError
 
-# Others of their kind are stopped by the first operation that needs a whole matrix.
-_NOT_ELEMENTWISE = {"Adafactor", "LBFGS", "Muon", "SparseAdam"}
-
 _labels: weakref.WeakKeyDictionary[Optimizer, ExitStack] = weakref.WeakKeyDictionary()
 """For each optimizer that has had sharded parameters, the profiler label of its update while that runs."""
+_own_steps: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""For the `step` of each of their classes, the code within torch's wrapper for the hooks."""
+prepared_updates: dict[Optimizer, PreparedUpdate] = {}
+"""What each optimizer is to use in the step that it is making alone."""
 
 
 @cache
@@ -39,11 +42,13 @@ def watch_optimizers() -> None:
 
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if running.optimizer is not None:
+        _require_plain(optimizer)
+        return None
     take_in_changes(stepped_by(optimizer))
     if not (params := prepare_step(optimizer)):
         _check_wrappers(optimizer)
         return None
-    _watch_for_failure(type(optimizer).step)
     closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         _begin_update(optimizer, params)
@@ -59,6 +64,14 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     return args, kwargs | {"closure": closure_then_update}
 
 
+def _require_plain(optimizer: Optimizer) -> None:
+    if sharded_params_in(stepped_by(optimizer)):
+        raise ShardwiseError(
+            f"{type(running.optimizer).__name__} steps a {type(optimizer).__name__} that has parameter groups of its "
+            "own. Leave the outer one out of shardwise.per_tensor, and pass it those within that need whole tensors."
+        )
+
+
 def _check_wrappers(optimizer: Optimizer) -> None:
     """An optimizer with no sharded parameters may train a plain module around a sharded one. Ranks must then agree."""
     plain = replicated_in(stepped_by(optimizer))
@@ -67,13 +80,17 @@ def _check_wrappers(optimizer: Optimizer) -> None:
 
 
 @cache
-def _watch_for_failure(step: Callable[..., Any]) -> None:
-    """torch calls no hook after a step that raises. So the function within its wrapper for the hooks is replaced."""
+def _intercept(step: Callable[..., Any]) -> None:
+    """Replace the function within torch's wrapper for the hooks. No hook can stand in for it, or see it raise."""
 
     def watched(inner: Callable[..., Any]) -> Callable[..., Any]:
+        _own_steps[step] = inner
+
         @wraps(inner)
         def run(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             try:
+                if _steps_on_owners(optimizer):
+                    return _step_on_owners(optimizer, inner, args, kwargs)
                 return inner(optimizer, *args, **kwargs)
             except BaseException:
                 if optimizer in scope.callers:
@@ -83,6 +100,45 @@ def _watch_for_failure(step: Callable[..., Any]) -> None:
         return run
 
     replace_wrapped(step, watched)
+
+
+@torch.compiler.disable
+def _steps_on_owners(optimizer: Optimizer) -> bool:
+    is_outermost = running.optimizer is None and is_per_tensor(optimizer)
+    return is_outermost and bool(sharded_params_in(stepped_by(optimizer)))
+
+
+@torch.compiler.disable(recursive=False)
+def _step_on_owners(
+    optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    closure, loss = args[0] if args else kwargs.get("closure"), None
+    if callable(closure):
+        with torch.enable_grad():
+            loss = closure()
+        args, kwargs = ((None, *args[1:]), kwargs) if args else (args, kwargs | {"closure": None})
+    ownership = ownership_of(optimizer)
+    assert ownership is not None
+    ownership.withdraw()
+    update = PerTensorStep(optimizer, ownership, partial(step, optimizer, *args, **kwargs))
+    if optimizer in prepared_updates:
+        update.apply(prepared_updates[optimizer])
+    else:
+        update.run()
+    return loss
+
+
+def needs_other_ranks(optimizer: Optimizer) -> bool:
+    """Whether its step exchanges tensors, so that it can step alone only with the result of `prepare_update`."""
+    return is_per_tensor(optimizer) or hasattr(optimizer, "prepare_update")
+
+
+def prepare_update(optimizer: Optimizer) -> PreparedUpdate:
+    """Collective, after `sync_point_for_step`. It changes no weight and no state."""
+    optimizer = innermost(optimizer)
+    if ownership := ownership_of(optimizer):
+        return PerTensorStep(optimizer, ownership, partial(_own_steps[type(optimizer).step], optimizer)).prepare()
+    return optimizer.prepare_update()  # type: ignore[attr-defined]
 
 
 def prepare_step(optimizer: Optimizer) -> list[ShardedParam]:
@@ -95,15 +151,14 @@ def prepare_step(optimizer: Optimizer) -> list[ShardedParam]:
             "Make it outside that block."
         )
     params = sharded_params_in(parameters)
-    if optimizer in _labels:
+    if optimizer in _labels and is_per_tensor(optimizer):
+        shard_state(optimizer)  # It raises if the owners are out of reach.
+    elif optimizer in _labels:
         _refuse_orphaned_state(optimizer)
     if not params:
         return params
-    if refused := _NOT_ELEMENTWISE & {base.__name__ for base in type(optimizer).__mro__}:
-        raise ShardwiseError(
-            f"{refused.pop()} needs whole tensors, and each rank has a flat slice. Use an element-wise optimizer, "
-            "such as shardwise.AdamW or torch.optim.SGD."
-        )
+    require_shardable(optimizer)
+    _intercept(type(innermost(optimizer)).step)
     _labels.setdefault(optimizer, ExitStack())
     for flat in dict.fromkeys([param.flat for param in params]):
         _check_can_update(optimizer, flat)
@@ -116,7 +171,7 @@ def _check_can_update(optimizer: Optimizer, flat: FlatParam) -> None:
     if flat.context.on_host and not flat.context.options.offload:
         raise ShardwiseError("An optimizer cannot step inside shardwise.offloaded. Do it after that block.")
     is_narrow = flat.residual is not None or flat.grad_dtype != flat.master_dtype
-    if is_narrow and not getattr(optimizer, "handles_narrow_state", False):
+    if is_narrow and not (is_per_tensor(optimizer) or getattr(optimizer, "handles_narrow_state", False)):
         option = "grad=torch.bfloat16" if flat.residual is None else "residual=True"
         raise ShardwiseError(
             f"{type(optimizer).__name__} cannot update the masters of a model with Precision({option}). Use "
@@ -144,6 +199,8 @@ def sync_point_for_step(optimizer: Optimizer, params: list[ShardedParam]) -> Non
     call = f"{type(optimizer).__name__}.step() for {params[0].name} (flat {params[0].flat.operation})"
     call += f" with lr {', '.join(map(str, dict.fromkeys(rates)))}"
     call += " after load_state_dict" * (optimizer in newly_loaded)
+    if ownership := ownership_of(optimizer):
+        call += f" on whole tensors (revision {ownership.revision} of its state)"
     for coordinator, own in by_coordinator(params).items():
         coordinator.sync_point(call, params=own, plain=replicated_in(stepped_by(optimizer)))
     for model in models:
@@ -152,7 +209,7 @@ def sync_point_for_step(optimizer: Optimizer, params: list[ShardedParam]) -> Non
 
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not (params := sharded_params_in(stepped_by(optimizer))):
+    if running.optimizer is not None or not (params := sharded_params_in(stepped_by(optimizer))):
         return
     _labels[optimizer].close()
     scope.leave_step(optimizer)

@@ -286,8 +286,9 @@ def refuse(tensor: ShardedTensor, doing: str) -> NoReturn:
     cause = f"needs the whole tensor, and between passes each rank has only a slice for {tensor._spec.param.name}"
     if (optimizer := scope.optimizer) is not None:
         raise ShardwiseError(
-            f"{doing} in {type(optimizer).__name__}.step() {cause}. Use an optimizer that is element-wise but "
-            "for sums and norms of whole tensors, such as shardwise.AdamW."
+            f"{doing} in {type(optimizer).__name__}.step() {cause}. If its update of each tensor depends on that "
+            "tensor alone, pass it to shardwise.per_tensor. Otherwise use an optimizer that is element-wise but for "
+            "sums and norms of whole tensors, such as shardwise.AdamW."
         )
     cure = "use shardwise.gathered(model), with writeback=True to change weights, or shardwise.full_state_dict(model)"
     if tensor._role is Role.OTHER:
