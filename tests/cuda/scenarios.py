@@ -394,7 +394,7 @@ SCENARIOS = {
     "optim-staging-full": Scenario(offloaded_state),
     "optim-staging-grads": Scenario(offloaded_state, {"strategy": "grads"}),
     "per-tensor-exchange": Scenario(whole_tensor_optimizer),
-    "per-tensor-offload": Scenario(whole_tensor_optimizer, _OFFLOAD, ranks=3),
+    "per-tensor-offload": Scenario(whole_tensor_optimizer, _OFFLOAD),
     "parked-memory": Scenario(parking),
     "save-then-parked-memory": Scenario(save_then_park),
     "save-then-ema-update": Scenario(save_then_average),

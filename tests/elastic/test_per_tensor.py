@@ -6,7 +6,7 @@ import torch
 import shardwise as sw
 from tests.elastic.jobs import Fault, run_job
 from tests.elastic.test_programs import Program
-from tests.optim.per_tensor import OPTIMIZERS, assert_identical, build, give_gradients, outcome, start
+from tests.optim.per_tensor import OPTIMIZERS, assert_identical, build, give_gradients, in_miniature, outcome, start
 from tests.support.parity import seeded
 
 
@@ -34,11 +34,11 @@ class Stepping(Program):
         return [outcome(self.models[0], self.optimizer)]
 
     def run(self, folder, at):
-        with torch.compiler.set_stance("force_eager"):  # torchao would compile a kernel for each shape.
+        with in_miniature():
             return super().run(folder, at)
 
     def expected(self):
-        with torch.compiler.set_stance("force_eager"):
+        with in_miniature():
             return super().expected()
 
 

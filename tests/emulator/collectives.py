@@ -56,7 +56,7 @@ class Call:
     writes: Sequence[torch.Tensor] | None = None
     """The parts of the outputs that change, if not all do."""
     sizes: list[int] | None = None
-    """What an uneven all-to-all sends to each rank. `finish` sets `all_sizes` to every rank's."""
+    """What an uneven all-to-all sends to each rank. Its `compute` is given every rank's too."""
 
     @property
     def tensors(self):
@@ -67,7 +67,7 @@ class Call:
 
     def finish(self, messages):
         """Write the outputs, given every rank's message."""
-        names, inputs, self.all_sizes = zip(*map(pickle.loads, messages), strict=True)
+        names, inputs, all_sizes = zip(*map(pickle.loads, messages), strict=True)
         if len(set(names)) > 1:
             raise Mismatch(f"The ranks are in different collectives: {dict(enumerate(names))}")
         if not any(tensor.numel() for tensor in self.outputs):
@@ -75,7 +75,8 @@ class Call:
         with _unobserved():
             dtype = self.outputs[0].dtype
             nothing = torch.empty(0, dtype=dtype, device="cpu")
-            result = self.compute([torch.frombuffer(bytearray(own), dtype=dtype) if own else nothing for own in inputs])
+            every = [torch.frombuffer(bytearray(own), dtype=dtype) if own else nothing for own in inputs]
+            result = self.compute(every) if self.sizes is None else self.compute(every, all_sizes)
             for output, part in zip(self.outputs, result.split([each.numel() for each in self.outputs]), strict=True):
                 bytes_of(output)[:] = part.view(torch.uint8).numpy()
 
@@ -163,10 +164,10 @@ class Collectives:
         if (sum(inbox_sizes), sum(sizes)) != (inbox.numel(), whole.numel()):
             raise ValueError(f"{inbox_sizes} and {sizes} are not the pieces of {_shape(inbox)} and {_shape(whole)}")
 
-        def own_pieces(every):
-            pieces = [each.split(theirs)[self.rank()] for each, theirs in zip(every, call.all_sizes, strict=True)]
+        def own_pieces(every, all_sizes):
+            pieces = [each.split(theirs)[self.rank()] for each, theirs in zip(every, all_sizes, strict=True)]
             if [len(piece) for piece in pieces] != list(inbox_sizes):
-                raise Mismatch(f"Rank {self.rank()} expects {inbox_sizes}, and the ranks send {call.all_sizes}")
+                raise Mismatch(f"Rank {self.rank()} expects {inbox_sizes}, and the ranks send {all_sizes}")
             return torch.cat(pieces)
 
         call = Call("all_to_all", [whole], [inbox], own_pieces, f"uneven {whole.dtype}", sizes=list(sizes))

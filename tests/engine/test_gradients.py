@@ -199,16 +199,9 @@ def test_state_and_gradients_from_before_shard_are_kept(ranks):
 
 
 def _whole_matrix_optimizers():
-    import transformers
-
     _, model = after_backward()
     before = sw.full_state_dict(model)
     matrices = [param for param in model.parameters() if param.ndim == 2]
-    for name in ("Muon", "Adafactor", "LBFGS"):
-        with pytest.raises(sw.ShardwiseError, match=f"{name} needs whole tensors"):
-            getattr(torch.optim, name)(matrices).step(lambda: 0.0)
-    with pytest.raises(sw.ShardwiseError, match="needs whole tensors"):
-        transformers.Adafactor(matrices).step()
 
     class Orthogonal(torch.optim.SGD):
         @torch.no_grad()
@@ -216,12 +209,12 @@ def _whole_matrix_optimizers():
             for param in matrices:
                 param -= param.grad @ param.grad.T @ param.grad
 
-    with pytest.raises(sw.ShardwiseError, match="needs the whole tensor"):
+    with pytest.raises(sw.ShardwiseError, match=r"needs the whole tensor.*per_tensor"):
         Orthogonal(matrices).step()
     torch.testing.assert_close(sw.full_state_dict(model), before)
 
 
-def test_whole_matrix_optimizers_are_refused(ranks):
+def test_an_unknown_optimizer_that_needs_whole_matrices_is_refused(ranks):
     ranks.run(2, _whole_matrix_optimizers)
 
 

@@ -276,8 +276,8 @@ def _refusals():
         sw.hf.enable(accelerator)
     with accelerating({}) as accelerator:
         model = Net()
-        with pytest.raises(sw.ShardwiseError, match="Adafactor needs whole tensors"):
-            accelerator.prepare(model, torch.optim.Adafactor(model.parameters()))
+        with pytest.raises(sw.ShardwiseError, match="LBFGS couples its tensors"):
+            accelerator.prepare(model, torch.optim.LBFGS(model.parameters()))
         with pytest.raises(sw.ShardwiseError, match="join_uneven_inputs"):
             accelerator.prepare(Net()).join()
         with pytest.raises(sw.ShardwiseError, match="LocalSGD needs"), LocalSGD(accelerator, model, 2):

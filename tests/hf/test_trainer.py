@@ -161,7 +161,7 @@ def _refusals(tiny, out):
         refuses(causal_trainer(tiny, out), "2 ranks and the Trainer knows of 1.*use_cpu")
     with launched():
         refuses(causal_trainer(tiny, out, fsdp=True), "place of FSDP")
-        refuses(causal_trainer(tiny, out, optim="adafactor"), "optim='adafactor'")
+        refuses(causal_trainer(tiny, out, optim="lomo"), "optim='lomo'")
         refuses(load(tiny)[0], "takes a transformers.Trainer, not a LlamaForCausalLM")
 
         trainer = causal_trainer(tiny, out)

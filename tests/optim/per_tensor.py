@@ -1,6 +1,8 @@
 """Optimizers that need whole tensors, a model for them, and steps from gradients that are equal in every layout."""
 
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import nn
@@ -88,7 +90,6 @@ OPTIMIZERS = {
 
 
 def start(name, *, sharded=True, device="cpu", **options):
-    exchange.SMALLEST_ROUND = 1  # So that even this model takes several rounds.
     model = sw.shard(seeded(build), device=device, **options) if sharded else seeded(build).to(device)
     return model, OPTIMIZERS[name](model)
 
@@ -101,8 +102,15 @@ def give_gradients(model, step, scale=1.0):
         parameter.grad = None if step == 1 and name.startswith("blocks.2") else grad * scale
 
 
+@contextmanager
+def in_miniature():
+    """Even this model takes several rounds, and torchao does not compile a kernel for each shape."""
+    with mock.patch.object(exchange, "SMALLEST_ROUND", 1), torch.compiler.set_stance("force_eager"):
+        yield
+
+
 def train(model, optimizer, steps):
-    with torch.compiler.set_stance("force_eager"):  # torchao would compile a kernel for each shape.
+    with in_miniature():
         for step in steps:
             give_gradients(model, step)
             optimizer.step()

@@ -156,7 +156,6 @@ def count_exchanges(depth):
     model, calls = sw.shard(Net(depth=depth, width=64)), []
     optimizer, exchange = torch.optim.Muon(matrices(model)), Mesh.exchange
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardwise.engine.model.per_tensor.exchange.SMALLEST_ROUND", 1)
         patch.setattr(Mesh, "exchange", lambda *args: calls.append(len(args[1])) or exchange(*args))
         train(model, optimizer, [0])
     return len(calls), max(calls)
