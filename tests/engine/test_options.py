@@ -231,3 +231,32 @@ def _compiled(when):
 @pytest.mark.parametrize("when", ["before", "after", "wrapped", "whole"])
 def test_compiled_blocks_share_their_graph(ranks, when):
     assert all(0 < graphs <= 6 for graphs in ranks.run(2, _compiled, when))
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        torch._dynamo.graph_break()
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class DoublingBlock(Block):
+    def forward(self, x):
+        return Doubling.apply(super().forward(x))
+
+
+def _compiled_with_a_break():
+    def build():
+        model = Net(depth=1, block=DoublingBlock)
+        model.blocks[0].compile(backend="eager")
+        return model
+
+    check_training(build, steps=1)
+
+
+def test_a_custom_function_may_break_the_graph(ranks):
+    ranks.run(1, _compiled_with_a_break)

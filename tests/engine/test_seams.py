@@ -154,50 +154,26 @@ def test_the_profiler_shows_each_phase_with_its_unit(ranks):
     ranks.run(2, _labels)
 
 
-class Packed(nn.Parameter):
-    """Bytes with a scale, as a quantized weight has."""
-
-    def to(self, *args, **kwargs):
-        return self
+class Rows(nn.Parameter):
+    pass
 
 
-class Unpacking(ParamAdapter):
-    block_size = 8
-
+class LowerHalf(ParamAdapter):
     def position(self, parameter):
         return torch.Size([26, 6]), Box((13, 0), (13, 6))
 
-    def for_module(self, gathered):
-        return gathered * gathered.scale
-
 
 def _adapted():
-    def build(packed):
-        model = seeded(Net)
-        for block in model.blocks:
-            steps = (block.up.weight.detach() * 100).to(torch.int8)
-            block.up.weight = Packed(steps, False) if packed else nn.Parameter(steps * 0.01, False)
-            block.up.weight.scale = 0.01
-            block.odd = nn.Parameter(torch.ones(3, dtype=torch.int8), False)
-        return model
-
-    plain = build(packed=False)
-    with mock.patch.dict(ADAPTERS, {Packed: Unpacking()}):
-        model = sw.shard(build(packed=True))
-    for each in (plain, model):
-        one_pass(each, 0, 0)
-        sgd(each.parameters()).step()
-    torch.testing.assert_close(model(batch(0)), plain(batch(0)))
-    with sw.gathered(model):
-        torch.testing.assert_close(model(batch(0)), plain(batch(0)))
+    model = seeded(Net)
+    model.blocks[0].up.weight = Rows(model.blocks[0].up.weight.detach())
+    with mock.patch.dict(ADAPTERS, {Rows: LowerHalf()}):
+        sw.shard(model)
     (piece,) = (piece for piece in sharded_state(model, boxes=True).pieces if piece.names == ("blocks.0.up.weight",))
     assert (piece.global_shape, piece.box.offsets) == ((26, 6), (13, 0))
-    assert type(sw.unshard(model).blocks[0].up.weight) is Packed
-    return piece.start, piece.stop
 
 
-def test_an_adapter_chooses_what_modules_see_and_no_cut_divides_its_blocks(ranks):
-    assert ranks.run(3, _adapted) == [(0, 32), (32, 64), (64, 78)]
+def test_an_adapter_says_where_a_parameter_lies_in_a_larger_tensor(ranks):
+    ranks.run(2, _adapted)
 
 
 def _divisor():

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 import transformers
 
@@ -14,6 +15,10 @@ LOADED = {
     "int8": {"load_in_8bit": True},
 }
 TORCHAO = ("Int8WeightOnlyConfig", "Float8WeightOnlyConfig", "IntxWeightOnlyConfig", "NF4Tensor")
+
+
+def slow(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
 
 
 def save_base(folder, family="llama", dtype=torch.float32, **options):

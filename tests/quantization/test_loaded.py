@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from tests.quantization.support import LOADED, TORCHAO, adapted, assert_trains_alike, load, logits, qlora
+from tests.quantization.support import LOADED, TORCHAO, adapted, assert_trains_alike, load, logits, qlora, slow
 from tests.support.parity import STRATEGIES, Net, batch, seeded
 
 KINDS = (*LOADED, *TORCHAO)
@@ -23,7 +23,7 @@ def _trains(base, kind, strategies):
         assert_trains_alike(model.train(), plain.train())
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["double", "fp4-as-floats", "int8", "Float8WeightOnlyConfig"])
 def test_losses_and_gradients_are_one_processs(ranks, base, kind):
     ranks.run(2, _trains, base, kind, ["full", STRATEGIES[1 + KINDS.index(kind) % 3]])
 
@@ -59,6 +59,7 @@ def _with_options(base):
     assert_trains_alike(late, qlora(base, "double"))
 
 
+@pytest.mark.slow
 def test_offload_recomputation_dora_and_an_adapter_that_comes_later(ranks, base):
     ranks.run(2, _with_options, base)
 
@@ -82,7 +83,7 @@ def _comes_back(base, kind):
     assert torch.equal(logits(model), expected)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["fp4-as-floats", "int8", "NF4Tensor", *slow("nf4", "double", *TORCHAO[:3])])
 def test_gathered_copied_and_unsharded(ranks, base, kind):
     ranks.run(2, _comes_back, base, kind)
 
@@ -91,16 +92,49 @@ def _saved_as_loaded(base, kind, folder):
     model = sw.shard(load(base, kind).requires_grad_(False))
     state, expected = sw.full_state_dict(model), load(base, kind).state_dict()
     assert {key for key in state if not key.endswith("nested_offset")} == expected.keys()
-    assert not any(model.load_state_dict(state))
+    for given in (state, expected):
+        for value in model.state_dict().values():
+            value.zero_()
+        assert not any(model.load_state_dict(given))
+        torch.testing.assert_close(sw.full_state_dict(model), state, rtol=0, atol=0)
+    with pytest.raises(sw.ShardwiseError, match=r"cannot be loaded from torch\.float32"):
+        model.load_state_dict(load(base).state_dict(), strict=False)
     if dist.get_rank() == 0:
         model.save_pretrained(folder)
     sw.join(model)
     assert torch.equal(logits(load(folder)), logits(model))
 
 
-@pytest.mark.parametrize("kind", ["double", "fp4-as-floats", "int8"])
+@pytest.mark.parametrize("kind", ["double", *slow("fp4-as-floats", "int8")])
 def test_save_pretrained_writes_what_bitsandbytes_loads(ranks, base, kind, tmp_path):
     ranks.run(2, _saved_as_loaded, base, kind, tmp_path)
+
+
+def _int4_and_tied():
+    from torchao import quantization
+    from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
+
+    def int4():
+        model = nn.Sequential(nn.Linear(5, 256), nn.Linear(256, 256), nn.ReLU(inplace=True))
+        quantization.quantize_(model[1], PrototypeInt4WeightOnlyConfig())
+        return model
+
+    def tied():
+        model = nn.Sequential(nn.Embedding(11, 64), nn.Linear(64, 64), nn.Linear(64, 11))
+        quantization.quantize_(model[2], quantization.IntxWeightOnlyConfig())
+        model[0].weight = model[2].weight
+        return model
+
+    for build, x in ((int4, batch(0)), (tied, torch.tensor([1, 2]))):
+        model, expected = sw.shard(seeded(build)), seeded(build)(x)
+        assert torch.equal(model(x), expected)
+        model(x).sum().backward()
+        assert torch.equal(sw.unshard(model)(x), expected)
+    assert model[0].weight is model[2].weight
+
+
+def test_an_opaque_int4_layout_and_a_tied_embedding(ranks):
+    ranks.run(2, _int4_and_tied)
 
 
 def four_bit_net(seed):

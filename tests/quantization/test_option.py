@@ -101,10 +101,20 @@ def _other_families(base, targets, implementations):
     return sorted({name.partition(".0.")[2] for name, each in model.named_parameters() if each.dtype == torch.uint8})
 
 
+def _experts_exported_or_adapted(base, folder):
+    model = sw.shard(adapted(on_meta(base), target_modules=["q_proj"]), weights=base, quantize="nf4")
+    sw.export(folder, model)
+    torch.testing.assert_close(logits(load(folder)), logits(model))
+    with pytest.warns(UserWarning, match="leaves stacked experts with LoRA on them as they are"):
+        model = sw.shard(adapted(on_meta(base), target_modules="all-linear"), weights=base, quantize="nf4")
+    one_pass(model, 0, 0)
+
+
 def test_stacked_experts_are_quantized_and_their_router_is_not(ranks, tmp_path):
     base = save_base(tmp_path, "qwen3_moe", **EXPERTS)
     names, _ = ranks.run(2, _other_families, base, ["q_proj"], ["eager", "grouped_mm", "batched_mm"])
     assert [name for name in names if "mlp" in name] == ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
+    ranks.run(2, _experts_exported_or_adapted, base, tmp_path / "merged")
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -198,6 +208,7 @@ def _refusals(base, folder):
             sw.shard(model, **options)
         assert [(name, each.shape, each.device) for name, each in model.named_parameters()] == before
     model = from_files(base)
+    assert f"{adapted(on_meta(base)).num_parameters():,} parameters" in sw.describe(model)
     one_pass(sw.shard(model, quantize="nf4", strategy="grads"), 0, 0)
     torch.testing.assert_close(logits(model), logits(qlora(base, "nf4")))
     with pytest.raises(sw.ShardwiseError, match="from_pretrained could not read"):

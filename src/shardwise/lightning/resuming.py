@@ -24,6 +24,7 @@ from shardwise.lightning.contents import LIVE, SAVED, Live, Saved, StoredTensor
 from shardwise.lightning.masters import WithMasters
 from shardwise.lightning.preparing import HALF_DTYPES, is_prepared, require_loaded
 from shardwise.lightning.saving import Save
+from shardwise.weights.quantized.format import is_packed
 
 _SOURCE = "shardwise_source"
 
@@ -113,7 +114,7 @@ class Resuming:
         )
         is_only_source = bool(lacking) and not has_weights and strict and (by_ranges or lacking <= state.keys())
         # Otherwise a file goes into the plain module, as under DDP, where `load_state_dict` may still reshape it.
-        if saved is not None or lacking or has_weights or is_prepared(module):
+        if saved is not None or lacking or has_weights or is_prepared(module) or _is_quantized(module, state):
             self._shard_module(will_be_loaded=is_only_source)
         if saved is None:
             module.load_state_dict(state, strict=strict)
@@ -162,6 +163,11 @@ class Resuming:
 def _is_untouched(state: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
     is_read = any(isinstance(value, StoredTensor) and value.kept is not None for value in stored.values())
     return not is_read and state.keys() == stored.keys() and all(state[name] is stored[name] for name in stored)
+
+
+def _is_quantized(module: nn.Module, state: Mapping[str, Any]) -> bool:
+    """Only a sharded module has parameters for the scales and other parts of a quantized weight."""
+    return any(map(is_packed, module.parameters())) or any(key.endswith(".absmax") for key in state)
 
 
 def _loads_itself(module: nn.Module) -> bool:

@@ -35,7 +35,7 @@ class Trainer:
         self.module = unwrap(model)
         self.base: Any = base_of(self.module)[1]
         """The language model within any PEFT wrapper."""
-        self.vocabulary = _vocabulary(self.base)
+        self.vocabulary = _embedding(self.base).num_embeddings
 
     @property
     def mesh(self) -> Mesh | None:
@@ -119,7 +119,9 @@ class Trainer:
 
     def kept_in_fp32(self, state: ShardedState) -> set[str]:
         """The weights that a 16-bit model computes in fp32. Rounding a router's, for one, would change its choices."""
-        if self.dtype.itemsize > 2:
+        # prepare_model_for_kbit_training makes all but the quantized weights fp32, which singles out none.
+        is_upcast = parts_in(self.module) and compute_dtype(_embedding(self.base).weight) == torch.float32
+        if self.dtype.itemsize > 2 or is_upcast:
             return set()
         return {
             name for piece in state.pieces if compute_dtype(piece.parameter) == torch.float32 for name in piece.names
@@ -147,9 +149,9 @@ class Trainer:
             yield name, tensor
 
 
-def _vocabulary(model: Any) -> int:
+def _embedding(model: Any) -> nn.Embedding:
     found = [model.get_input_embeddings()] if hasattr(model, "get_input_embeddings") else []
     for module in (inner for root in (*found, model) for inner in root.modules()):
         if isinstance(module, nn.Embedding):
-            return module.num_embeddings
+            return module
     raise ShardwiseError(f"Rollout takes a causal language model, and {type(model).__name__} has no token embedding.")

@@ -33,10 +33,6 @@ from shardwise.errors import CheckpointError
 from shardwise.weights.wrappers import base_of, is_a, is_diffusers_model, is_transformers_model
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_QUANTIZED = (
-    "Quantized weights can be exported only from a sharded model, and only those of bitsandbytes and torchao. Use "
-    "lora='adapter', or the model's own save_pretrained."
-)
 
 
 def export(
@@ -182,7 +178,7 @@ def _plan(state: ShardedState, dtype: torch.dtype | None, lora: str) -> _Plan:
 
     model: Any = plan.outline.module
     if getattr(model, "hf_quantizer", None) is not None:
-        raise CheckpointError(_QUANTIZED)
+        raise CheckpointError("Quantized weights cannot be exported. Use lora='adapter', or its own save_pretrained.")
     if is_transformers_model(model):
         from shardwise.checkpoint.exporting import transformers_model
 

@@ -9,7 +9,8 @@ from torch import nn
 
 from shardwise.checkpoint.exporting.rules import Outline, Rule, Tensors, rename, stand_in
 from shardwise.engine import hold_weight
-from shardwise.weights.quantized.format import Format, quantized_in
+from shardwise.errors import CheckpointError
+from shardwise.weights.quantized.format import Format, is_packed, quantized_in
 from shardwise.weights.wrappers import is_a
 
 _SIGNS_OF_QUANTIZATION = (
@@ -22,6 +23,12 @@ _SIGNS_OF_QUANTIZATION = (
 
 
 def is_quantized(model: nn.Module) -> bool:
+    """Whether it needs `dequantized`. That cannot read the weights which are still those of their library."""
+    if name := next((name for name, parameter in model.named_parameters() if is_packed(parameter)), None):
+        raise CheckpointError(
+            f"{name} is quantized and not sharded, and only the weights that shard has taken can be dequantized. Call "
+            "shardwise.shard(model) first, with that layer not in ignore=."
+        )
     return any(map(quantized_in, model.modules()))
 
 

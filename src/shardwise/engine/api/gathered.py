@@ -71,7 +71,7 @@ def gathered(module: Models, *, writeback: bool = False, discard: bool = False) 
     gathered_params.update(marked)
     for param, stand_in in stand_ins.items():
         param.stand_in = stand_in
-    shown = {param: param.adapter.for_module(stand_in) for param, stand_in in stand_ins.items()}
+    shown: dict[ShardedParam, Tensor] = dict(stand_ins)
     for hook in hooks:
         hook.detach(shown)
     for each in models:

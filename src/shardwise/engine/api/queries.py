@@ -10,6 +10,7 @@ from shardwise.comm import Mesh
 from shardwise.engine.model.lookup import Models, modules_of, sharded_params_in
 from shardwise.engine.model.sharded_model import ShardedModel, models_of
 from shardwise.engine.tensor.weight import sharded_param_of
+from shardwise.weights.quantized.format import own_parts, parts_in, quantized_in
 
 
 def describe(model: Models) -> str:
@@ -20,8 +21,15 @@ def describe(model: Models) -> str:
 
 def _lines(model: ShardedModel) -> Iterator[str]:
     mesh, options = model.mesh, model.options
-    total = sum(param.shape.numel() for param in model.params)
+    parts, own = parts_in(model.module), {param.parameter for param in model.params}
+    layers = [each for each in model.module.modules() if not own.isdisjoint(own_parts(each))]
+    quantized = sum(
+        format.shape.numel() for format in {w.format for each in layers for w in quantized_in(each).values()}
+    )
+    total = quantized + sum(param.shape.numel() for param in model.params if param.parameter not in parts)
     yield f"{type(model.module).__name__}: {total:,} parameters, strategy {options.strategy!r}"
+    if quantized:
+        yield f"{quantized:,} are quantized. The table counts their packed bytes and their scales."
     yield f"Mesh: {mesh.replicas} replicate x {mesh.shards} shard. This is replica {mesh.replica}, shard {mesh.shard}."
     if model.ended:
         yield f"It has no state since shardwise.{model.ended}."

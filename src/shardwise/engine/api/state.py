@@ -13,7 +13,7 @@ from shardwise.comm import HostGroup, Mesh
 from shardwise.engine.model.lookup import Models, is_ignored, parameters_of, sharded_params_in
 from shardwise.engine.model.publishing import publish, records_by_journal
 from shardwise.engine.model.sharded_model import models_of
-from shardwise.engine.spec.adapters import adapter_of
+from shardwise.engine.spec.adapters import position_of
 from shardwise.engine.spec.units import plain_name
 from shardwise.engine.storage.flat import ShardedParam
 from shardwise.engine.storage.values import Record
@@ -67,9 +67,7 @@ def state_of(module: nn.Module, *, boxes: bool = False) -> dict[str, Any]:
                 "Call it inside shardwise.gathered(model)."
             )
         if isinstance(value, nn.Parameter) and not boxes:
-            shape, box = (
-                (p.global_shape, p.box) if (p := sharded_param_of(value)) else adapter_of(value).position(value)
-            )
+            shape, box = (p.global_shape, p.box) if (p := sharded_param_of(value)) else position_of(value)
             if box.sizes != tuple(shape):
                 raise ShardwiseError(
                     f"{name} is a part, of shape {list(box.sizes)}, of a tensor of shape {list(shape)}. Shardwise "
@@ -109,7 +107,7 @@ def _piece(parameter: nn.Parameter, names: tuple[str, ...]) -> Piece:
     if p := sharded_param_of(parameter):
         position: Any = p.global_shape, p.box, p.flat.mesh
         return Piece(names, parameter, p.shape, p.dtype, p.start, p.stop, p.values.detach(), p.residual, *position)
-    values, position = parameter.detach().reshape(-1), (*adapter_of(parameter).position(parameter), None)
+    values, position = parameter.detach().reshape(-1), (*position_of(parameter), None)
     return Piece(names, parameter, parameter.shape, parameter.dtype, 0, len(values), values, None, *position)
 
 

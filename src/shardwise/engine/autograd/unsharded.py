@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from shardwise.engine.spec.adapters import DEFAULT_ADAPTER
 from shardwise.engine.storage.context import outside_inference_mode
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
 from shardwise.engine.tensor.parameter import user_attributes
@@ -40,9 +39,7 @@ class UnshardedWeights:
                 mark_grad_observed(view)
             else:
                 view.__class__, view._is_param = UnshardedWeight, True
-            if param.adapter is not DEFAULT_ADAPTER:
-                self.tensors[param] = param.adapter.for_module(view)
-            elif param in self._casts:
+            if param in self._casts:
                 with torch.inference_mode(False), torch.enable_grad():
                     self.tensors[param] = view.to(self._casts[param].compute)
 

@@ -3,6 +3,7 @@
 Each change leaves a callback in `undo`, so that a `shard` that fails leaves the model as it was.
 """
 
+import warnings
 from collections.abc import Container
 from contextlib import ExitStack
 from importlib import import_module
@@ -106,5 +107,11 @@ def _chosen(model: nn.Module, quantize: object, ignored: Container[object]) -> l
         raise ShardwiseError(
             "quantize= takes frozen linear layers other than the head, and this model has none. Add LoRA, or call "
             "requires_grad_(False) on those layers, before shard."
+        )
+    if any(is_a(module, "peft.tuners.lora.layer", "ParamWrapper") for module in model.modules()):
+        warnings.warn(
+            "quantize= leaves stacked experts with LoRA on them as they are, and they may be most of this model. To "
+            "quantize them too, put LoRA only on linear layers, such as the attention's.",
+            stacklevel=1,
         )
     return chosen

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import HostGroup
-from shardwise.engine.spec.adapters import DEFAULT_ADAPTER, adapter_of
 from shardwise.engine.spec.recipe import Recipe
 from shardwise.engine.spec.units import UnitPlan
 from shardwise.engine.tensor.parameter import refuse_late_hook
@@ -115,9 +114,7 @@ def _check_parameter(name: str, parameter: nn.Parameter) -> None:
     if nn.parameter.is_lazy(parameter):
         raise ShardwiseError(f"{name} is lazy, and has no shape yet. Run one forward before shard.")
     own_classes = [base for base in type(parameter).__mro__ if base not in nn.Parameter.__mro__]
-    is_packed = adapter_of(parameter) is DEFAULT_ADAPTER and any(
-        _SIGNS_OF_PACKING & vars(base).keys() for base in own_classes
-    )
+    is_packed = any(_SIGNS_OF_PACKING & vars(base).keys() for base in own_classes)
     if (
         is_packed
         or parameter.is_quantized

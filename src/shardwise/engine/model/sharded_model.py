@@ -298,7 +298,7 @@ class ShardedModel(ModelContext):
 def _inherit(param: ShardedParam) -> None:
     """A parameter that is sharded already no longer shows what it was."""
     if old := sharded_param_of(param.parameter):
-        param.original_class, param.adapter, param.hooks = old.original_class, old.adapter, old.hooks
+        param.original_class, param.hooks = old.original_class, old.hooks
         param.global_shape, param.box = old.global_shape, old.box
 
 

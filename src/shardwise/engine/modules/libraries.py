@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise.engine.tensor.scope import Caller, running_as, scope
+from shardwise.engine.tensor.scope import Caller, running_as, scope, scoped
 from shardwise.engine.tensor.sharded import Role, ShardedTensor
 from shardwise.engine.tensor.state_dict import StateTensor
 from shardwise.engine.tensor.weight import sharded_param_of
@@ -24,6 +24,10 @@ def reading_exactly(name: str, method: Callable[..., Any]) -> Callable[..., Any]
     """
     if name == "save_pretrained":
         return _taking_any_tensors(method)
+    if (
+        name == "_cast_adapter_dtype"
+    ):  # PEFT would replace a 16-bit adapter that it loads into. It is shown the masters.
+        return scoped(method, Caller.USER)
     if (chosen := _EXACT_READERS.get(name)) is None:
         return method
 

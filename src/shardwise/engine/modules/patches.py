@@ -16,6 +16,7 @@ from shardwise.engine.modules.saving import patch_saving
 from shardwise.engine.modules.tables import is_sharded_module
 from shardwise.engine.runtime.unit import wait_for_units_in_use
 from shardwise.engine.spec.optimizers import stepped_by
+from shardwise.engine.storage.context import uncompiled
 from shardwise.engine.tensor.scope import Caller, scoped
 from shardwise.engine.tensor.sharded import ShardedTensor, assign_to_plain
 from shardwise.engine.tensor.weight import sharded_param_of
@@ -131,6 +132,7 @@ def _check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> N
         )
 
 
+@uncompiled  # Dynamo would fail on this frame, which it meets if the function has a graph break.
 def _apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
     """An autograd.Function takes its inputs without consulting them, so nothing else would gather a weight for it."""
     if not torch.compiler.is_compiling():

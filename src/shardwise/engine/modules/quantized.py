@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engine.tensor.quantized import DequantizedWeight, refuse_change
+from shardwise.errors import ShardwiseError
 from shardwise.weights.quantized.format import QUANTIZED, Format, QuantizedWeight, own_parts, quantized_in
 
 
@@ -36,7 +37,11 @@ def _linear_forward(self: Any, input: Tensor) -> Tensor:
     format, keys = self._shardwise_quantized["weight"]
     compute, result = format.dtypes(self, input)
     bias = None if self.bias is None else self.bias.to(compute)
-    output = _Linear.apply(format, self.training, input.to(compute), bias, *[self._parameters[key] for key in keys])
+    x, parts = input.to(compute), [self._parameters[key] for key in keys]
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        output = _Linear.apply(format, self.training, x, bias, *parts)
+    else:
+        output = format.linear(x, parts, bias, training=self.training)
     return output if result is None else output.to(result)
 
 
@@ -72,6 +77,14 @@ class _QuantizedModule(nn.Module):
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         """torch takes a key with a dot for that of a child, and bitsandbytes' hook takes `weight_format` away."""
+        for format, keys in quantized_in(self).values():
+            state = format.as_parts(state, prefix)
+            packed = state.get(prefix + keys[0])
+            if isinstance(packed, Tensor) and packed.dtype != (dtype := self._parameters[keys[0]].dtype):  # type: ignore[union-attr]
+                raise ShardwiseError(
+                    f"{prefix}{keys[0]} is quantized to {dtype}, and cannot be loaded from {packed.dtype}. Load "
+                    "ordinary weights before the model is quantized."
+                )
         given, (_, _, missing, unexpected, _) = set(state), args
         nn.Module._load_from_state_dict(self, state, prefix, *args)
         own = given.intersection(prefix + key for key in self._parameters)

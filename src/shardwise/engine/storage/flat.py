@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import AsyncOp, BufferPool, Mesh
-from shardwise.engine.spec.adapters import adapter_of
+from shardwise.engine.spec.adapters import position_of
 from shardwise.engine.spec.precision import Kind
 from shardwise.engine.spec.residual import join_master, split_master
 from shardwise.engine.storage.context import ModelContext
@@ -98,14 +98,9 @@ class ShardedParam:
 
     def __init__(self, flat: "FlatParam", index: int, parameter: nn.Parameter, name: str) -> None:
         self.flat, self.index, self.context, self.parameter, self.name = flat, index, flat.context, parameter, name
-        self.original_class, self.adapter = type(parameter), adapter_of(parameter)
-        local = self.adapter.local_tensor(parameter)
-        self.shape, self.dtype, self._strides = (
-            local.shape,
-            local.dtype,
-            torch.empty(local.shape, device="meta").stride(),
-        )
-        self.global_shape, self.box = self.adapter.position(parameter)
+        self.original_class, self.shape, self.dtype = type(parameter), parameter.shape, parameter.dtype
+        self._strides = torch.empty(self.shape, device="meta").stride()
+        self.global_shape, self.box = position_of(parameter)
         self.spec = ShardSpec(self, None, self.shape.numel(), [])
         self.values = torch.empty(0, device="meta" if flat.mesh.device.type == "meta" else "cpu")
         """This rank's range, 1-D. It stays one object wherever its memory moves, and its version counts all changes."""
@@ -198,8 +193,7 @@ class FlatParam:
     def lay_out(self, mesh: Mesh, divisor: int) -> None:
         """Shard it over `mesh`, whose sum of gradients is divided by `divisor`. It has no memory until `allocate`."""
         self.mesh, self.divisor = mesh, divisor
-        sizes, blocks = zip(*((param.shape.numel(), param.adapter.block_size) for param in self.params), strict=True)
-        self.layout = lay_out(sizes, mesh.shards, blocks)
+        self.layout = lay_out([param.shape.numel() for param in self.params], mesh.shards)
         self.own = self.layout.piece_of(mesh.shard)
         narrow = self.context.options.precision.narrow_dtype(self.master_dtype, self.compute_dtype)
         self.narrow_dtype = narrow if mesh.all_to_all else None

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from shardwise.engine.spec.adapters import DEFAULT_ADAPTER
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
 from shardwise.engine.tensor.elementwise import local_part
 from shardwise.engine.tensor.retyping import retype
@@ -147,7 +146,7 @@ def to_sharded(param: ShardedParam, late: Callable[[Tensor | None], None] | None
     torch._C._swap_tensor_impl(parameter, wrapper.requires_grad_(requires_grad))
     vars(wrapper).clear()
     wrapper.__class__ = Tensor
-    parameter.__class__ = _sharded_class(param.original_class if param.adapter is DEFAULT_ADAPTER else nn.Parameter)
+    parameter.__class__ = _sharded_class(param.original_class)
     parameter._backward_hooks = backstop
 
 

@@ -42,6 +42,10 @@ class Format(ABC):
         """`weight[index]` as a quantized weight, if that needs no copy."""
         return None
 
+    def as_parts(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """A `state_dict` that the library's own layer may have given, with the parts as they are kept here."""
+        return state
+
     def attributes(self) -> dict[str, object]:
         """What other libraries read from the library's own weight."""
         return {}

@@ -32,19 +32,26 @@ def take_apart(layer: Any, dtype: torch.dtype) -> tuple[Format, dict[str, Tensor
     return None
 
 
+def _as_bytes(packed: Tensor) -> Tensor:
+    """Another `quant_storage` only disguises them, as floats that may be NaN."""
+    return packed.reshape(-1).view(torch.uint8).view(-1, 1)
+
+
+def _padded(text: Tensor) -> Tensor:
+    return nn.functional.pad(text, (0, -len(text) % _DESCRIPTION_BYTES), value=ord(" "))
+
+
 def _four_bits(packed: Tensor, state: QuantState) -> tuple[Format, dict[str, Tensor]]:
     if getattr(state, "packing_format_for_cpu", False):
         packed, state = bnb.functional._convert_weight_packed_for_cpu_inverse(packed, state)
-    # Another `quant_storage` only disguises the bytes, as floats that may be NaN.
-    parts = {"weight": packed.reshape(-1).view(torch.uint8).view(-1, 1), "weight.absmax": state.absmax}
+    parts = {"weight": _as_bytes(packed), "weight.absmax": state.absmax}
     parts["weight.quant_map"] = state.code.clone()  # Layers may share their tables.
     if state.nested:
         parts["weight.nested_absmax"] = state.state2.absmax
         parts["weight.nested_quant_map"] = state.state2.code.clone()
         parts["weight.nested_offset"] = state.offset
     key = f"quant_state.bitsandbytes__{state.quant_type}"
-    text = state.as_dict(packed=True)[key].to(packed.device)
-    parts[f"weight.{key}"] = nn.functional.pad(text, (0, -len(text) % _DESCRIPTION_BYTES), value=ord(" "))
+    parts[f"weight.{key}"] = _padded(state.as_dict(packed=True)[key].to(packed.device))
     nested = state.state2.blocksize if state.nested else None
     return FourBits(
         torch.Size(state.shape), state.dtype, state.quant_type, state.blocksize, nested, packed.dtype
@@ -77,6 +84,15 @@ class FourBits(Format):
             layer.set_compute_type(x)
             layer.compute_type_is_set = True
         return layer.compute_dtype or x.dtype, x.dtype
+
+    def as_parts(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        text = state.get(key := f"{prefix}weight.quant_state.bitsandbytes__{self.quant_type}")
+        if type(text) is not Tensor or (packed := state.get(f"{prefix}weight")) is None:
+            return state
+        own = {key: _padded(text), f"{prefix}weight": _as_bytes(packed)}
+        if (offset := bnb.utils.unpack_tensor_to_dict(text).get("nested_offset")) is not None:
+            own[f"{prefix}weight.nested_offset"] = torch.tensor(offset, dtype=torch.float32)
+        return {**state, **own}
 
     def attributes(self) -> dict[str, object]:
         nested = self.nested_blocksize is not None

@@ -53,7 +53,9 @@ def _flatten(tensor: Any, key: str, parts: dict[str, Tensor]) -> _Node | _Leaf:
 
 def _unflatten(node: _Node | _Leaf, parts: Iterator[Tensor]) -> Tensor:
     if isinstance(node, _Leaf):
-        return next(parts).as_subclass(Tensor).view(node.dtype).permute(node.dims)
+        part = next(parts)
+        part = part if type(part) is Tensor else part.as_subclass(Tensor)
+        return (part if part.dtype == node.dtype else part.view(node.dtype)).permute(node.dims)
     inner = {name: _unflatten(each, parts) for name, each in node.inner.items()}
     context, device = node.context, next(iter(inner.values())).device
     if isinstance(context, dict):  # An NF4Tensor notes the device that it was made on.

@@ -1,6 +1,7 @@
 """NF4 from ordinary weights. Blocks are independent, so any range of a part is made from that range of the weight."""
 
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -24,6 +25,10 @@ _kernels: Any = torch.ops.bitsandbytes
 @dataclass(frozen=True, eq=False)
 class NF4(Format):
     """The bytes and scales of bitsandbytes. A scale is a block's largest magnitude, so `dtype` holds it exactly."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        import_module("bitsandbytes")  # A process that unpickles a model may not have its kernels yet.
+        vars(self).update(state)
 
     def empty_parts(self, name: str) -> dict[str, Tensor]:
         numel = self.shape.numel()
