@@ -73,7 +73,7 @@ def torchao(model, name="AdamW8bit"):
 def transformers_adafactor(model):
     from transformers.optimization import Adafactor
 
-    return Adafactor(model.parameters())
+    return Adafactor(model.parameters(), lr=0.01, relative_step=False)
 
 
 OPTIMIZERS = {
