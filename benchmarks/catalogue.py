@@ -17,20 +17,22 @@ class Benchmark:
 _TRAINING = ("transformers", "accelerate", "filelock", "matplotlib", "pyarrow", "tqdm")
 
 BENCHMARKS = {
-    "step": Benchmark(60),
+    "step": Benchmark(50),
     "host": Benchmark(25),
     "strategies": Benchmark(30),
-    "traffic": Benchmark(35),
-    "checkpoint": Benchmark(40),
-    "recovery": Benchmark(85),
+    "traffic": Benchmark(30),
+    "checkpoint": Benchmark(35),
+    "recovery": Benchmark(75),
     "rollout": Benchmark(30),
     "memory": Benchmark(160, alone=False),
     "state": Benchmark(160, alone=False),
-    "offload": Benchmark(50),
+    "offload": Benchmark(40),
     "train": Benchmark(50, needs=_TRAINING),
     "kernel": Benchmark(20),
+    "optimizers": Benchmark(40),
     "growth": Benchmark(160, alone=False, needs=_TRAINING),
     "scale": Benchmark(160, alone=False),
+    "convergence": Benchmark(160, alone=False, needs=_TRAINING),
 }
 
 

@@ -6,6 +6,7 @@ that they are held to runs the same microbatches as the ranks.
 
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import shardwise as sw
 from tests.support.live_bytes import LiveBytes
 from tests.support.parity import STRATEGIES, Net, average_gradients, batch, seeded, twins
 
-pytest.importorskip("torchao")
+pytestmark = pytest.mark.skipif(not find_spec("torchao"), reason="torchao is not installed")
 
 RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 
@@ -41,12 +42,12 @@ def float8_net(recipe="tensorwise", *, depth=2, width=32, emulate=True, **option
     return model
 
 
-def check_gradients(plain, model, device="cpu", dtype=torch.float32, microbatches=2):
+def check_gradients(plain, model, device="cpu"):
     """From equal weights: after an update, one last bit of a weight could round to another float8 value."""
 
     def run(module, rank):
-        for index in range(microbatches):
-            module(batch(rank, index, rows=16).to(device, dtype)).float().square().mean().backward()
+        for index in range(2):
+            module(batch(rank, index, rows=16).to(device)).square().mean().backward()
 
     for rank in range(dist.get_world_size()):
         run(plain, rank)

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from shardwise.grpo import engine_memory
 from shardwise.grpo.job import GrpoJob
 from shardwise.rollout import Rollout
 from shardwise.train.train_state import TrainState
-from tests.train.support import rows, save_tiny_model, train_on
+from tests.train.support import plain_model, plain_optimizers, rows, save_tiny_model, train_on
 
 grpo_on = partial(train_on, kind=GrpoJob)
 
@@ -36,9 +37,9 @@ def _record_completions(folder, patch):
 def replay(settings, folder, logprob_error=1e-3):
     """Returns the trained model, and (mean reward, gradient norm) for each step."""
     job = GrpoJob.prepare(settings)
-    model, curve = job.pretrained.load(settings, torch.float32).eval(), []
+    model, curve = plain_model(job).eval(), []
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, lr=settings.lr, weight_decay=0)
+    optimizers = plain_optimizers(model, settings)
     by_rank = [map(json.loads, path.read_text().splitlines()) for path in sorted(folder.glob("rank*.jsonl"))]
     for step, parts in enumerate(zip(*by_rank, strict=True), 1):
         completions = [each for part in parts for each in part]
@@ -61,14 +62,17 @@ def replay(settings, folder, logprob_error=1e-3):
             terms.append(-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
         torch.cat(terms).mean().backward()
         curve.append((rewards.mean().item(), torch.nn.utils.clip_grad_norm_(trainable, settings.max_grad_norm).item()))
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
     return model, curve
 
 
 CASES = {
     "ranks with no prompts": (3, {"batch_size": 2, "temperature": 0.7, "micro_batch_tokens": 30}),
     "tensor parallel, LoRA": (2, {"tp": 2, "lora_rank": 2, "lr": 1e-2, "recompute": True}),
+    "QLoRA": (2, {"lora_rank": 2, "quantize": "nf4", "lr": 1e-2, "steps": 3}),
+    "Muon": (2, {"optimizer": "muon", "steps": 2}),
     "steps with no advantage": (2, {"batch_size": 1, "steps": 7, "packing": False, "lockstep": True}),
 }
 
@@ -96,6 +100,29 @@ def test_16_bits_stay_close(ranks, settings, tmp_path, precision):
     assert outcome.code == 0, outcome
     norms = [norm for _, norm in replay(settings, tmp_path, logprob_error=0.1)[1]]
     assert [row["grad_norm"] for row in rows(settings)] == pytest.approx(norms, rel=5e-2)
+
+
+def _rehearse_first(patch):
+    start = GrpoJob.start
+
+    def rehearsing(job, device):
+        train_state, objective = start(job, device)
+        engine_memory._rehearse_step(train_state)
+        assert engine_memory._moments_to_come(train_state) == 0
+        return train_state, objective
+
+    patch.setattr(GrpoJob, "start", rehearsing)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["muon", "adamw-8bit"])
+def test_the_rehearsal_for_vllm_changes_no_number(ranks, settings, tmp_path, optimizer):
+    save_tiny_model(tmp_path / "wide", width=64)
+    settings = replace(settings, model=str(tmp_path / "wide"), optimizer=optimizer, steps=2)
+    rehearsed = replace(settings, out=str(tmp_path / "rehearsed"))
+    assert grpo_on(ranks, 2, settings).code == grpo_on(ranks, 2, rehearsed, _rehearse_first).code == 0
+    ours, theirs = (Path(each.out, "model", "model.safetensors").read_bytes() for each in (settings, rehearsed))
+    assert ours == theirs
 
 
 def _signal_in_second_step(patch):

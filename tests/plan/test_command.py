@@ -120,7 +120,9 @@ def test_a_plan_that_puts_off_reduces_still_fits(tmp_path):
             "Host memory binds",
             [
                 "--micro-batch-tokens",
+                "--optimizer",
                 "--lora-rank",
+                "--lora-rank --quantize",
                 "--keep",
                 "--ranks",
                 "--ranks-per-host",
@@ -131,7 +133,7 @@ def test_a_plan_that_puts_off_reduces_still_fits(tmp_path):
         (
             "--memory 6GB --strategy none --precision fp32 --seq-len 128 --micro-batch-tokens 128",
             "Device memory binds",
-            ["--strategy", "--precision", "--lora-rank", "--memory"],
+            ["--strategy", "--precision", "--lora-rank", "--lora-rank --quantize", "--memory"],
         ),
         (
             "--memory 1GB --host-memory 1GB --seq-len 128 --micro-batch-tokens 128",
@@ -163,12 +165,27 @@ def test_a_smaller_step_than_the_one_offered_does_not_fit(tmp_path):
 @pytest.mark.slow
 def test_70b_on_two_small_devices_is_told_to_use_lora(plan):
     code, out, err = plan(LLAMA_70B, "--ranks 2 --memory 24GB")
-    assert code == 1 and "Device memory binds" in err and "asks least of a host is --lora-rank 16," in err
+    assert (
+        code == 1 and "Device memory binds" in err and "asks least of a host is --lora-rank 16 --quantize nf4," in err
+    )
     (more_memory,) = (row for row in changes_in(out) if row[0].startswith("--memory"))
     assert more_memory[-1].endswith("TB")
     code, out, err = plan(LLAMA_70B, "--ranks 2 --memory 24GB --host-memory 256GB")
     assert code == 1 and "The smallest change is --lora-rank 16," in err
     assert not any("--seq-len" in row[0] or row[0] == "--memory 32GB" for row in changes_in(out))
+
+
+def test_70b_fits_two_small_devices_and_a_small_host_as_nf4(plan):
+    code, out, _ = plan(LLAMA_70B, "--ranks 2 --memory 24GB --host-memory 64GB --lora-rank 16 --quantize nf4")
+    assert code == 0 and "68,451,041,280 as NF4" in out
+    flags = train_flags(out)
+    assert (flags.quantize, flags.lora_rank, flags.offload) == ("nf4", 16, True)
+
+
+def test_the_optimizer_is_passed_on_and_gets_only_options_that_it_takes(plan):
+    code, out, _ = plan(SMALL, "--ranks 2 --memory 80GB --optimizer adamw-8bit")
+    assert code == 0 and "with 8-bit AdamW" in out and "--offload-state" not in out
+    assert train_flags(out).optimizer == "adamw-8bit"
 
 
 @pytest.mark.parametrize(
@@ -180,6 +197,7 @@ def test_70b_on_two_small_devices_is_told_to_use_lora(plan):
         (SMALL, "--ranks 2 --memory 0GB", "such as 80GB"),
         (SMALL, "--ranks 2 --ranks-per-host 0", "above 0"),
         (SMALL, "--ranks 3 --replicas 2", "does not divide"),
+        (SMALL, "--ranks 2 --quantize nf4", "needs --lora-rank"),
         (SMALL, "--ranks 2 --seq-len 999999", "positions"),
         ("{", "--ranks 2", "not a valid JSON"),
         ("[]", "--ranks 2", "Cannot build a model"),

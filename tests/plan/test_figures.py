@@ -13,11 +13,12 @@ from torch.distributed.device_mesh import init_device_mesh
 import shardwise as sw
 from benchmarks.state import STRATEGIES, state_bytes
 from shardwise.comm.communicators import P2PCommunicator
-from shardwise.engine import kept_for, models_of, sharded_params_in
+from shardwise.engine import kept_for, models_of, release_buffers, sharded_params_in
 from shardwise.plan.footprint import Choice
 from shardwise.plan.search import PROCESS_BYTES
 from shardwise.train.data import Sample
 from shardwise.train.loss import TokenLoss
+from shardwise.train.optimizers import make_optimizer
 from shardwise.train.packing import can_pack
 from tests.plan.support import planner_for, real_model
 from tests.support.live_bytes import LiveBytes
@@ -34,7 +35,8 @@ def _shard_options(settings, choice, precision):
     shape = settings.replicas, dist.get_world_size() // settings.replicas
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")) if settings.replicas > 1 else None
     precision = choice.precision(precision)
-    return {"strategy": choice.strategy, "precision": precision, "offload": choice.offload, "mesh": mesh}
+    options = {"strategy": choice.strategy, "precision": precision, "offload": choice.offload, "mesh": mesh}
+    return options | {"quantize": settings.quantize}
 
 
 def _held(settings, choices, precision):
@@ -64,12 +66,71 @@ def test_state_is_within_2_percent_for_each_option(ranks, tmp_path, strategy):
         (1, "llama", {"tie_word_embeddings": True}, {"precision": "fp32"}),
         (2, "mixtral", {"num_local_experts": 4}, {"replicas": 2}),
         (2, "llama", {"dtype": "bfloat16"}, {"lora_rank": 4}),
+        (2, "llama", {"dtype": "bfloat16"}, {"lora_rank": 4, "quantize": "nf4"}),
     ],
-    ids=["tied fp32", "experts, replicas", "lora"],
+    ids=["tied fp32", "experts, replicas", "lora", "nf4"],
 )
 def test_state_is_within_2_percent_for_other_models(ranks, tmp_path, size, family, config, options):
     choices = [Choice("full"), Choice("grads"), Choice("grads", offload=True)]
     check_state(ranks, planner_for(tmp_path, family, config, ranks=size, **options), choices)
+
+
+def _optimizer_bytes(settings, precision, folder):
+    """Its state, the copy of a checkpoint, and what a step borrows."""
+    model, tokens = sw.shard(real_model(settings), precision=precision), torch.arange(2)[None]
+    optimizer = make_optimizer(model, settings)
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    sw.save(folder, model, optimizer, wait=False).result()
+    state = [sw.local(value) for each in optimizer.state.values() for value in each.values()]
+    held = [*state, *(sw.local(each) for p in model.parameters() for each in (p, p.grad))]
+    release_buffers(model)
+    with LiveBytes(held) as live:
+        optimizer.step()
+    return sum(each.nbytes for each in held), kept_for(model)["staging"].nbytes, live.peak
+
+
+@pytest.mark.parametrize("optimizer", ["adamw-8bit", "muon"])
+def test_each_optimizers_state_is_within_2_percent(ranks, tmp_path, optimizer):
+    planner = planner_for(tmp_path, ranks=2, optimizer=optimizer, precision="fp32")
+    by_rank = ranks.run(2, _optimizer_bytes, planner.request.settings, planner.skeleton.precision, tmp_path / "saved")
+    (held, copied, _), planned = map(max, zip(*by_rank, strict=True)), planner.way(Choice("full")).footprint
+    assert (planned.device, planned.checkpoint) == pytest.approx((held, copied), rel=0.02)
+
+
+def _muon_in_small_rounds(*arguments):
+    with mock.patch("shardwise.engine.model.per_tensor.exchange.SMALLEST_ROUND", 1):
+        return _optimizer_bytes(*arguments)[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 4])
+def test_muons_step_borrows_no_more_than_planned(ranks, tmp_path, size):
+    planner = planner_for(tmp_path, config={"num_hidden_layers": 12}, ranks=size, optimizer="muon", precision="fp32")
+    arguments = planner.request.settings, planner.skeleton.precision, tmp_path / "saved"
+    borrowed = max(ranks.run(size, _muon_in_small_rounds, *arguments))
+    assert borrowed <= planner.way(Choice("full")).footprint.updating <= 1.15 * borrowed
+
+
+def _whole_peak(settings, precision, shape):
+    model = real_model(settings)
+    loss, samples = _microbatch(model, shape)
+    sw.shard(model, precision=precision, quantize=settings.quantize, recompute=True)
+    optimizer, shards = make_optimizer(model, settings), [sw.local(each) for each in model.parameters()]
+    with loss.running(), LiveBytes(shards) as live:
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss(samples)[0].backward()
+            optimizer.step()
+    return live.peak + sum(each.nbytes for each in shards)
+
+
+@pytest.mark.slow
+def test_the_peak_with_nf4_is_near_what_a_rank_has(ranks, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 16}
+    planner = planner_for(tmp_path, config=sizes, ranks=2, lora_rank=4, quantize="nf4", precision="fp32")
+    measured = max(ranks.run(2, _whole_peak, planner.request.settings, planner.skeleton.precision, planner.shape))
+    assert measured <= planner.way(Choice("full"), 16).peak <= 1.15 * measured
 
 
 def _copied_for_a_save(settings, choice, precision, folder):

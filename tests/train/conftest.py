@@ -26,6 +26,13 @@ def base(tmp_path_factory):
         )
 
 
+@pytest.fixture(scope="package")
+def wide_model(tmp_path_factory):
+    """Its matrices are large enough for 8-bit moments."""
+    save_tiny_model(folder := tmp_path_factory.mktemp("wide"), width=64)
+    return str(folder)
+
+
 @pytest.fixture
 def settings(base, tmp_path):
     return replace(base, out=str(tmp_path / "out"))

@@ -12,8 +12,9 @@ import tokenizers
 import torch
 import transformers
 
-from shardwise import ShardwiseError
+from shardwise import AdamW, ShardwiseError
 from shardwise.train.job import Job
+from shardwise.train.pretrained import add_lora
 from shardwise.train.start import run_rank
 
 WORDS = [f"w{number}" for number in range(30)]
@@ -23,7 +24,7 @@ TEMPLATE = (
 )
 
 
-def save_tiny_model(folder, seed=0, family="llama", template=TEMPLATE, **options):
+def save_tiny_model(folder, seed=0, family="llama", template=TEMPLATE, width=16, **options):
     special = ["<end>", "<unk>", "<user>", "<assistant>"]
     vocabulary = {word: index for index, word in enumerate(special + WORDS)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
@@ -36,12 +37,12 @@ def save_tiny_model(folder, seed=0, family="llama", template=TEMPLATE, **options
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=len(vocabulary),
-        hidden_size=16,
-        intermediate_size=24,
+        hidden_size=width,
+        intermediate_size=width * 3 // 2,
         num_hidden_layers=2,
         num_attention_heads=2,
         max_position_embeddings=64,
-        initializer_range=0.2,
+        initializer_range=0.8 / width**0.5,
         tie_word_embeddings=True,
         **options,
     )
@@ -117,16 +118,45 @@ def _to_float8(model):
     convert_to_float8_training(model, config=config, module_filter_fn=is_chosen)
 
 
+def load_as_nf4(folder):
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=nf4, device_map="cpu", use_kernels=False
+    )
+
+
+def plain_model(job):
+    settings = job.settings
+    if settings.quantize:
+        model = load_as_nf4(settings.model)
+        torch.manual_seed(settings.seed)
+        return add_lora(model, settings)
+    model = job.pretrained.load(settings, torch.float32)
+    if settings.float8:
+        _to_float8(model)
+    return model
+
+
+def plain_optimizers(model, settings):
+    """One for each parameter. torch has no 8-bit moments, so those are ours, on plain tensors."""
+
+    def optimizer_for(name, parameter):
+        options = {"lr": settings.peak_lr, "weight_decay": settings.weight_decay * (parameter.ndim > 1)}
+        if settings.optimizer == "muon" and parameter.ndim == 2 and ".layers." in name:
+            return torch.optim.Muon([parameter], adjust_lr_fn="match_rms_adamw", **options)
+        if settings.optimizer == "adamw-8bit":
+            return AdamW([parameter], moment_bits=8, **options)
+        return torch.optim.AdamW([parameter], **options)
+
+    return [optimizer_for(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+
 def oracle(settings):
     """One plain process with stock PyTorch. Returns the trained model, and (loss, norm, tokens) for each step."""
     job = Job.prepare(settings)
-    model = job.pretrained.load(settings, torch.float32).train()
-    if settings.float8:
-        _to_float8(model)
+    model = plain_model(job).train()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(
-        [{"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1)} for p in trainable]
-    )
+    optimizers = plain_optimizers(model, settings)
     curve = []
     for step in range(1, job.total_steps + 1):
         samples = list(job.order.take(step, job.corpus.train))
@@ -136,10 +166,10 @@ def oracle(settings):
         (loss * tokens).backward()
         torch._foreach_div_([parameter.grad for parameter in trainable if parameter.grad is not None], tokens)
         norm = torch.nn.utils.clip_grad_norm_(trainable, settings.max_grad_norm or float("inf"))
-        for group in optimizer.param_groups:
-            group["lr"] = settings.lr_at(step, job.total_steps)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = settings.lr_at(step, job.total_steps)
+            optimizer.step()
+            optimizer.zero_grad()
         curve.append(
             (loss.item(), norm.item(), settings.batch_tokens or sum(len(sample.input_ids) for sample in samples))
         )

@@ -9,7 +9,8 @@ import transformers
 from shardwise import ShardwiseError
 from shardwise.train.float8 import float8_layers
 from shardwise.train.job import Job
-from tests.train.support import assert_matches_oracle, rows, save_tiny_model, train_on
+from tests.emulator.gpus import gpus  # noqa: F401
+from tests.train.support import assert_matches_oracle, oracle, rows, save_tiny_model, train_on
 
 pytest.importorskip("torchao")
 
@@ -45,6 +46,19 @@ def test_with_other_options(ranks, settings, options):
     outcome = train_on(ranks, 2, settings, deadline=800)
     assert outcome.code == 0, outcome
     assert_matches_oracle(settings, tolerance=2e-2 if options.keys() & {"precision", "residual"} else 1e-4)
+
+
+def _be_an_a100(patch):
+    patch.setattr(torch.cuda, "get_device_capability", lambda device=None: (8, 0))
+
+
+@pytest.mark.slow
+def test_a_gpu_uses_its_own_products_or_is_refused(gpus, settings):  # noqa: F811
+    settings = replace(settings, float8=True, steps=3)
+    assert "--float8 needs a GPU with float8" in train_on(gpus, 2, settings, _be_an_a100).error
+    outcome = train_on(gpus, 2, settings)
+    assert outcome.code == 0 and "compute in float8.\n" in outcome.said, outcome
+    assert [row["loss"] for row in rows(settings)] == pytest.approx([each[0] for each in oracle(settings)[1]], rel=2e-2)
 
 
 def test_the_head_and_routers_are_left_alone():

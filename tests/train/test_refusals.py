@@ -35,6 +35,9 @@ def refusal(monkeypatch, capsys):
         ({"data": "./absent.jsonl"}, "absent.jsonl"),
         ({"seq_len": 65}, "the 64 positions"),
         ({"lora_rank": 2, "lora_targets": "q_proj,v_prog"}, "no module named 'v_prog'"),
+        ({"quantize": "nf4"}, "--quantize needs --lora-rank"),
+        ({"quantize": "nf4", "lora_rank": 2, "float8": True}, "--float8 cannot be used with --quantize"),
+        ({"optimizer": "adamw-8bit", "offload_state": 0.5}, "--offload-state cannot be used with --optimizer"),
     ],
 )
 def test_wrong_options(refusal, settings, options, reason):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from shardwise.cli import values
 from shardwise.errors import ShardwiseError, require_extra
 from shardwise.train.data_source import DataSource, sources_of
-from shardwise.train.settings import Settings
+from shardwise.train.settings import OPTIMIZERS, QUANTIZATIONS, Settings
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -76,7 +76,9 @@ def add_batches(parser: argparse.ArgumentParser, items: str) -> Any:
 
 
 def add_optimizer(parser: argparse.ArgumentParser, default_lr: str) -> None:
-    group = parser.add_argument_group("optimizer (AdamW)")
+    group = parser.add_argument_group("optimizer")
+    text = "AdamW; AdamW with moments of one byte; or Muon for hidden matrices and AdamW for the rest"
+    option(group, "--optimizer", tuple(OPTIMIZERS), text)
     option(group, "--lr", values.non_negative, f"peak learning rate (default: {default_lr})", "X")
     option(group, "--warmup-steps", values.count, "steps over which the rate climbs to its peak", "S")
     option(group, "--schedule", ("constant", "linear", "cosine"), "how the rate decays after that")
@@ -91,6 +93,7 @@ def add_lora(parser: argparse.ArgumentParser) -> Any:
     option(group, "--lora-rank", values.count, "train adapters of this rank; 0 trains all weights", "R")
     option(group, "--lora-alpha", values.positive, "their scale (default: twice the rank)", "X")
     option(group, "--lora-targets", str, "modules to adapt, such as q_proj,v_proj", "NAMES")
+    option(group, "--quantize", QUANTIZATIONS, "keep the frozen linear layers in 4 bits (QLoRA); needs --lora-rank")
     return group
 
 
@@ -169,6 +172,7 @@ def settings_from(args: argparse.Namespace, kind: type[AnySettings]) -> AnySetti
     settings = kind(**{field.name: given[field.name] for field in fields(kind) if field.name in given})
     _refuse_idle_options(settings, previews=args.preview)
     require_extra("train", *["peft"] * bool(settings.lora_rank), *["tensorboard"] * settings.tensorboard)
+    require_extra("bitsandbytes", *["bitsandbytes"] * bool(settings.quantize))
     if settings.float8 and not find_spec("torchao"):
         raise ShardwiseError("--float8 needs torchao, of the torchao extra. Run: pip install torchao")
     for tracker in settings.report_to:
@@ -229,9 +233,16 @@ def _refuse_idle_options(settings: Settings, *, previews: bool) -> None:
         raise ShardwiseError(f"--residual works only in bf16. Leave out --precision {settings.precision}.")
     if settings.grad_dtype == "bf16" and settings.precision == "fp16":
         raise ShardwiseError("The loss scaler of --precision fp16 needs fp32 gradients. Leave out --grad-dtype bf16.")
+    if settings.quantize and settings.float8:
+        raise ShardwiseError("--float8 cannot be used with --quantize: both replace the same layers. Leave one out.")
+    if settings.offload_state and settings.optimizer == "adamw-8bit":
+        raise ShardwiseError(
+            "--offload-state cannot be used with --optimizer adamw-8bit. Leave out one or the other. --offload keeps "
+            "8-bit moments on the host."
+        )
     for name in ("copies_on_host", "min_ranks", "respawn"):
         if settings.copies == 1 and getattr(settings, name) != getattr(Settings, name):
             raise ShardwiseError(f"{_flag(name)} needs --copies 2.")
-    for name in ("lora_alpha", "lora_dropout", "lora_targets"):
+    for name in ("lora_alpha", "lora_dropout", "lora_targets", "quantize"):
         if not settings.lora_rank and getattr(settings, name) != getattr(Settings, name):
             raise ShardwiseError(f"{_flag(name)} needs --lora-rank.")

@@ -15,12 +15,12 @@ from shardwise.engine import local, release_buffers
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import say
 from shardwise.train.data import Sample
+from shardwise.train.optimizers import state_bytes
 from shardwise.train.train_state import TrainState
 
 MAKING_ROOM = "--offload-state, --residual, --lora-rank or more ranks make room"
 
 _HEADROOM = 0.05  # Of the GPU: for what the allocator cannot give back, and for kernels that are loaded later.
-_MOMENT_BYTES = 2 * torch.float32.itemsize
 
 
 def engine_share(train_state: TrainState, device: torch.device, wanted: float) -> float:
@@ -49,11 +49,17 @@ def _rehearse_step(train_state: TrainState) -> None:
     train_state.set_rate(0.0)
     optimizer.step()
     for state in optimizer.state.values():
-        state["step"].zero_()
+        if "step" in state:  # Muon's matrices count none.
+            state["step"].zero_()
     train_state.zero_grad()
 
 
-def _moments_to_come(train_state: TrainState) -> int:
+def _moments_to_come(train_state: TrainState) -> float:
     """In bytes, for the weights that the rehearsal did not reach, such as an expert that no token chose."""
-    params = (param for group in train_state.optimizer.param_groups for param in group["params"])
-    return sum(_MOMENT_BYTES * local(param).numel() for param in params if param not in train_state.optimizer.state)
+    optimizer, name = train_state.optimizer, train_state.settings.optimizer
+    return sum(
+        state_bytes(name, param.numel(), by_muon=group.get("muon", False)) * local(param).numel()
+        for group in optimizer.param_groups
+        for param in group["params"]
+        if param not in optimizer.state
+    )

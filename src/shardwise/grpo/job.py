@@ -40,6 +40,11 @@ class GrpoJob(BaseJob):
                 f"--max-new-tokens {settings.max_new_tokens} leaves no room for a prompt in a sequence of {limit}. "
                 f"Lower it{', or raise --seq-len' if seq_len else ''}."
             )
+        if pretrained.is_packed and settings.engine == "vllm":
+            raise ShardwiseError(
+                f"{pretrained.name} is stored quantized by bitsandbytes, so vLLM could not take the trainer's weights. "
+                "Use the original model with --quantize nf4, or --engine embedded."
+            )
         reward = Reward(settings.reward)
         most = limit and limit - settings.max_new_tokens
         prompts = read_prompts(

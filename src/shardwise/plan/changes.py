@@ -5,7 +5,7 @@ A change is planned in full, against both limits, before it is offered.
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shardwise.errors import ShardwiseError
@@ -32,7 +32,9 @@ def smallest_changes(planner: Planner) -> list[Change]:
     request = planner.request
     changes = [
         *_smallest(planner, [*_layout_steps(request), _token_steps(planner), *_precision_steps(request)]),
+        *_smallest(planner, [_optimizer_steps(request)]),
         *_with_lora(planner),
+        *_quantized(planner),
         *_smallest(planner, [[{"keep": 0}], *_hardware_steps(planner)]),
     ]
     return sorted(changes, key=lambda change: _growth(request, change.planner.request))
@@ -67,12 +69,25 @@ def _with_lora(planner: Planner) -> list[Change]:
     """LoRA alone if that will do. Otherwise with each other change, as it may make those much smaller."""
     if 0 < planner.request.lora_rank <= _LORA_RANK:
         return []
+    return _on_top_of(planner, {"lora_rank": _LORA_RANK}, lambda each: [_token_steps(each), *_hardware_steps(each)])
+
+
+def _quantized(planner: Planner) -> list[Change]:
+    """Alone if that will do, or else with fewer tokens. It brings LoRA with it."""
+    request = planner.request
+    if request.quantize:
+        return []
+    options = {"quantize": "nf4"} if request.lora_rank else {"lora_rank": _LORA_RANK, "quantize": "nf4"}
+    return _on_top_of(planner, options, lambda changed: [_token_steps(changed)])
+
+
+def _on_top_of(planner: Planner, options: Options, further: Callable[[Planner], list[Steps]]) -> list[Change]:
     try:
-        adapted = planner.changed(lora_rank=_LORA_RANK)
+        changed = planner.changed(**options)
     except ShardwiseError:  # peft is missing, or cannot adapt this model.
         return []
-    changes = _smallest(adapted, [[{}]]) or _smallest(adapted, [_token_steps(adapted), *_hardware_steps(adapted)])
-    return [change._replace(options={"lora_rank": _LORA_RANK} | change.options) for change in changes]
+    changes = _smallest(changed, [[{}]]) or _smallest(changed, further(changed))
+    return [change._replace(options=options | change.options) for change in changes]
 
 
 def _layout_steps(request: Request) -> Iterator[Steps]:
@@ -84,6 +99,11 @@ def _layout_steps(request: Request) -> Iterator[Steps]:
 def _precision_steps(request: Request) -> Iterator[Steps]:
     if request.precision != "bf16":
         yield [{"precision": "bf16"}]
+
+
+def _optimizer_steps(request: Request) -> Steps:
+    """Muon is never offered: it trains another model, and 8-bit moments are smaller than its state."""
+    return [{"optimizer": "adamw-8bit"}] if request.optimizer == "adamw" else []
 
 
 def _token_steps(planner: Planner) -> Steps:

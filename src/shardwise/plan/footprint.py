@@ -12,9 +12,11 @@ from torch import nn
 from shardwise.comm.all_to_all import first_level_size
 from shardwise.engine import Kind, Precision, UnitPlan, group_by_kind
 from shardwise.layout.flat import lay_out
+from shardwise.optim import muon_parameters
+from shardwise.plan.muon import Matrices, MuonStep
 from shardwise.plan.request import Request
-
-_MOMENTS = 2  # AdamW's, each in the master's dtype.
+from shardwise.train.optimizers import state_bytes
+from shardwise.weights.quantized.nf4 import NF4
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,18 @@ class Footprint:
     """The part of `keep_bytes` that is used."""
     working: int = 0
     """The most that full copies of weights and gradients add on the device, with those that are kept."""
+    updating: int = 0
+    """The same for the optimizer's step."""
     network: int = 0
     """Sent to other ranks in a step. As much is received."""
     host_link: int = 0
     """Copied between host and device in a step, both ways together."""
     updated_on_host: int = 0
     """Parameters, not bytes."""
+    update_operations: float = 0
+
+    def peak(self, activations: int) -> int:
+        return self.device + max(self.working + activations, self.updating)
 
 
 class _Flat(NamedTuple):
@@ -74,6 +82,10 @@ class _Flat(NamedTuple):
     """Bytes."""
     bucket: int
     """Bytes in the reduce dtype. On a GPU a 16-bit bucket takes as many, with the buffer that it is exchanged into."""
+    moments: float
+    """AdamW's bytes for each element in use, as a mean over the flat."""
+    momentum: float
+    """Muon's, which `offload_state` does not move."""
 
 
 class _Step(NamedTuple):
@@ -88,13 +100,22 @@ class _Step(NamedTuple):
 class Layouts:
     """A model's flat buffers, for any number of shards."""
 
-    def __init__(self, model: nn.Module, plans: Sequence[UnitPlan], precision: Precision) -> None:
+    def __init__(
+        self, model: nn.Module, plans: Sequence[UnitPlan], precision: Precision, quantized: Sequence[nn.Parameter]
+    ) -> None:
         self._precision = precision
-        dtypes = precision.compute_dtypes(model)
-        self._sizes = [
-            {kind: [param.numel() for param in params] for kind, params in group_by_kind(plan.params, dtypes).items()}
+        dtypes, parts = precision.compute_dtypes(model), {weight: _parts_of(weight) for weight in quantized}
+        # A layer dequantizes its weight for each product.
+        self._dequantized = max(
+            (weight.numel() * _bytes_of(weight.dtype, dtypes[weight]) for weight in parts), default=0
+        )
+        dtypes |= {part: part.dtype for own in parts.values() for part in own}
+        self._params = [
+            group_by_kind((part for param in plan.params for part in parts.get(param, [param])), dtypes)
             for plan in plans
         ]
+        self._hidden = {matrix for matrix in muon_parameters(model) if matrix.requires_grad}
+        self._matrices = Matrices(self._hidden, sum(not self._hidden.isdisjoint(plan.params) for plan in plans))
         self._buffers = sum(buffer.nbytes for buffer in model.buffers())
         # The model's own unit and the last one are unsharded when backward starts, and a lookup needs no weights.
         lookups = {index for index, plan in enumerate(plans) if isinstance(plan.roots[0], nn.Embedding)}
@@ -102,12 +123,24 @@ class Layouts:
         self._units, self._step = cache(self._lay_out), cache(self._work_out_step)
 
     def gathered_bytes(self, shards: int) -> int:
-        return sum(flat.gathered for unit in self._units(shards) for flat in unit)
+        return sum(flat.gathered for unit in self._units(shards, Request.optimizer) for flat in unit)
 
     def footprint(self, choice: Choice, request: Request, keep_bytes: int = 0) -> Footprint:
         shards, precision = choice.shards(request), choice.precision(self._precision)
-        step, copies = self._step(shards, choice.strategy, request.microbatches, keep_bytes), request.ranks // shards
-        total = Footprint(device=self._buffers, kept=step.kept, working=step.working)
+        step = self._step(shards, request.optimizer, choice.strategy, request.microbatches, keep_bytes)
+        copies, muon = (
+            request.ranks // shards,
+            self._matrices.step(shards) if request.optimizer == "muon" else MuonStep(),
+        )
+        total = Footprint(
+            device=self._buffers,
+            kept=step.kept,
+            working=step.working + self._dequantized,
+            updating=step.kept + muon.working,
+            network=muon.network,
+            host_link=muon.host_link * choice.offload,
+            update_operations=muon.operations,
+        )
         narrow_bytes = _narrow_bytes(request.ranks, shards, request.ranks_per_host)
         for (flat, gathers, reduces), count in step.flats.items():
             _add_state(total, flat, count, choice, precision)
@@ -125,17 +158,23 @@ class Layouts:
                 total.host_link += max(2 * reduces - 1, 0) * gradient  # Each goes down. Each sum but the first came up.
         return total
 
-    def _lay_out(self, shards: int) -> list[list[_Flat]]:
-        def flat(kind: Kind, sizes: list[int]) -> _Flat:
-            layout = lay_out(sizes, shards)
+    def _lay_out(self, shards: int, optimizer: str) -> list[list[_Flat]]:
+        def flat(kind: Kind, params: list[nn.Parameter]) -> _Flat:
+            layout, state = lay_out([param.numel() for param in params], shards), [0.0, 0.0]
+            for param in params if kind.trainable else ():
+                numel, by_muon = param.numel(), optimizer == "muon" and param in self._hidden
+                state[by_muon] += numel * state_bytes(optimizer, numel, by_muon=by_muon)
+            moments, momentum = (each / max(layout.used, 1) for each in state)
             bucket = kind.trainable * layout.numel * self._precision.reduce_dtype(kind.master).itemsize
-            return _Flat(kind, layout.used, layout.piece, layout.numel * kind.compute.itemsize, bucket)
+            return _Flat(
+                kind, layout.used, layout.piece, layout.numel * kind.compute.itemsize, bucket, moments, momentum
+            )
 
-        return [[flat(kind, sizes) for kind, sizes in unit.items()] for unit in self._sizes]
+        return [[flat(kind, params) for kind, params in unit.items()] for unit in self._params]
 
-    def _work_out_step(self, shards: int, strategy: str, microbatches: int, keep_bytes: int) -> _Step:
+    def _work_out_step(self, shards: int, optimizer: str, strategy: str, microbatches: int, keep_bytes: int) -> _Step:
         """`keep_bytes` is spent as `ShardedModel.spend` does: on units in their order, and then on buckets."""
-        units, left = self._units(shards), keep_bytes
+        units, left = self._units(shards, optimizer), keep_bytes
 
         def affords(cost: int) -> bool:
             nonlocal left
@@ -172,6 +211,16 @@ class Layouts:
         return _Step(flats, keep_bytes - left, held + widened + _in_flight(gathered, computed, buckets))
 
 
+def _parts_of(weight: nn.Parameter) -> list[nn.Parameter]:
+    parts = NF4(weight.shape, weight.dtype).empty_parts("weight")
+    return [nn.Parameter(part, requires_grad=False) for part in parts.values()]
+
+
+def _bytes_of(*dtypes: torch.dtype) -> int:
+    """For an element that is held once in each of these that differ."""
+    return sum(dtype.itemsize for dtype in set(dtypes))
+
+
 @cache
 def _narrow_bytes(ranks: int, shards: int, ranks_per_host: int) -> int:
     """What a rank sends for each element of its piece, in the reduce of a 16-bit bucket."""
@@ -197,10 +246,11 @@ def _add_state(total: Footprint, flat: _Flat, count: int, choice: Choice, precis
             sharded -= piece * kind.compute.itemsize
     if kind.trainable:
         owned, gradient = count * min(flat.piece, flat.used), precision.gradient_dtype(kind.master).itemsize
-        away = round(owned * choice.offload_state)
-        sharded += piece * gradient + (owned - away) * _MOMENTS * kind.master.itemsize
-        total.offloaded += away * _MOMENTS * kind.master.itemsize
-        total.checkpoint += owned * (1 + _MOMENTS) * kind.master.itemsize
+        state, moved = round(owned * (flat.moments + flat.momentum)), round(owned * flat.moments * choice.offload_state)
+        away = moved // (2 * kind.master.itemsize)  # Elements: only fp32 moments can be moved.
+        sharded += piece * gradient + state - moved
+        total.offloaded += moved
+        total.checkpoint += owned * kind.master.itemsize + state
         total.host_link += away * (gradient + 2 * kind.master.itemsize)  # Masters go down and come back.
         total.updated_on_host += owned if choice.offload else away
     if choice.offload:

@@ -7,6 +7,7 @@ from shardwise.plan.changes import GB, Change, Options
 from shardwise.plan.footprint import Choice
 from shardwise.plan.request import PASSED_ON, USABLE, Request
 from shardwise.plan.search import MB, PROCESS_BYTES, Planner, Way
+from shardwise.train.settings import OPTIMIZERS
 
 _COLUMNS = ["Strategy", "Options", "State", "Peak ", "Recomputed ", "Host/rank", "Host", "Network", "Host link"]
 
@@ -25,9 +26,11 @@ def overview(planner: Planner) -> str:
         planner.shape,
     )
     trained = f", {skeleton.trainable:,} trained" if skeleton.trainable < skeleton.parameters else ""
+    trained += f", {skeleton.quantized:,} as NF4" * bool(skeleton.quantized)
+    optimizer = OPTIMIZERS[request.optimizer]
     method = "" if activations.traced else " (rough: this model cannot be traced without weights)"
     lines = [
-        f"{request.model}: {skeleton.parameters:,} parameters{trained}, in {request.precision} with AdamW",
+        f"{request.model}: {skeleton.parameters:,} parameters{trained}, in {request.precision} with {optimizer}",
         f"Ranks: {request.ranks:,}, with {request.local_ranks} on a host. "
         f"Microbatches per rank and step: {request.microbatches}, of {rows} x {length:,} tokens.",
         f"Activations: about {size(activations.peaks[0])}, or {size(activations.peaks[-1])} with --recompute{method}.",

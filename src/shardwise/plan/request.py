@@ -7,7 +7,7 @@ from shardwise.train.settings import Settings
 USABLE = 0.9
 """The share of a memory that a plan may fill. The rest is for NCCL, fragmentation, and the driver or the system."""
 
-PASSED_ON = ("reduce_dtype", "replicas", "lora_rank", "seq_len", "micro_batch_tokens", "keep")
+PASSED_ON = ("reduce_dtype", "replicas", "optimizer", "lora_rank", "quantize", "seq_len", "micro_batch_tokens", "keep")
 """The options that go to `shardwise train` as they are, unless they have its defaults."""
 
 
@@ -27,7 +27,9 @@ class Request:
     precision: str = "bf16"
     reduce_dtype: str = Settings.reduce_dtype
     replicas: int = Settings.replicas
+    optimizer: str = Settings.optimizer
     lora_rank: int = Settings.lora_rank
+    quantize: str | None = Settings.quantize
     seq_len: int | None = Settings.seq_len
     micro_batch_tokens: int = Settings.micro_batch_tokens
     keep: int = Settings.keep

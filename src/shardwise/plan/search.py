@@ -50,12 +50,12 @@ class Planner:
     def changed(self, **options: Any) -> "Planner":
         """The planner that the command would have with these options too."""
         request = replace(self.request, **options)
-        is_other_model = options.keys() & {"precision", "reduce_dtype", "lora_rank"}
+        is_other_model = options.keys() & {"precision", "reduce_dtype", "lora_rank", "quantize"}
         return Planner(Skeleton(self.skeleton.config, request) if is_other_model else self.skeleton, request)
 
     def way(self, choice: Choice, recomputed: int = 0, keep_bytes: int = 0) -> Way:
         request, footprint = self.request, self.skeleton.layouts.footprint(choice, self.request, keep_bytes)
-        peak = footprint.device + footprint.working + self.activations.peaks[recomputed]
+        peak = footprint.peak(self.activations.peaks[recomputed])
         each, checkpoint = PROCESS_BYTES + footprint.offloaded, footprint.checkpoint if request.keep else 0
         per_host = request.local_ranks * each + min(request.local_ranks, choice.shards(request)) * checkpoint
         forward = 2 * self.skeleton.parameters * math.prod(self.shape) * request.microbatches / _OPERATIONS
@@ -63,6 +63,7 @@ class Planner:
             footprint.network / _NETWORK_BYTES
             + footprint.host_link / _HOST_LINK_BYTES
             + footprint.updated_on_host / _HOST_UPDATES
+            + footprint.update_operations / _OPERATIONS
             + forward * recomputed / max(self.activations.blocks, 1)
         )
         return Way(choice, recomputed, footprint, peak, each + checkpoint, per_host, cost)
@@ -71,10 +72,11 @@ class Planner:
         return way.peak <= self.device_room and way.per_host <= self.host_room
 
     def choices(self) -> list[Choice]:
-        """All that `shardwise train` accepts at this precision. Among equals, the first is preferred."""
+        """All that `train` accepts with this precision and optimizer. Among equals, the first is preferred."""
         residuals = (False, True) if self.request.precision == "bf16" else (False,)
         grads = ("fp32",) if self.request.precision == "fp16" else ("fp32", "bf16")
-        hosts = [(False, 0.0), *((False, share) for share in _STATE_SHARES), (True, 0.0)]
+        shares = () if self.request.optimizer == "adamw-8bit" else _STATE_SHARES
+        hosts = [(False, 0.0), *((False, share) for share in shares), (True, 0.0)]
         return [
             Choice(strategy, residual, grad, offload, share)
             for grad, residual, (offload, share), strategy in product(grads, residuals, hosts, self.strategies)
@@ -93,8 +95,8 @@ class Planner:
         return self._keeping(min(ways, key=lambda way: _charge(way if way.footprint.offloaded else self._keeping(way))))
 
     def _recomputing_least(self, way: Way) -> Way:
-        others, peaks = way.footprint.device + way.footprint.working, self.activations.peaks
-        return self.way(way.choice, next(n for n, peak in enumerate(peaks) if others + peak <= self.device_room))
+        peaks = map(way.footprint.peak, self.activations.peaks)
+        return self.way(way.choice, next(n for n, peak in enumerate(peaks) if peak <= self.device_room))
 
     def _keeping(self, way: Way) -> Way:
         """Spend the memory that is left on `keep_bytes`: on nothing, on weights, or on gradients too."""

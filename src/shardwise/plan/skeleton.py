@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from shardwise.engine import Precision, plan_units
+from shardwise.engine import Precision, plan_units, quantized_parameters
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import describe, say
 from shardwise.plan.activations import Activations, estimate
@@ -29,7 +29,7 @@ _MOST_LAYERS = 2000
 
 
 class Skeleton:
-    """Of `request`, only the dtypes and the LoRA rank count. No weights are read or downloaded."""
+    """Of `request`, only the dtypes, the LoRA rank and `quantize` count. No weights are read or downloaded."""
 
     def __init__(self, config: Any, request: Request) -> None:
         self.config = config
@@ -38,7 +38,9 @@ class Skeleton:
         self.trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
         self.precision = Precision(compute=DTYPES[request.precision], reduce=DTYPES[request.reduce_dtype])
         self._plans = plan_units(model, None, 0)
-        self.layouts = Layouts(model, self._plans, self.precision)
+        quantized = quantized_parameters(model) if request.quantize else []
+        self.quantized = sum(param.numel() for param in quantized)
+        self.layouts = Layouts(model, self._plans, self.precision, quantized)
         self._activations: dict[tuple[int, int], Activations] = {}
 
     def activations(self, shape: tuple[int, int]) -> Activations:
@@ -58,7 +60,7 @@ def read_config(request: Request) -> Any:
         if not 0 < layers <= _MOST_LAYERS:
             raise ShardwiseError(f"{name} gives {layers} layers. Its config must give from 1 to {_MOST_LAYERS}.")
     if getattr(config, "quantization_config", None):
-        say(f"{name} is quantized. The figures are for the same model with ordinary weights.")
+        say(f"{name} is quantized. The figures are for the same model with ordinary weights, or with --quantize's.")
     return config
 
 

@@ -44,7 +44,7 @@ def export_step(run: str, step: str | None, out: str, *, model: str | None, dtyp
     module, weights = pretrained.for_sharding(settings, torch.float32 if recipe.precision == "fp32" else "auto")
     set_stop_tokens(module, recipe.stop_tokens)
     pretrained.tokenizer.chat_template = recipe.chat_template or pretrained.tokenizer.chat_template
-    sw.shard(module, weights=weights)
+    sw.shard(module, weights=weights, quantize=recipe.fixed.get("--quantize"))
     sw.load(checkpoint, module, trainable_only=bool(settings.lora_rank))
     dtype = dtype or recipe.export_dtype
     write_export(module, pretrained.tokenizer, None if adapter else target, target if adapter else None, dtype)

@@ -22,7 +22,7 @@ class Recipe:
     data: str
     data_fingerprint: str
     steps: int
-    fixed: dict[str, Any]  # By option: these decide the order of samples or the parameters trained.
+    fixed: dict[str, Any]  # By option: these decide the order of samples, or what a checkpoint holds.
     adjustable: dict[str, Any]  # By option: these may change when a run is resumed.
     # What a resumed run keeps, though the hub, the date or a default has moved since.
     revision: str | None = None

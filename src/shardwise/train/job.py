@@ -109,6 +109,8 @@ class BaseJob(ABC):
             "--lora-rank": settings.lora_rank,
             "--lora-alpha": settings.lora_scale,
             "--lora-targets": settings.lora_targets,
+            "--quantize": settings.quantize,
+            "--optimizer": settings.optimizer,
         }
         adjustable: dict[str, Any] = {
             "--lr": settings.peak_lr,

@@ -11,7 +11,8 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from shardwise.errors import CheckpointError, ShardwiseError
+from shardwise.engine import quantized_parameters
+from shardwise.errors import CheckpointError, ShardwiseError, require_extra
 from shardwise.launch.console import describe
 from shardwise.train.balancing import Balancing
 from shardwise.train.causality import check_causal
@@ -66,8 +67,16 @@ class Pretrained:
             )
         return record.recipe.model_fingerprint == self.fingerprint()
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether the files hold weights that bitsandbytes has quantized."""
+        stored = getattr(self.config, "quantization_config", None) or {}
+        return stored.get("quant_method") == "bitsandbytes" or any(stored.get(f"load_in_{n}bit") for n in (4, 8))
+
     def check_layers(self, settings: Settings) -> None:
         """Raise if the options that change layers do not suit this model."""
+        if self.is_packed:
+            _check_packed(self.name, settings)
         if not (settings.lora_rank or settings.float8):
             return
         with torch.device("meta"):
@@ -75,6 +84,8 @@ class Pretrained:
             model = add_lora(model, settings) if settings.lora_rank else model
         if settings.float8:
             float8_layers(model)
+        if settings.quantize and not quantized_parameters(model):
+            raise ShardwiseError("--quantize would do nothing: this model has no frozen linear layer. Leave it out.")
 
     def for_sharding(self, settings: Settings, dtype: torch.dtype | str) -> tuple[torch.nn.Module, Path | None]:
         """The model and its `weights=`. It is on the meta device, unless only `from_pretrained` can open the files."""
@@ -115,14 +126,30 @@ class Pretrained:
         """The whole model, on the host."""
         # Seeded alike on every rank, so that LoRA starts from the same values at any world size.
         torch.manual_seed(settings.seed)
+        # bitsandbytes would put all of it on this rank's GPU.
+        placed: dict[str, Any] = {"device_map": "cpu"} if self.is_packed else {}
         # With kernels, which newer versions use by default, `train()` on a GPU would fetch code from the Hub.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            self.folder, dtype=dtype, output_loading_info=True, use_kernels=False
+            self.folder, dtype=dtype, output_loading_info=True, use_kernels=False, **placed
         )
         if missing := sorted(report["missing_keys"]):
             raise ShardwiseError(f"The files of {self.name} lack {len(missing)} of its weights, such as {missing[0]}.")
+        if self.is_packed:  # An export would try to reverse how the packed weights were read.
+            model._weight_conversions = None
         model.name_or_path = self.name  # An adapter names its base model by this.
         return add_lora(model, settings) if settings.lora_rank else model
+
+
+def _check_packed(name: str, settings: Settings) -> None:
+    stored = f"{name} is stored quantized by bitsandbytes"
+    if not settings.lora_rank:
+        raise ShardwiseError(
+            f"{stored}, and such weights cannot be trained. Add --lora-rank, or use the original model."
+        )
+    if settings.quantize or settings.float8:
+        flag = "--quantize" if settings.quantize else "--float8"
+        raise ShardwiseError(f"{stored}, and {flag} takes ordinary weights. Leave it out, or use the original model.")
+    require_extra("bitsandbytes", "bitsandbytes")
 
 
 def _open(files: ModelFiles) -> Pretrained:

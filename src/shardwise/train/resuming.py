@@ -9,6 +9,8 @@ from shardwise.train.settings import Settings
 from shardwise.train.upgrade import Upgrade
 
 _SCHEDULE_OPTIONS = ("--lr", "--warmup-steps", "--schedule", "--min-lr-ratio")
+_UNRECORDED = {"--optimizer": "adamw"}
+"""What a run had if its record does not say."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ def review(folder: RunFolder, job: BaseJob) -> ResumeDecision:
     before = record.recipe
     if not job.pretrained.is_model_of(record):
         raise folder.refusal(f"holds a run of another model ({before.model}, as it was then)")
-    if changes := _changes(before.fixed, recipe.fixed):
+    if changes := _changes(_UNRECORDED | before.fixed, recipe.fixed):
         raise folder.refusal(f"holds a run with other settings ({changes})")
     reached = max([*saved, record.last_step if record.finished else 0])
     upgrade = Upgrade(job, record, recipe, reached)

@@ -10,6 +10,10 @@ from typing import Any, ClassVar
 from shardwise.errors import ShardwiseError
 from shardwise.train.data_source import DataSource, Sources, sources_of
 
+OPTIMIZERS = {"adamw": "AdamW", "adamw-8bit": "8-bit AdamW", "muon": "Muon"}
+"""What `--optimizer` takes, and what each is called in a sentence."""
+QUANTIZATIONS = ("nf4",)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -33,6 +37,7 @@ class Settings:
     seq_len: int | None = None
     seed: int = 0
 
+    optimizer: str = "adamw"
     lr: float | None = None
     warmup_steps: int = 0
     schedule: str = "constant"
@@ -45,6 +50,7 @@ class Settings:
     lora_alpha: float | None = None
     lora_dropout: float = 0.0
     lora_targets: str = "all-linear"
+    quantize: str | None = None
 
     eval_data: Sources | None = None
     eval_fraction: float = 0.0

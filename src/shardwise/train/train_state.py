@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from shardwise.train.data import Sample, Samples
 from shardwise.train.float8 import convert_to_float8
 from shardwise.train.flops import timer_at_peak
 from shardwise.train.loss import TokenLoss, Uploaded
+from shardwise.train.optimizers import make_optimizer, set_rate
 from shardwise.train.packing import can_pack
 from shardwise.train.pretrained import Pretrained, set_stop_tokens
 from shardwise.train.settings import Settings
@@ -63,7 +64,7 @@ class TrainState:
         temperature: float = 1,
     ) -> None:
         """`longest` bounds the tokens in a sample. The loss is that of the logits divided by `temperature`."""
-        self._settings = settings
+        self.settings = settings
         self._device = device
         host_group = comm.world()
         self.precision = _best_precision(settings, device) if settings.precision == "auto" else settings.precision
@@ -76,19 +77,16 @@ class TrainState:
         self._balancing = pretrained.balancing
         self.packs = settings.packing and can_pack(model.config, longest)
         self._loss = TokenLoss(model, device, packs=self.packs, temperature=temperature, balancing=self._balancing)
-        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.parameters = cast(Any, model).num_parameters()  # It knows how many a packed weight stands for.
         self.vocabulary = getattr(pretrained.config.get_text_config(), "vocab_size", len(pretrained.tokenizer))
         self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        self._time_at_peak = timer_at_peak(model, device, self.precision)
+        self._time_at_peak = None if pretrained.is_packed else timer_at_peak(model, device, self.precision)
         if settings.compile:
             _compile_blocks(model)
         options = _shard_options(settings, self.precision, host_group.size, device)
         self.model = sw.shard(model, weights=weights, **options).train()
 
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        matrices, vectors = [p for p in trainable if p.ndim >= 2], [p for p in trainable if p.ndim < 2]
-        groups = [{"params": matrices}, {"params": vectors}]
-        self.optimizer = sw.AdamW(groups, weight_decay=0.0, offload_state=settings.offload_state)
+        self.optimizer = make_optimizer(model, settings)
         self.scaler = _LossScaler(device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "fp16")
         # A recovery needs memory at a moment that nobody can foresee, and other strategies keep their weights anyway.
         may_keep = settings.copies == 1 and settings.strategy == "full" and host_group.size > settings.replicas
@@ -100,13 +98,13 @@ class TrainState:
         """One rank's microbatches of `batch`, which holds indices into `samples` and `lengths`."""
         splitter = Splitter(
             ranks=world_size,
-            max_tokens=self._settings.micro_batch_tokens,
-            max_rows=self._settings.micro_batch_size,
+            max_tokens=self.settings.micro_batch_tokens,
+            max_rows=self.settings.micro_batch_size,
             pass_cost=_PASS_COST[self._device.type],
             packed=self.packs,
         )
         for by_rank in splitter.split(batch, lengths):
-            if by_rank[rank] or self._settings.lockstep:  # Lockstep is a promise to run every pass, even on nothing.
+            if by_rank[rank] or self.settings.lockstep:  # Lockstep is a promise to run every pass, even on nothing.
                 yield [samples[index] for index in by_rank[rank]]
 
     def upload(self, microbatches: Iterable[list[Sample]]) -> list[Uploaded]:
@@ -142,13 +140,13 @@ class TrainState:
         return read
 
     def _fold_into_update(self, raw_norm: torch.Tensor, tokens_per_rank: float) -> torch.Tensor:
-        """Tell AdamW's kernel one divisor that unscales, normalises and clips. Return the norm before clipping.
+        """Tell the optimizer one divisor that unscales, normalises and clips. Return the norm before clipping.
 
         All ranks get the same divisor, so it also holds for the shard replicas that a rank updates for others.
         """
         divisor = self.scaler.divisor(self._device) * tokens_per_rank
         norm = raw_norm / divisor
-        if limit := self._settings.max_grad_norm:
+        if limit := self.settings.max_grad_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1.0)
         self.optimizer.grad_scale = divisor.float()
         if self.scaler.is_enabled():
@@ -180,9 +178,7 @@ class TrainState:
 
     def set_rate(self, lr: float) -> None:
         """Call at every step, so that this command's options win over those that a checkpoint restored."""
-        matrices, vectors = self.optimizer.param_groups
-        matrices.update(lr=lr, weight_decay=self._settings.weight_decay)
-        vectors.update(lr=lr)
+        set_rate(self.optimizer, lr, self.settings.weight_decay)
 
     def has_overflowed(self, grad_norm: float) -> bool:
         return self.scaler.is_enabled() and not math.isfinite(grad_norm)
@@ -209,7 +205,7 @@ class TrainState:
         was_training, lengths = self.model.training, _lengths(samples)
         self.model.eval()
         host_group, by_length = comm.world(), np.argsort(lengths, kind="stable")
-        chunk = max(self._settings.batch_size, 16 * host_group.size)
+        chunk = max(self.settings.batch_size, 16 * host_group.size)
         batches = (by_length[start : start + chunk] for start in range(0, len(samples), chunk))
         shares = (self.share(samples, lengths, batch, host_group.rank, host_group.size) for batch in batches)
         total, count = self._sum_losses(self._loss.upload(microbatch) for share in shares for microbatch in share)
@@ -272,6 +268,7 @@ def _shard_options(settings: Settings, precision: str, ranks: int, device: torch
             grad=DTYPES[settings.grad_dtype],
             residual=settings.residual,
         ),
+        "quantize": settings.quantize,
         "offload": settings.offload,
         "recompute": settings.recompute or settings.recompute_units,
         "lockstep": settings.lockstep,

@@ -9,6 +9,7 @@ from shardwise.cli import values
 from shardwise.errors import ShardwiseError, require_extra
 from shardwise.launch.console import printable
 from shardwise.plan.request import Request
+from shardwise.train.settings import OPTIMIZERS, QUANTIZATIONS
 
 
 def add_parser(subparsers: Any) -> None:
@@ -39,7 +40,9 @@ def add_parser(subparsers: Any) -> None:
     add("--seq-len", type=number, metavar="L", help="tokens in a sequence (default: 2048, or the model's)")
     tokens = Request.micro_batch_tokens
     add("--micro-batch-tokens", type=number, default=tokens, metavar="T", help=f"run at once (default: {tokens})")
+    add("--optimizer", choices=OPTIMIZERS, default=Request.optimizer, help=f"(default: {Request.optimizer})")
     add("--lora-rank", type=values.count, default=0, metavar="R", help="train adapters of this rank, on all layers")
+    add("--quantize", choices=QUANTIZATIONS, help="keep the frozen linear layers in 4 bits; needs --lora-rank")
     add("--replicas", type=number, default=1, metavar="N", help="copies of the model, each split over its ranks")
     add("--keep", type=values.count, default=Request.keep, metavar="N", help="checkpoints to keep; 0 saves none")
     parser.set_defaults(handler=_plan)
@@ -57,6 +60,8 @@ def _plan(args: argparse.Namespace) -> int:
     require_extra("train", "transformers", *["peft"] * bool(args.lora_rank))
     request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
     request.settings.check_ranks(request.ranks)
+    if request.quantize and not request.lora_rank:
+        raise ShardwiseError("--quantize needs --lora-rank.")
 
     from shardwise.plan import report
     from shardwise.plan.changes import smallest_changes
