@@ -9,6 +9,8 @@ import torch
 import transformers
 
 from shardwise import ShardwiseError
+from shardwise.grpo.job import GrpoJob
+from shardwise.grpo.settings import GrpoSettings
 from shardwise.train.exporting import export_step
 from shardwise.train.job import Job
 from tests.train.support import assert_matches_oracle, load_as_nf4, save_tiny_model, train_on
@@ -78,6 +80,15 @@ def test_a_model_that_is_opened_whole_is_quantized_too(ranks, settings, tmp_path
     assert_matches_oracle(settings)
 
 
+@pytest.mark.slow
+def test_the_run_says_when_experts_are_not_quantized(ranks, settings, tmp_path):
+    save_tiny_model(tmp_path / "moe", family="mixtral", width=32, num_local_experts=4, num_key_value_heads=2)
+    settings = replace(settings, model=str(tmp_path / "moe"), steps=1, keep=0)
+    assert "8,192 parameters are kept as NF4. Embeddings, the head and experts" in train_on(ranks, 2, settings).said
+    outcome = train_on(ranks, 2, replace(settings, lora_targets="q_proj", out=str(tmp_path / "attention")))
+    assert outcome.code == 0 and "45,056 parameters are kept as NF4.\n" in outcome.said, outcome
+
+
 @pytest.fixture
 def stored(settings, tmp_path):
     save_tiny_model(folder := tmp_path / "stored")  # For the tokenizer.
@@ -98,3 +109,7 @@ def test_what_a_stored_model_cannot_do_is_refused(stored):
     for options, cure in (({"lora_rank": 0}, "Add --lora-rank"), ({"quantize": "nf4"}, "--quantize takes ordinary")):
         with pytest.raises(ShardwiseError, match=f"stored quantized by bitsandbytes.*{cure}"):
             Job.prepare(replace(stored, **options))
+    with pytest.raises(ShardwiseError, match="vLLM could not take"):
+        GrpoJob.prepare(
+            GrpoSettings(model=stored.model, data=stored.data, out="", reward="", lora_rank=2, engine="vllm")
+        )

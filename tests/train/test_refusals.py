@@ -35,6 +35,7 @@ def refusal(monkeypatch, capsys):
         ({"data": "./absent.jsonl"}, "absent.jsonl"),
         ({"seq_len": 65}, "the 64 positions"),
         ({"lora_rank": 2, "lora_targets": "q_proj,v_prog"}, "no module named 'v_prog'"),
+        ({"optimizer": "muon", "lora_rank": 1}, "would leave everything to AdamW"),
         ({"quantize": "nf4"}, "--quantize needs --lora-rank"),
         ({"quantize": "nf4", "lora_rank": 2, "float8": True}, "--float8 cannot be used with --quantize"),
         ({"optimizer": "adamw-8bit", "offload_state": 0.5}, "--offload-state cannot be used with --optimizer"),

@@ -122,6 +122,10 @@ class Loop:
             f"Training {train_state.trainable:,} of {train_state.parameters:,} parameters for {total:,} steps, "
             f"on {where} in {train_state.precision}, with {'packed' if train_state.packs else 'padded'} sequences."
         )
+        if train_state.quantized:
+            is_little = 2 * train_state.quantized < train_state.parameters
+            rest = " Embeddings, the head and experts that have adapters are not. See --lora-targets." * is_little
+            say(f"{train_state.quantized:,} parameters are kept as NF4.{rest}")
         if train_state.float8_layers:
             emulated = " The CPU emulates that, which rounds alike and saves no time." * (self._device.type == "cpu")
             say(f"{train_state.float8_layers:,} linear layers compute in float8.{emulated}")

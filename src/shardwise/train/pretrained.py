@@ -14,6 +14,7 @@ from safetensors import safe_open
 from shardwise.engine import quantized_parameters
 from shardwise.errors import CheckpointError, ShardwiseError, require_extra
 from shardwise.launch.console import describe
+from shardwise.optim import muon_parameters
 from shardwise.train.balancing import Balancing
 from shardwise.train.causality import check_causal
 from shardwise.train.data.tokenizing import Lengths
@@ -74,16 +75,21 @@ class Pretrained:
         return stored.get("quant_method") == "bitsandbytes" or any(stored.get(f"load_in_{n}bit") for n in (4, 8))
 
     def check_layers(self, settings: Settings) -> None:
-        """Raise if the options that change layers do not suit this model."""
+        """Raise if the options that choose among layers do not suit this model."""
         if self.is_packed:
             _check_packed(self.name, settings)
-        if not (settings.lora_rank or settings.float8):
+        if not (settings.lora_rank or settings.float8 or settings.optimizer == "muon"):
             return
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(self.config)
             model = add_lora(model, settings) if settings.lora_rank else model
         if settings.float8:
             float8_layers(model)
+        if settings.optimizer == "muon" and not any(matrix.requires_grad for matrix in muon_parameters(model)):
+            raise ShardwiseError(
+                "--optimizer muon would leave everything to AdamW, as no hidden matrix with two rows and columns or "
+                "more is trained. Leave it out, or change --lora-rank or --lora-targets."
+            )
         if settings.quantize and not quantized_parameters(model):
             raise ShardwiseError("--quantize would do nothing: this model has no frozen linear layer. Leave it out.")
 

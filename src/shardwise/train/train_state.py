@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from shardwise import comm
-from shardwise.engine import announce_backwards
+from shardwise.engine import announce_backwards, quantized_parameters
 from shardwise.train.balancing import Balancing
 from shardwise.train.batches import Splitter
 from shardwise.train.data import Sample, Samples
@@ -78,6 +78,7 @@ class TrainState:
         self.packs = settings.packing and can_pack(model.config, longest)
         self._loss = TokenLoss(model, device, packs=self.packs, temperature=temperature, balancing=self._balancing)
         self.parameters = cast(Any, model).num_parameters()  # It knows how many a packed weight stands for.
+        self.quantized = sum(weight.numel() for weight in quantized_parameters(model)) if settings.quantize else 0
         self.vocabulary = getattr(pretrained.config.get_text_config(), "vocab_size", len(pretrained.tokenizer))
         self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         self._time_at_peak = None if pretrained.is_packed else timer_at_peak(model, device, self.precision)
