@@ -21,6 +21,7 @@ from tests.quantization.support import (
     trainable,
 )
 from tests.quantization.test_option import from_files
+from tests.rollout.support import PlainEngine
 from tests.support.parity import sgd
 
 
@@ -88,6 +89,8 @@ def _rollouts(base, kind, tp):
         assert completion.tokens == expected[0, 3:].tolist()
         step(model, optimizer)
     assert rollout.transfers == 2
+    with sw.Rollout(model, engine := PlainEngine(load(base))):
+        torch.testing.assert_close(logits(engine.model), logits(model))
 
 
 @pytest.mark.parametrize(("kind", "tp"), [("option", 1), ("double", 2)])

@@ -149,8 +149,11 @@ def four_bit_net(seed):
 
 def _from_rank_0():
     import bitsandbytes as bnb
+    from accelerate.hooks import ModelHook, add_hook_to_module
 
-    model = sw.shard(four_bit_net(dist.get_rank()).to("cpu"))
+    model = four_bit_net(dist.get_rank()).to("cpu")
+    add_hook_to_module(model.blocks[0].up, ModelHook())  # As a device_map may. It keeps bitsandbytes' forward.
+    sw.shard(model)
     assert torch.equal(model(batch(0)), four_bit_net(0).to("cpu")(batch(0)))
 
     model, plain = four_bit_net(0).to("cpu"), four_bit_net(0).to("cpu")

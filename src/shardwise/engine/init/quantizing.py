@@ -19,7 +19,7 @@ from shardwise.errors import ShardwiseError, require_extra
 from shardwise.weights.matching import main_dtype
 from shardwise.weights.quantized import from_torchao
 from shardwise.weights.quantized.choice import quantized_parameters
-from shardwise.weights.quantized.format import Format, quantized_in
+from shardwise.weights.quantized.format import Format, is_packed, quantized_in
 from shardwise.weights.quantized.nf4 import NF4
 from shardwise.weights.sources import InMemory, TensorSource
 from shardwise.weights.wrappers import is_a
@@ -40,10 +40,12 @@ def take_apart_weights(model: nn.Module, ignored: Container[object], undo: ExitS
     """Those of bitsandbytes and torchao. What is left of either is refused with the other odd parameters."""
     changed: list[nn.Module] = []
     undo.callback(restore_weights, changed)
+    if not (packed := {weight: places for weight, places in _places(model, ignored).items() if is_packed(weight)}):
+        return
     dtype, is_trained = main_dtype(model), any(parameter.requires_grad for parameter in model.parameters())
-    for weight, places in _places(model, ignored).items():
+    for weight, places in packed.items():
         (module, name), found = places[0], None
-        if weight.is_meta or quantized_in(module).get(name):
+        if weight.is_meta:
             continue
         if from_torchao.is_torchaos(weight):
             if is_trained and from_torchao.quantizes_inputs(weight):
