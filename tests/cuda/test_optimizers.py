@@ -1,11 +1,15 @@
 """Optimizers that need whole tensors, on emulated GPUs."""
 
+import os
+import signal
+
 import pytest
 import torch
+import torch.distributed as dist
 
 import shardwise as sw
 from tests import emulator
-from tests.optim.per_tensor import assert_identical, expected, outcome, start, train
+from tests.optim.per_tensor import assert_identical, expected, give_gradients, in_miniature, outcome, start, train
 
 
 def resume_and_park(name, options, folder):
@@ -30,3 +34,23 @@ def resume_and_park(name, options, folder):
 @pytest.mark.parametrize("name", ["Muon", "sw.Muon", "torchao"])
 def test_weights_and_state_are_one_processs(gpus, tmp_path, name, options):
     gpus.run(2, resume_and_park, name, options, tmp_path)
+
+
+def lose_rank_0(name, on_host):
+    device, is_doomed = sw.init(), dist.get_rank() == 0
+    model, optimizer = start(name, device=device)
+
+    def gradients(step):
+        give_gradients(model, step.index)
+        if is_doomed and step.index == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with in_miniature():
+        result = sw.Elastic(model, optimizer, copies_on_host=on_host).run(gradients, steps=4)
+    assert result.world_size == 2
+    assert_identical(outcome(model, optimizer), expected(name, 4, device))
+
+
+@pytest.mark.parametrize(("name", "on_host"), [("Muon", True), ("sw.Muon", False)])
+def test_a_recovery_on_nccl(gpus, name, on_host):
+    gpus.run(3, lose_rank_0, name, on_host, dying=[0])

@@ -6,7 +6,16 @@ import torch
 import shardwise as sw
 from tests.elastic.jobs import Fault, run_job
 from tests.elastic.test_programs import Program
-from tests.optim.per_tensor import OPTIMIZERS, assert_identical, build, give_gradients, in_miniature, outcome, start
+from tests.optim.per_tensor import (
+    OPTIMIZERS,
+    assert_identical,
+    build,
+    give_gradients,
+    in_miniature,
+    outcome,
+    start,
+    train,
+)
 from tests.support.parity import seeded
 
 
@@ -75,6 +84,22 @@ def test_a_death_after_an_edit_of_the_state_with_replicas_and_residuals(tmp_path
 def test_a_recovery_from_a_checkpoint(tmp_path):
     program = Stepping("Adafactor", elastic={"copies": 1, "checkpoint_dir": tmp_path / "saved", "save_every": 2})
     check(tmp_path, 3, program, [Fault(1, 3, "commit")], [0, 2])
+
+
+class Converting(Stepping):
+    """It starts with fp32 moments, which its first step replaces by 8-bit ones."""
+
+    def build(self):
+        arguments = super().build()
+        self.optimizer.moment_bits = 32
+        train(self.models[0], self.optimizer, [7])
+        self.optimizer.moment_bits = 8
+        return arguments
+
+
+def test_a_replica_drops_the_state_that_a_step_deletes(tmp_path):
+    outcomes = run_job(tmp_path, 2, Converting("sw.Muon"), [Fault(1, 3, "commit")])  # It checks that nothing drifted.
+    assert "error" not in outcomes[0]
 
 
 def with_a_hook():

@@ -131,6 +131,9 @@ class ShardReplica:
 
     def _keep_state(self, param: ShardedParam, weight: Tensor, owner: int, state: dict[str, Any]) -> None:
         index = self._tracked.indices[param]
+        for fields in (self.shard.tensors[index], self.shard.scalars[index]):  # The step may have deleted some.
+            for field in [field for field in fields if field[:2] == (OPTIMIZER, owner)]:
+                del fields[field]
         for name, value in state.items():
             if not isinstance(value, ShardedTensor) and state_segments(weight, name, value):  # Made from `p.shape`.
                 dtype = weight.dtype if value.is_floating_point() else value.dtype
@@ -138,7 +141,6 @@ class ShardReplica:
             if isinstance(value, ShardedTensor):
                 field = Field(OPTIMIZER, owner, name, is_per_block(value, weight))
                 self.shard.tensors[index][field] = read(value).detach()
-                self.shard.scalars[index].pop(Field(OPTIMIZER, owner, name), None)
             else:
                 self.shard.scalars[index][Field(OPTIMIZER, owner, name)] = value
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from shardwise.comm import HostGroup
-from shardwise.comm.regrouping import PeerTensor, send_recv, synchronize_device
+from shardwise.comm.abort import raise_if_aborted
+from shardwise.comm.regrouping import PeerTensor, send_recv
 from shardwise.elastic.state.tracked import TrackedState
 from shardwise.engine import PackedState, packing
 
@@ -31,10 +32,10 @@ def send_states(
     send_recv(
         host_group, [(peer, torch.tensor([len(each)], device="cpu")) for peer, each in descriptions], lengths, _WHAT
     )
-    synchronize_device(tracked.device, _WHAT)  # An aborted transfer leaves garbage, which must not be believed.
+    raise_if_aborted(_WHAT)  # An aborted transfer leaves garbage, which must not be believed.
     received = [(peer, torch.empty(int(length), dtype=torch.uint8, device="cpu")) for peer, length in lengths]
     send_recv(host_group, descriptions, received, _WHAT)
-    synchronize_device(tracked.device, _WHAT)
+    raise_if_aborted(_WHAT)
     device = "cpu" if to_host or any(model.on_host for model in tracked.models) else tracked.device
     incoming: dict[int, States] = {peer: packing.allocate(description, device) for peer, description in received}
 
