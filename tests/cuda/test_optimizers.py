@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from shardwise.engine import PackedState
 from tests import emulator
 from tests.optim.per_tensor import assert_identical, expected, give_gradients, in_miniature, outcome, start, train
 
@@ -20,7 +21,8 @@ def resume_and_park(name, options, folder):
     model, optimizer = start(name, device=device, **options)
     sw.load(folder, model, optimizer)
     with sw.offloaded(model, optimizer):
-        pass
+        parked = [each for state in optimizer.state.values() for each in PackedState.of(state).tensors.values()]
+        assert parked and all(sw.local(each).is_cpu for each in parked)
     train(model, optimizer, [2])
     states = optimizer.state.values()
     homes = {sw.local(value).device.type for state in states for value in state.values() if value.ndim}

@@ -1,8 +1,5 @@
 """Quantized weights on the device, against one plain process there."""
 
-import sys
-from types import ModuleType
-
 import pytest
 import torch
 
@@ -12,8 +9,6 @@ from tests.quantization.support import assert_trains_alike, qlora, save_base, sl
 
 @torch.compiler.set_stance("force_eager")
 def train_quantized(base, kind):
-    # The emulator runs no CUDA kernels. Without those, bitsandbytes takes the ones that it has written in torch.
-    sys.modules.setdefault(name := "bitsandbytes.backends.cuda.ops", ModuleType(name))
     device = sw.init()
     for options in ({}, {"offload": True, "recompute": True}):
         model = qlora(base, None if kind == "option" else kind)

@@ -1,9 +1,10 @@
 """`torch.cuda`, and the methods of tensors and storages that the CPU build leaves without a case for CUDA."""
 
+import sys
 import time
 from enum import IntEnum
 from functools import wraps
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import torch
 from torch import _C
@@ -190,6 +191,8 @@ def _watch_export(name):
 
 
 def install():
+    # The emulator runs no CUDA kernels. Without those, bitsandbytes takes the ones that it has written in torch.
+    sys.modules.setdefault(name := "bitsandbytes.backends.cuda.ops", ModuleType(name))
     _install_module()
     _install_storage()
     for name in ("numpy", "tolist", "__dlpack__"):

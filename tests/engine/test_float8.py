@@ -111,7 +111,7 @@ def test_the_compiler_saves_no_cast_of_a_weight_either(ranks, recipe):
 
 def _with_float8_all_gather():
     plain = seeded(partial(float8_net, enable_fsdp_float8_all_gather=True))
-    with pytest.raises(sw.ShardwiseError, match=r"WeightWithDynamicFloat8CastTensor|enable_fsdp_float8_all_gather"):
+    with pytest.raises(sw.ShardwiseError, match="without enable_fsdp_float8_all_gather"):
         sw.shard(plain)
 
 

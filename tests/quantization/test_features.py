@@ -79,6 +79,17 @@ def test_exports_compute_what_the_model_does(ranks, base, kind, tmp_path):
     ranks.run(2, _exports, base, kind, tmp_path)
 
 
+def _export_of_a_stored_model(base, folder):
+    load(base, "nf4").save_pretrained(folder / "stored")
+    model = sw.shard(adapted(load(folder / "stored", device_map="cpu")))
+    sw.export(folder / "merged", model)
+    torch.testing.assert_close(logits(load(folder / "merged")), logits(model))
+
+
+def test_a_model_that_is_stored_in_4_bits_exports_merged(ranks, base, tmp_path):
+    ranks.run(1, _export_of_a_stored_model, base, tmp_path)
+
+
 def _rollouts(base, kind, tp):
     model = build(base, kind)
     optimizer, rollout = sw.AdamW(trainable(model).values(), lr=0.05), sw.Rollout(model, tp=tp)

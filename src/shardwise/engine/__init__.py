@@ -56,7 +56,7 @@ from shardwise.engine.model.stepping import (
     prepared_updates,
     sync_point_for_step,
 )
-from shardwise.engine.modules.libraries import with_address
+from shardwise.engine.modules.libraries import comparing_addresses, with_address
 from shardwise.engine.modules.quantized import hold_weight
 from shardwise.engine.modules.saving import sharded_tensors_in
 from shardwise.engine.spec.adapters import ADAPTERS, ParamAdapter
@@ -101,6 +101,7 @@ __all__ = [
     "await_gradients",
     "before_collective",
     "clip_grad_norm_",
+    "comparing_addresses",
     "compute_dtype",
     "describe",
     "forget_past_steps",

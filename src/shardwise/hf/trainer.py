@@ -18,7 +18,17 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from shardwise.checkpoint import load, save
 from shardwise.comm import world
-from shardwise.engine import join, require_host_memory, shard_state, sharded_state, unwrap, version_of
+from shardwise.engine import (
+    PackedState,
+    comparing_addresses,
+    is_per_tensor,
+    join,
+    require_host_memory,
+    shard_state,
+    sharded_state,
+    unwrap,
+    version_of,
+)
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.hf import sidecar
 from shardwise.hf.position import require_same_global_batch
@@ -43,6 +53,10 @@ class ShardedTrainer(transformers.Trainer):
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
         kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
         return AdamW if kind is torch.optim.AdamW else kind, options
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        with comparing_addresses():  # For 8-bit optimizers, the Trainer counts the embeddings' elements by address.
+            return super().create_optimizer(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self._why_unsaveable:
@@ -163,8 +177,11 @@ def _can_load_own_files(model: nn.Module, found: sidecar.Sidecar | None) -> bool
 
 def _fits_one_file(optimizer: torch.optim.Optimizer) -> bool:
     """`torch.save` holds all the tensors until it has written the last."""
-    tensors = [leaf for leaf in tree_leaves(optimizer.state_dict()["state"]) if isinstance(leaf, Tensor)]
-    nbytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    if is_per_tensor(optimizer):  # Its `state_dict` would read all the state. No rank owns much more than this one.
+        nbytes = world().size * sum(PackedState.of(state).nbytes for state in optimizer.state.values())
+    else:
+        tensors = [leaf for leaf in tree_leaves(optimizer.state_dict()["state"]) if isinstance(leaf, Tensor)]
+        nbytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
     try:
         require_host_memory(nbytes)
     except ShardwiseError:

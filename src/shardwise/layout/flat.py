@@ -71,19 +71,17 @@ def piece_size(used: int, ranks: int, block: int = 1) -> int:
     return piece + -piece % (math.lcm(block, _ALIGNMENT) if piece >= _ALIGNMENT**2 else block)
 
 
-def lay_out(sizes: Sequence[int], ranks: int, blocks: Sequence[int] = ()) -> FlatLayout:
+def lay_out(sizes: Sequence[int], ranks: int) -> FlatLayout:
     """Place tensors of `sizes` elements. Odd sizes go last, so that the others stay aligned with no padding.
 
-    No cut divides a block of `blocks[i]` elements of tensor `i`. The tensors' offsets do not depend on `ranks`.
+    No cut divides a block of a large tensor. The tensors' offsets do not depend on `ranks`.
     """
-    blocks = blocks or [1] * len(sizes)
+    blocks = [BLOCK if size >= LARGE else 1 for size in sizes]
     offsets, padding, used = {}, [], 0
-    order = sorted(range(len(sizes)), key=lambda i: (-blocks[i], -min(sizes[i] & -sizes[i], _ALIGNMENT)))
-    blocks = [math.lcm(block, BLOCK) if size >= LARGE else block for size, block in zip(sizes, blocks, strict=True)]
-    for index in order:
+    for index in sorted(range(len(sizes)), key=lambda i: -min(sizes[i] & -sizes[i], _ALIGNMENT)):
         offsets[index] = used + -used % blocks[index]
         padding += [slice(used, offsets[index])] if used < offsets[index] else []
         used = offsets[index] + sizes[index]
-    piece = piece_size(used, ranks, block := math.lcm(*blocks))
+    piece = piece_size(used, ranks, block := max(blocks, default=1))
     placements = tuple(Placement(offsets[index], size, piece) for index, size in enumerate(sizes))
     return FlatLayout(placements, ranks, piece, used, (*padding, slice(used, piece * ranks)), block)

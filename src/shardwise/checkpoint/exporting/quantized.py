@@ -14,6 +14,7 @@ from shardwise.weights.quantized.format import Format, is_packed, quantized_in
 from shardwise.weights.wrappers import is_a
 
 _SIGNS_OF_QUANTIZATION = (
+    "_weight_conversions",
     "hf_quantizer",
     "quantization_method",
     "is_quantized",

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from shardwise.comm import BufferPool, host_empty, return_memory
@@ -46,8 +47,8 @@ def offloaded(model: Models, optimizer: Optimizer | Sequence[Optimizer] | None =
         for each in optimizers
         for param in sharded_params_in(each.state)
         if param.context in models
-        for tensor in tree_leaves(each.state[param.parameter])
-        if isinstance(tensor, Tensor) and local(tensor).ndim and local(tensor).device == param.flat.mesh.device
+        for tensor in _tensors_in(each.state[param.parameter])
+        if local(tensor).ndim and local(tensor).device == param.flat.mesh.device
     }
     for tensor, device in parked.items():
         _move(tensor, device, host=True)
@@ -82,6 +83,17 @@ def _move(tensor: Tensor, device: torch.device, *, host: bool) -> None:
     numel, dtype = tensor.numel(), tensor.dtype
     memory = host_empty(numel, dtype, device) if host else torch.empty(numel, dtype=dtype, device=device)
     set_data(tensor, memory.view(tensor.shape).copy_(tensor))
+
+
+def _tensors_in(state: object) -> list[Tensor]:
+    """A tensor subclass that wraps others, as torchao's low-bit state does, has its memory in those."""
+    found = []
+    for leaf in tree_leaves(state):
+        if is_traceable_wrapper_subclass(leaf):
+            found += _tensors_in([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
+        elif isinstance(leaf, Tensor):
+            found.append(leaf)
+    return found
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
@@ -121,7 +133,7 @@ def free(model: Models) -> None:
     # Optimizers do not tell a parameter that they hold it. By type, since isinstance would wake lazy proxies.
     for optimizer in (each for each in gc.get_objects() if issubclass(type(each), Optimizer)):
         for parameter in parameters & vars(optimizer).get("state", {}).keys():
-            tensors += [value for value in tree_leaves(optimizer.state.pop(parameter)) if isinstance(value, Tensor)]
+            tensors += _tensors_in(optimizer.state.pop(parameter))
     for tensor in tensors:
         if tensor is not None:
             set_data(_memory_of(tensor), _memory_of(tensor).new_empty(0))

@@ -113,6 +113,8 @@ def _overlap(one: Tensor, other: Tensor) -> bool:
 def _check_parameter(name: str, parameter: nn.Parameter) -> None:
     if nn.parameter.is_lazy(parameter):
         raise ShardwiseError(f"{name} is lazy, and has no shape yet. Run one forward before shard.")
+    if type(parameter).__name__ == "WeightWithDynamicFloat8CastTensor":
+        raise ShardwiseError(f"{name} is for FSDP2 alone. Convert the model without enable_fsdp_float8_all_gather.")
     own_classes = [base for base in type(parameter).__mro__ if base not in nn.Parameter.__mro__]
     is_packed = any(_SIGNS_OF_PACKING & vars(base).keys() for base in own_classes)
     if (

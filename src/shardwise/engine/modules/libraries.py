@@ -1,7 +1,8 @@
 """Methods of PEFT and transformers that change a model, and need more than the weights that a forward would get."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache, wraps
 from typing import Any
@@ -101,14 +102,14 @@ def patch_peft() -> None:
 
 @cache
 def _patch_tuner(tuner: Any) -> None:
-    unload = tuner._unload_and_optionally_merge
+    tuner._unload_and_optionally_merge = comparing_addresses()(tuner._unload_and_optionally_merge)
 
-    @wraps(unload)
-    def unloading(*args: Any, **kwargs: Any) -> Any:
-        before, scope.compares_addresses = scope.compares_addresses, True
-        try:
-            return unload(*args, **kwargs)
-        finally:
-            scope.compares_addresses = before
 
-    tuner._unload_and_optionally_merge = unloading
+@contextmanager
+def comparing_addresses() -> Iterator[None]:
+    """Around code that calls `data_ptr` on weights only to find those that are tied."""
+    before, scope.compares_addresses = scope.compares_addresses, True
+    try:
+        yield
+    finally:
+        scope.compares_addresses = before
