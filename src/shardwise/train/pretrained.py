@@ -140,8 +140,6 @@ class Pretrained:
         )
         if missing := sorted(report["missing_keys"]):
             raise ShardwiseError(f"The files of {self.name} lack {len(missing)} of its weights, such as {missing[0]}.")
-        if self.is_packed:  # An export would try to reverse how the packed weights were read.
-            model._weight_conversions = None
         model.name_or_path = self.name  # An adapter names its base model by this.
         return add_lora(model, settings) if settings.lora_rank else model
 
