@@ -12,16 +12,24 @@ from tests.support.parity import seeded
 from tests.train.support import save_tiny_model
 
 
+def trainer_for(tiny, out, **changes):
+    if "bnb" in changes["optim"]:
+        from bitsandbytes.optim import GlobalOptimManager
+
+        GlobalOptimManager.get_instance().initialize()  # It has the embeddings of this process's earlier jobs.
+    return causal_trainer(tiny, out, **changes)
+
+
 @pytest.mark.parametrize("optim", ["adafactor", pytest.param("adamw_bnb_8bit", marks=pytest.mark.slow)])
 def test_the_trainer_trains_and_resumes_at_another_size(ranks, tmp_path, optim):
     save_tiny_model(tiny := tmp_path / "tiny")
     changes = {"optim": optim, "learning_rate": 0.01, "adam_epsilon": 1e-3, "eval_strategy": "no", **SAVING}
-    (plain,) = ranks.run(1, run_script, causal_trainer, tiny, tmp_path / "plain", **changes)
-    ours = ranks.run(2, run_script, causal_trainer, tiny, tmp_path / "ours", options={}, **changes)[0]
+    (plain,) = ranks.run(1, run_script, trainer_for, tiny, tmp_path / "plain", **changes)
+    ours = ranks.run(2, run_script, trainer_for, tiny, tmp_path / "ours", options={}, **changes)[0]
     same_run(ours, plain)
     resume = tmp_path / "ours" / "checkpoint-3"
     for size, options in ((4, {}), (1, None)):
-        resumed = ranks.run(size, run_script, causal_trainer, tiny, tmp_path, options=options, resume=resume, **changes)
+        resumed = ranks.run(size, run_script, trainer_for, tiny, tmp_path, options=options, resume=resume, **changes)
         torch.testing.assert_close(resumed[0].weights, plain.weights)
 
 
