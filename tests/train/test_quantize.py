@@ -109,7 +109,6 @@ def test_what_a_stored_model_cannot_do_is_refused(stored):
     for options, cure in (({"lora_rank": 0}, "Add --lora-rank"), ({"quantize": "nf4"}, "--quantize takes ordinary")):
         with pytest.raises(ShardwiseError, match=f"stored quantized by bitsandbytes.*{cure}"):
             Job.prepare(replace(stored, **options))
+    given = {"model": stored.model, "data": stored.data, "out": "", "reward": "", "max_new_tokens": 8, "lora_rank": 2}
     with pytest.raises(ShardwiseError, match="vLLM could not take"):
-        GrpoJob.prepare(
-            GrpoSettings(model=stored.model, data=stored.data, out="", reward="", lora_rank=2, engine="vllm")
-        )
+        GrpoJob.prepare(GrpoSettings(**given, engine="vllm"))
