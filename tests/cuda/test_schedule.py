@@ -55,6 +55,11 @@ HINTS = {
     "start_reduce: keep scratch": "steps-bf16",
     "start_reduce: keep scratch again": "steps-offload-grads",
     "start_average": "replicas-narrow",
+    "unsharded_buffer": "side-streams-detached",
+    "_before_write": "edit-after-failure-offload",
+    "download: keep": "save-then-parked-memory",
+    "full_masters: keep piece": "whole-tensors-piece-with-residual",
+    "state.writing": "whole-tensors-offload",
 }
 
 

@@ -6,6 +6,7 @@ import io
 import os
 import resource
 import signal
+import sys
 import threading
 import weakref
 
@@ -21,6 +22,7 @@ import shardwise as sw
 from shardwise.comm import world
 from shardwise.comm.host_memory import bytes_in
 from shardwise.engine import ShardedTensor
+from tests.cli.commands import run
 from tests.comm.test_shard_server import until
 from tests.support.parity import STRATEGIES, Net, assert_same_weights, batch, one_pass, seeded, sgd, twins
 
@@ -482,3 +484,18 @@ def _on_a_thread():
 
 def test_a_copy_is_saved_on_a_thread_while_training_goes_on(ranks):
     ranks.run(2, _on_a_thread)
+
+
+SAVES_BY_ANOTHER_NAME = """
+import sys, torch, shardwise as sw
+from safetensors.torch import save_file as write
+model = sw.shard(torch.nn.Linear(2, 3))
+write(model.state_dict(), sys.argv[1])
+"""
+
+
+def test_shard_reaches_a_save_function_that_was_imported_before_it(tmp_path):
+    """In a fresh interpreter, as the fork server has replaced those already."""
+    done = run(sys.executable, "-c", SAVES_BY_ANOTHER_NAME, tmp_path / "saved", preload=None)
+    assert done.code == 0, done.stderr
+    assert safetensors.torch.load_file(tmp_path / "saved")["weight"].shape == (3, 2)

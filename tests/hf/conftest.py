@@ -4,7 +4,7 @@ from tests.support.pool import RankPool
 from tests.train.support import save_tiny_model
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")  # A worker enters the package anew for each file.
 def ranks():
     """Ranks of their own, since DeepSpeed changes a process for good when it is imported."""
     pool = RankPool()

@@ -21,6 +21,7 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from tests.support.backoff import with_backoff
 from tests.support.forked import ROOM, Launch, room_address
 
 PRELOAD = "tests.support.preload"
@@ -103,7 +104,7 @@ class _Server:
     @classmethod
     def preloading(cls, modules, environment):
         *earlier, module = modules
-        environment = environment if earlier else environment | ROOM
+        environment = environment if earlier else with_backoff(environment) | ROOM
         ours, theirs = socket.socketpair()
         with theirs:
             argv = [sys.executable, "-P", "-u", "-c", _MAIN, module, str(theirs.fileno())]

@@ -102,6 +102,11 @@ class RankPool:
 
     def run(self, size, function, *args, deadline=120, backend="gloo", dying=(), **kwargs):
         """`dying` lists the ranks that must be killed during the job; their result is None."""
+        # A death ends all the workers, and these have imports that are worth keeping.
+        pool = RankPool(self._preload) if dying else self
+        return pool._run(size, function, args, kwargs, deadline, backend, dying)
+
+    def _run(self, size, function, args, kwargs, deadline, backend, dying):
         while len(self._workers) < size:
             ours, theirs = Pipe()
             with theirs:
