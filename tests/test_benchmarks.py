@@ -43,9 +43,9 @@ def test_a_step_sends_fewer_bytes_than_fsdp2s(tmp_path):
 @pytest.mark.slow
 def test_every_benchmark_runs(tmp_path):
     contenders = ["shardwise", "lockstep", "fsdp2", "no-communication"]
-    printed, (*tables, traffic, _, _, _) = on_a_tiny_model("all", contenders, tmp_path)
+    printed, (*tables, traffic, _, _, _, _) = on_a_tiny_model("all", contenders, tmp_path)
     step, lockstep, host, strategies, _, _, checkpoint, recovery, copies, *tables = tables
-    sync, memory, state, *offload, train, kernel, growth = tables
+    sync, memory, state, *offload, train, kernel, muon, moments, growth = tables
     assert traffic["rows"][0][:4] == ["tiny", "8", "12", "13"]
     assert list(step["samples"]) == contenders
     assert list(host["samples"]) == ["Shardwise", "FSDP2", "Unsharded"]
@@ -54,6 +54,7 @@ def test_every_benchmark_runs(tmp_path):
     assert len(lockstep["samples"]["lockstep"]) == 2
     assert all("-" not in row for row in checkpoint["rows"])
     assert len(recovery["rows"]) == len(copies["rows"]) == 2
+    assert [row[-1] for row in muon["rows"][1:]] == ["0.00%"] * 2 and len(moments["rows"]) == 2
     assert len(growth["rows"]) == 4
     assert len(sync["rows"]) == 3
     assert "`checkpoint verify`" in memory["samples"]
