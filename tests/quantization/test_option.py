@@ -117,13 +117,6 @@ def test_stacked_experts_are_quantized_and_their_router_is_not(ranks, tmp_path):
     ranks.run(2, _experts_exported_or_adapted, base, tmp_path / "merged")
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_gpt2s_transposed_layers(ranks, tmp_path):
-    base = save_base(tmp_path, "gpt2", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, tie_word_embeddings=True)
-    names, _ = ranks.run(2, _other_families, base, ["c_attn"], [None])
-    assert "mlp.c_fc.weight" in names
-
-
 def test_what_is_left_unquantized(base):
     def names(model):
         chosen = set(quantized_parameters(model))

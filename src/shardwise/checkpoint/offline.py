@@ -19,6 +19,7 @@ from shardwise.checkpoint.schema.rank_names import refuse_rank_names
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError
 from shardwise.weights.files import read_entries, read_json, read_range, weight_files
+from shardwise.weights.quantized.keys import parts_by_weight
 
 HUGGING_FACE = "hf"
 LIGHTNING = lightning_file.FILE
@@ -121,6 +122,8 @@ def convert(
     with host_group.raise_on_all_ranks(CheckpointError, f"Could not convert {opened.path}"):
         if format == HUGGING_FACE:
             _require_full_model(opened.path, metadata, plain)
+            if opened.format != HUGGING_FACE:
+                _require_readable_weights(opened.path, metadata)
             _write_hugging_face(folder, metadata, fetch, dtype, max_file_bytes)
         elif format == LIGHTNING:
             lightning_file.require_file_path(folder)
@@ -164,6 +167,20 @@ def _require_full_model(path: Path, metadata: Metadata, plain: Plain) -> None:
         )
 
 
+def _quantized_weights(metadata: Metadata) -> dict[str, list[str]]:
+    return parts_by_weight({key.name: spec.dtype for key, spec in metadata.specs.items()})
+
+
+def _require_readable_weights(path: Path, metadata: Metadata) -> None:
+    """Only bitsandbytes' parts say how they are packed, and a checkpoint has no shapes to dequantize the others by."""
+    for weight, keys in _quantized_weights(metadata).items():
+        if not any(key.endswith("SCB") or ".quant_state.bitsandbytes__" in key for key in keys):
+            raise CheckpointError(
+                f"{weight} in {path} is quantized in a way that from_pretrained would not read. Load the checkpoint "
+                "into the model and call shardwise.export, which writes dequantized weights."
+            )
+
+
 def _write_hugging_face(
     folder: Path,
     metadata: Metadata,
@@ -181,10 +198,13 @@ def _write_hugging_face(
         for key, spec in metadata.specs.items()
     }
     specs: dict[str, tuple[torch.Size, torch.dtype]] = {}
+    parts = {name for keys in _quantized_weights(metadata).values() for name in keys}  # No cast may round a scale.
     for key, spec in metadata.specs.items():
-        written = dtype if dtype and spec.dtype.is_floating_point else spec.model_dtype or spec.dtype
+        is_cast = spec.dtype.is_floating_point and key.name not in parts
+        written = dtype if dtype and is_cast else spec.model_dtype or spec.dtype
         specs |= dict.fromkeys(names[key], (spec.shape, written))
-    if config and (floating := [entry for entry in specs.values() if entry[1].is_floating_point]):
+    floating = [entry for name, entry in specs.items() if entry[1].is_floating_point and name not in parts]
+    if config and floating:
         main_dtype = max(floating, key=lambda entry: entry[0].numel())[1]
         config = {name: value for name, value in config.items() if name != "torch_dtype"}
         config["dtype"] = str(main_dtype).removeprefix("torch.")

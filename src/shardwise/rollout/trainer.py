@@ -24,7 +24,7 @@ from shardwise.engine import (
     version_of,
 )
 from shardwise.errors import ShardwiseError
-from shardwise.weights.quantized.format import parts_in, quantized_in
+from shardwise.weights.quantized.format import dtype_in, parts_in, quantized_in
 from shardwise.weights.wrappers import base_of, unwrap
 
 
@@ -60,7 +60,7 @@ class Trainer:
         compute = options_of(self.module).get("precision", Precision()).compute
         for layer in self.module.modules():
             for format, _ in quantized_in(layer).values():
-                own = format.dtype, getattr(layer, "compute_dtype", None) or format.dtype
+                own = (dtype := dtype_in(layer, format)), getattr(layer, "compute_dtype", None) or dtype
                 sizes[compute or min(own, key=lambda dtype: dtype.itemsize)] += format.shape.numel()
         return sizes.most_common(1)[0][0]
 

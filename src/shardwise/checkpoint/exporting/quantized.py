@@ -10,7 +10,7 @@ from torch import nn
 from shardwise.checkpoint.exporting.rules import Outline, Rule, Tensors, rename, stand_in
 from shardwise.engine import hold_weight
 from shardwise.errors import CheckpointError
-from shardwise.weights.quantized.format import Format, is_packed, quantized_in
+from shardwise.weights.quantized.format import Format, dtype_in, is_packed, quantized_in
 from shardwise.weights.wrappers import is_a
 
 _SIGNS_OF_QUANTIZATION = (
@@ -43,10 +43,11 @@ def dequantized(outline: Outline) -> tuple[Outline, list[Rule]]:
     for path, module in model.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
         for name, (format, keys) in quantized_in(module).items():
-            sources, whole = tuple(prefix + key for key in keys), torch.empty(format.shape, device="meta")
-            whole = tied.setdefault(format, whole.to(format.dtype))
+            sources, transpose = tuple(prefix + key for key in keys), _was_conv1d(module)
+            shape = format.shape[::-1] if transpose else format.shape
+            whole = tied.setdefault(format, torch.empty(shape, dtype=dtype_in(module, format), device="meta"))
             wholes |= {key: {} for key in sources} | {sources[0]: {prefix + name: whole}}
-            rules.append(Rule(sources, partial(_dequantize, format, sources, prefix + name)))
+            rules.append(Rule(sources, partial(_dequantize, format, sources, prefix + name, whole.dtype, transpose)))
             hold_weight(module, name, nn.Parameter(whole, requires_grad=False))
     for module in model.modules():
         _make_ordinary(module)
@@ -55,20 +56,33 @@ def dequantized(outline: Outline) -> tuple[Outline, list[Rule]]:
     return Outline(model, tensors), rules
 
 
-def _dequantize(format: Format, sources: tuple[str, ...], target: str, tensors: Tensors) -> Tensors:
-    return {target: format.dequantize([tensors[key] for key in sources])}
+def _dequantize(
+    format: Format, sources: tuple[str, ...], target: str, dtype: torch.dtype, transpose: bool, tensors: Tensors
+) -> Tensors:
+    weight = format.dequantize([tensors[key] for key in sources]).to(dtype)
+    return {target: weight.T.contiguous() if transpose else weight}
+
+
+def _was_conv1d(layer: nn.Module) -> bool:
+    """transformers gives bitsandbytes a linear layer in place of GPT-2's, and the transpose of its weight."""
+    return any(base.__name__ == "Conv1D" for base in getattr(vars(layer).get("source_cls"), "__mro__", ()))
 
 
 def _make_ordinary(twin: Any) -> None:
     """PEFT's layers for a quantized weight would quantize it again after a merge."""
     attributes, library = vars(twin), type(twin).__module__
-    if isinstance(twin, nn.Linear) and library.startswith("bitsandbytes."):
+    if _was_conv1d(twin):
+        twin.__class__ = twin.source_cls
+        attributes.update(nx=twin.in_features, nf=twin.out_features)
+    elif isinstance(twin, nn.Linear) and library.startswith("bitsandbytes."):
         twin.__class__ = nn.Linear
     elif library in ("peft.tuners.lora.bnb", "peft.tuners.lora.torchao"):
         from peft.tuners.lora import Linear
 
         twin.__class__ = Linear
-        attributes.setdefault("is_target_conv_1d_layer", False)
+        attributes["is_target_conv_1d_layer"] = _was_conv1d(twin.base_layer)
+        for each in (twin, *twin.lora_magnitude_vector.values()):
+            each.fan_in_fan_out = twin.is_target_conv_1d_layer
     elif is_a(twin, "transformers.modeling_utils", "PreTrainedModel"):
         for name in _SIGNS_OF_QUANTIZATION:
             attributes.pop(name, None)

@@ -18,7 +18,7 @@ from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.errors import ShardwiseError, require_extra
 from shardwise.weights.matching import main_dtype
 from shardwise.weights.quantized import from_torchao
-from shardwise.weights.quantized.choice import quantized_parameters
+from shardwise.weights.quantized.choice import is_conv1d, quantized_parameters
 from shardwise.weights.quantized.format import Format, is_packed, quantized_in
 from shardwise.weights.quantized.nf4 import NF4
 from shardwise.weights.sources import InMemory, TensorSource
@@ -82,7 +82,8 @@ class Quantizer:
 
     def replace(self, weight: nn.Parameter, source: TensorSource | None) -> dict[Tensor, TensorSource | None]:
         """Make it parts on the meta device. Their values come from `source`, or else from its own, if it has any."""
-        format, ((module, name),) = NF4(weight.shape, weight.dtype), self._places[weight]
+        ((module, name),) = self._places[weight]
+        format = NF4(weight.shape, weight.dtype, is_transposed=is_conv1d(module))
         original = nn.Parameter(weight.detach(), requires_grad=False)
         original.__class__ = type(weight)
         vars(original).update(vars(weight))
@@ -108,7 +109,8 @@ def _chosen(model: nn.Module, quantize: object, ignored: Container[object]) -> l
     if not chosen and not any(map(quantized_in, model.modules())):
         raise ShardwiseError(
             "quantize= takes frozen linear layers other than the head, and this model has none. Add LoRA, or call "
-            "requires_grad_(False) on those layers, before shard."
+            "requires_grad_(False) on those layers, before shard. A subclass of nn.Linear with a forward of its own, "
+            "such as Falcon's, is never quantized."
         )
     if any(is_a(module, "peft.tuners.lora.layer", "ParamWrapper") for module in model.modules()):
         warnings.warn(

@@ -17,7 +17,7 @@ from shardwise.engine.storage.flat import FlatParam, ShardedParam, set_data
 from shardwise.engine.tensor.parameter import retype_shard
 from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.errors import ShardwiseError
-from shardwise.weights.quantized.format import own_parts
+from shardwise.weights.quantized.format import note_cast, own_parts
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -27,6 +27,7 @@ def convert_module(module: nn.Module, device: torch.device, convert: Convert, re
     convert = _staying_on(device, convert)
     for child in module.children() if recurse else ():
         child._apply(convert)
+    note_cast(module, convert)
     parts = set(own_parts(module))
     for parameter in (each for each in module.parameters(recurse=False) if each not in parts):
         if param := sharded_param_of(parameter):

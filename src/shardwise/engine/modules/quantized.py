@@ -14,7 +14,17 @@ from torch import Tensor, nn
 
 from shardwise.engine.tensor.quantized import DequantizedWeight, refuse_change
 from shardwise.errors import ShardwiseError
-from shardwise.weights.quantized.format import QUANTIZED, Format, QuantizedWeight, own_parts, quantized_in
+from shardwise.weights.quantized.format import (
+    CAST,
+    QUANTIZED,
+    Format,
+    QuantizedWeight,
+    dtype_in,
+    note_cast,
+    own_parts,
+    quantized_in,
+)
+from shardwise.weights.quantized.keys import foreign_part
 
 
 class _Linear(torch.autograd.Function):
@@ -47,7 +57,7 @@ def _linear_forward(self: Any, input: Tensor) -> Tensor:
 
 def _weight(name: str, module: Any) -> Tensor:
     format, keys = quantized_in(module)[name]
-    return DequantizedWeight.of(format, [module._parameters[key] for key in keys])
+    return DequantizedWeight.of(format, [module._parameters[key] for key in keys], dtype_in(module, format))
 
 
 class _QuantizedModule(nn.Module):
@@ -67,6 +77,7 @@ class _QuantizedModule(nn.Module):
         return _new_module, (self._unquantized_class, tuple(quantized_in(self))), self.__getstate__()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        note_cast(self, fn)
         parts = set(own_parts(self))
         return super()._apply(
             lambda each: each.to(fn(each.new_empty(0)).device) if each in parts else fn(each), recurse
@@ -79,17 +90,23 @@ class _QuantizedModule(nn.Module):
         """torch takes a key with a dot for that of a child, and bitsandbytes' hook takes `weight_format` away."""
         for format, keys in quantized_in(self).values():
             state = format.as_parts(state, prefix)
-            packed = state.get(prefix + keys[0])
-            if isinstance(packed, Tensor) and packed.dtype != (dtype := self._parameters[keys[0]].dtype):  # type: ignore[union-attr]
-                raise ShardwiseError(
-                    f"{prefix}{keys[0]} is quantized to {dtype}, and cannot be loaded from {packed.dtype}. Load "
-                    "ordinary weights before the model is quantized."
-                )
+            _require_same_format(state, {prefix + key: self._parameters[key].dtype for key in keys})  # type: ignore[union-attr]
         given, (_, _, missing, unexpected, _) = set(state), args
         nn.Module._load_from_state_dict(self, state, prefix, *args)
         own = given.intersection(prefix + key for key in self._parameters)
         for keys in (missing, unexpected):
             keys[:] = [key for key in keys if key not in own]
+
+
+def _require_same_format(state: dict[str, Any], own: dict[str, torch.dtype]) -> None:
+    """Even with `strict=False`, since one format's bytes or scales would be read as another's."""
+    given = {key: value.dtype for key, value in state.items() if isinstance(value, Tensor)}
+    cure = "Load ordinary weights before the model is quantized, and quantized ones into one that is quantized alike."
+    for key, dtype in own.items():
+        if (other := given.get(key, dtype)) != dtype and not (dtype.is_floating_point and other.is_floating_point):
+            raise ShardwiseError(f"{key} is quantized to {dtype}, and cannot be loaded from {other}. {cure}")
+    if key := foreign_part(given, own):
+        raise ShardwiseError(f"{key} belongs to another quantization than this model's. {cure}")
 
 
 @cache
@@ -141,6 +158,7 @@ def _replace(module: nn.Module, old: tuple[str, ...], new: Any, weights: dict[st
     attributes.update({"_parameters": table, QUANTIZED: weights})
     if not weights:
         del attributes[QUANTIZED]
+        attributes.pop(CAST, None)
     module.__class__ = _quantized_class(base, tuple(weights)) if weights else base
     for key, value in attributes.items():  # Accelerate's hooks keep the forward that they have wrapped.
         if isinstance(value, MethodType) and value.__func__ is forward:

@@ -50,11 +50,13 @@ class DequantizedWeight(Tensor):
         return self
 
     @classmethod
-    def of(cls, format: Format, parts: Parts) -> "DequantizedWeight":
-        """Within a pass it has the compute dtype, as any weight does."""
+    def of(cls, format: Format, parts: Parts, dtype: torch.dtype) -> "DequantizedWeight":
+        """It has `dtype`, but within a pass the compute dtype, as any weight does."""
         shown, origin = View.of(format), None if isinstance(parts[0], ShardedTensor) else origin_of(parts[0])
-        if origin and (compute := origin[0].context.options.precision.compute) not in (None, format.dtype):
-            shown = shown.then(_aten._to_copy.default, (), {"dtype": compute})
+        if origin:
+            dtype = origin[0].context.options.precision.compute or dtype
+        if dtype != format.dtype:
+            shown = shown.then(_aten._to_copy.default, (), {"dtype": dtype})
         weight = cls(shown, parts)
         vars(weight).update(format.attributes(), _is_param=True)
         return weight
@@ -66,6 +68,19 @@ class DequantizedWeight(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         refuse_change()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Each read of `layer.weight` makes another object, so unfreezing one would train nothing."""
+        if name == "requires_grad" and value and vars(self).get("_is_param"):
+            raise ShardwiseError(
+                "A quantized weight cannot be trained. Put LoRA on its layer, or keep that layer from being quantized: "
+                "with quantize=, unfreeze it before shard."
+            )
+        super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+        self.requires_grad = requires_grad
+        return self
 
     @property
     def quant_state(self) -> NoReturn:

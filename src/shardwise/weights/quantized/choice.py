@@ -30,9 +30,14 @@ def quantized_parameters(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is transposed."""
+    return is_a(module, "transformers.pytorch_utils", "Conv1D")
+
+
 def _matrices(module: nn.Module) -> list[nn.Parameter]:
     own = {} if quantized_in(module) else dict(module.named_parameters(recurse=False))
-    if type(module).forward is nn.Linear.forward or is_a(module, "transformers.pytorch_utils", "Conv1D"):
+    if type(module).forward is nn.Linear.forward or is_conv1d(module):
         return [own["weight"]] if "weight" in own else []
     return [each for each in own.values() if each.ndim == 3] if type(module).__name__.endswith("Experts") else []
 

@@ -1,7 +1,7 @@
 """What all quantized weights have in common, and how to find those of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ Parts = Sequence[Tensor]
 
 QUANTIZED = "_shardwise_quantized"
 """The attribute of a module in which it has its `QuantizedWeight`s, by name."""
+CAST = "_shardwise_cast"
+"""The attribute in which it has the dtype that it was last cast to."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +70,19 @@ class QuantizedWeight(NamedTuple):
 
 def quantized_in(module: nn.Module) -> dict[str, QuantizedWeight]:
     return vars(module).get(QUANTIZED, {})
+
+
+def dtype_in(module: nn.Module, format: Format) -> torch.dtype:
+    """That of the module's quantized weight, which follows a cast of the module as any weight's does."""
+    return vars(module).get(CAST, format.dtype)
+
+
+def note_cast(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """`convert` is what `Module._apply` was given. The parts keep their values."""
+    for format, keys in quantized_in(module).values():
+        old, part = dtype_in(module, format), dict.__getitem__(module._parameters, keys[0])
+        if (new := convert(torch.empty(0, dtype=old, device=part.device)).dtype) != old:  # type: ignore[union-attr]
+            vars(module)[CAST] = new
 
 
 def own_parts(module: nn.Module) -> list[Any]:

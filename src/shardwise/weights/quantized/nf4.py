@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.weights.quantized.format import Format, Parts
-from shardwise.weights.sources import TensorSource
+from shardwise.weights.sources import TensorSource, Transposed
 
 BLOCK = 64
 """How many elements share a scale."""
@@ -26,6 +26,9 @@ _kernels: Any = torch.ops.bitsandbytes
 class NF4(Format):
     """The bytes and scales of bitsandbytes. A scale is a block's largest magnitude, so `dtype` holds it exactly."""
 
+    is_transposed: bool = False
+    """The blocks run down the columns. transformers makes a linear layer of a `Conv1D` before it quantizes one."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         import_module("bitsandbytes")  # A process that unpickles a model may not have its kernels yet.
         vars(self).update(state)
@@ -40,11 +43,14 @@ class NF4(Format):
     def sources(self, weight: TensorSource, device: torch.device) -> list[TensorSource]:
         """The parts, which are computed on `device` as they are read."""
         packed, scales = self.empty_parts("").values()
+        weight = Transposed(weight, 0, 1) if self.is_transposed else weight
         return [_Part(kind, weight, self.dtype, device) for kind in (packed, scales)]
 
     def dequantize(self, parts: Parts) -> Tensor:
         rows = (self.shape[:-1].numel(), self.shape[-1])
-        return _kernels.dequantize_4bit(parts[0], parts[1].float(), BLOCK, "nf4", rows, self.dtype).view(self.shape)
+        rows = rows[::-1] if self.is_transposed else rows
+        weight = _kernels.dequantize_4bit(parts[0], parts[1].float(), BLOCK, "nf4", rows, self.dtype)
+        return weight.view(rows).T.contiguous() if self.is_transposed else weight.view(self.shape)
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None, *, training: bool) -> Tensor:
         if not x.numel():
