@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -23,12 +24,17 @@ def build():
     return model
 
 
+class Sides:
+    def __init__(self, p):
+        self.factors = [torch.eye(size).to(p) for size in p.shape]
+
+
 class Shampoo(torch.optim.Optimizer):
-    """Unknown to Shardwise. Its state is nested and made early, and it counts steps in its groups and in itself."""
+    """Unknown to Shardwise. Its state holds objects and is made early. It counts steps in its groups and itself."""
 
     def __init__(self, params, lr=0.05):
         super().__init__(params, {"lr": lr})
-        self.calls, self.rates = 0, {}
+        self.calls, self.rates, self.warmup = 0, {}, SimpleNamespace(progress=[0.0])
         for group in self.param_groups:
             for index, p in enumerate(group["params"]):
                 self.rates[p] = 1 + index % 3
@@ -37,17 +43,20 @@ class Shampoo(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure=None):
         self.calls += 1
+        self.warmup.progress[0] += 0.25
         for group in (group for group in self.param_groups if group["params"]):
             group.setdefault("count", torch.zeros(())).add_(1)
             for p in (p for p in group["params"] if p.requires_grad):
                 state, grad = self.state[p], torch.zeros_like(p) if p.grad is None else p.grad
                 if p.ndim == 2:
-                    sides = state.setdefault("sides", [torch.eye(size).to(p) for size in p.shape])
+                    sides = state.setdefault("sides", Sides(p)).factors
                     sides[0] += grad @ grad.T / 100
                     sides[1] += grad.T @ grad / 100
                     grad = sides[0] @ grad @ sides[1] / sides[0].trace()
                 state["sum"] += grad.abs()
-                rate = group["lr"] * self.rates.get(p, 1) / (float(group["count"]) + self.calls)
+                rate = (
+                    self.warmup.progress[0] * group["lr"] * self.rates.get(p, 1) / (float(group["count"]) + self.calls)
+                )
                 p.data = 0.99 * p.data - rate * grad / state["sum"]
 
 
@@ -120,6 +129,8 @@ def outcome(model, optimizer):
     """All the weights and all the state, as one rank can read them."""
 
     def plain(value):
+        if isinstance(value, Sides):
+            return tree_map(plain, value.factors)
         if is_traceable_wrapper_subclass(value):
             return {name: getattr(value, name).cpu() for name in value.__tensor_flatten__()[0]}
         return torch.empty(value.shape, dtype=value.dtype).copy_(value) if isinstance(value, torch.Tensor) else value

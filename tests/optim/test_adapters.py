@@ -33,6 +33,22 @@ def test_the_trainer_trains_and_resumes_at_another_size(ranks, tmp_path, optim):
         torch.testing.assert_close(resumed[0].weights, plain.weights)
 
 
+def muon_trainer(tiny, out):
+    trainer = causal_trainer(tiny, out, max_steps=1, weight_decay=0.01)
+    trainer.optimizer_cls_and_kwargs = sw.Muon, {"lr": 1e-3}
+    return trainer
+
+
+def groups_of(trainer):
+    return [(group["muon"], group["weight_decay"]) for group in trainer.optimizer.param_groups]
+
+
+def test_muon_gets_the_trainers_groups(ranks, tmp_path):
+    save_tiny_model(tmp_path)
+    run, _ = ranks.run(2, run_script, muon_trainer, tmp_path, tmp_path / "out", options={}, then=groups_of)
+    assert run.result == [(True, 0.01), (False, 0.01), (False, 0.0)]
+
+
 def test_every_optim_that_is_listed_is_one_of_the_trainers():
     from shardwise.hf.optimizers import _ELEMENTWISE, _PER_TENSOR
 

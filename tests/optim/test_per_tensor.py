@@ -190,10 +190,16 @@ class FailsOnOneTensor(SharedRate):
 class Wrapper(SharedRate):
     def __init__(self, params):
         super().__init__(params := list(params))
-        self.inner = torch.optim.SGD(params)
+        self.inner = torch.optim.SGD(params, momentum=0.9)
 
     def step(self):
         self.inner.step()
+
+
+class Clipped(torch.optim.Adafactor):
+    def step(self):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.01)
+        super().step()
 
 
 class Muon(SharedRate):
@@ -214,10 +220,19 @@ def refusals(folder):
         (sw.per_tensor(SharedRate(model.parameters())), "SharedRate couples its tensors: its 'total'"),
         (sw.per_tensor(Distributed(model.parameters())), "calls all_reduce.*single device"),
         (sw.per_tensor(FailsOnOneTensor(model.parameters())), r"no room for the head \(on rank \d\)"),
-        (sw.per_tensor(Wrapper(model.parameters())), "Wrapper steps a SGD"),
+        (Clipped(model.parameters()), "Clipped needs whole tensors.*per_tensor"),
+        (sw.per_tensor(Clipped(model.parameters())), "Clipped couples its tensors: in a trial"),
     ):
         with pytest.raises(sw.ShardwiseError, match=message):
             optimizer.step()
+
+    wrapper = Wrapper(model.parameters())
+    with pytest.raises(sw.ShardwiseError, match="Wrapper wraps a SGD, and per_tensor takes no wrapper"):
+        sw.per_tensor(wrapper)
+    wrapper.step()
+    with pytest.raises(sw.CheckpointError, match="wraps a SGD with state of its own"):
+        sw.save(folder, model, wrapper)
+    sw.save(folder, model, [wrapper, wrapper.inner])
 
     model, optimizer = start("vouched")
     train(model, optimizer, [0])
@@ -261,6 +276,53 @@ def one_rank_loads():
 
 def test_a_load_on_one_rank_is_refused(ranks):
     ranks.run(2, one_rank_loads)
+
+
+def state_from_another_optimizer():
+    model, old = start("Adafactor")
+    train(model, old, [0])
+    new = torch.optim.Adafactor(model.parameters())
+    new.state.update(old.state)
+    with pytest.raises(sw.ShardwiseError, match="only load_state_dict can move such state"):
+        train(model, new, [1])
+
+
+def test_state_from_another_optimizer_is_refused(ranks):
+    ranks.run(2, state_from_another_optimizer)
+
+
+def copying_and_resetting(name):
+    def reset(optimizer):
+        parameter = optimizer.param_groups[0]["params"][0]
+        optimizer.state[parameter]["momentum_buffer"] = torch.ones_like(parameter)
+
+    runs = [start(name), start(name, sharded=False)]
+    for model, optimizer in runs:
+        train(model, optimizer, [0])
+        reset(optimizer)
+        train(model, optimizer, [1])
+    runs.append(copy.deepcopy(runs[0]))
+    for model, optimizer in runs:
+        train(model, optimizer, [2])
+        assert_identical(dict(sw.full_state_dict(model)), dict(sw.full_state_dict(runs[0][0])))
+
+
+@pytest.mark.parametrize("name", ["Muon", "sw.Muon"])
+def test_a_momentum_may_be_reset_and_a_copy_has_all_the_state(ranks, name):
+    ranks.run(2, copying_and_resetting, name)
+
+
+def compiled_step():
+    model, optimizer = start("Adafactor")
+    step = torch.compile(optimizer.step, backend="eager")
+    for number in range(2):
+        give_gradients(model, number)
+        step()
+    assert_identical(outcome(model, optimizer), expected("Adafactor", 2))
+
+
+def test_the_step_may_be_compiled(ranks):
+    ranks.run(2, compiled_step)
 
 
 def compiled_torchao():

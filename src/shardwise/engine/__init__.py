@@ -42,6 +42,7 @@ from shardwise.engine.model.changes import take_in_changes
 from shardwise.engine.model.lookup import is_ignored, sharded_params_in, sync_point
 from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, is_per_block, shard_state, state_segments
 from shardwise.engine.model.per_tensor import packing
+from shardwise.engine.model.per_tensor.counters import Counters
 from shardwise.engine.model.per_tensor.exchange import Item, run_on_owners
 from shardwise.engine.model.per_tensor.ownership import Ownership, ownership_of
 from shardwise.engine.model.per_tensor.packing import PackedState
@@ -60,7 +61,15 @@ from shardwise.engine.modules.libraries import comparing_addresses, with_address
 from shardwise.engine.modules.quantized import hold_weight
 from shardwise.engine.modules.saving import sharded_tensors_in
 from shardwise.engine.spec.adapters import ADAPTERS, ParamAdapter
-from shardwise.engine.spec.optimizers import COUNTERS, innermost, is_per_tensor, library_of, per_tensor, stepped_by
+from shardwise.engine.spec.optimizers import (
+    COUNTERS,
+    innermost,
+    is_per_tensor,
+    library_of,
+    optimizers_within,
+    per_tensor,
+    stepped_by,
+)
 from shardwise.engine.spec.precision import Kind, Precision, group_by_kind, master_dtype
 from shardwise.engine.spec.residual import join_master, split_master
 from shardwise.engine.spec.units import UnitPlan, plain_name, plan_units, recomputed_modules
@@ -78,6 +87,7 @@ __all__ = [
     "COUNTERS",
     "EMA",
     "QUANTIZED_BYTES",
+    "Counters",
     "Item",
     "Kind",
     "Ownership",
@@ -133,6 +143,7 @@ __all__ = [
     "no_sync",
     "normalize_grads_",
     "offloaded",
+    "optimizers_within",
     "options_of",
     "ownership_of",
     "packing",

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from shardwise.engine import (
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.hf import sidecar
 from shardwise.hf.position import require_same_global_batch
-from shardwise.optim import AdamW
+from shardwise.optim import AdamW, Muon
 
 LARGEST_OPTIMIZER_FILE = 128 << 30
 """No one device could train with more state than this, and all ranks would wait long for rank 0 to write it."""
@@ -48,6 +49,7 @@ class ShardedTrainer(transformers.Trainer):
     _why_unsaveable: str | None
     """Set if the ranks' models differ, so that rank 0's files would not stand for them all."""
     _saved_version: int | None
+    optimizer_cls_and_kwargs: Any
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
@@ -55,8 +57,17 @@ class ShardedTrainer(transformers.Trainer):
         return AdamW if kind is torch.optim.AdamW else kind, options
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        with comparing_addresses():  # For 8-bit optimizers, the Trainer counts the embeddings' elements by address.
-            return super().create_optimizer(*args, **kwargs)
+        given = self.optimizer_cls_and_kwargs
+        if given and isinstance(given[0], type) and issubclass(given[0], Muon):
+            # The Trainer would pass a `model` from the options in place of its groups, and it takes only a class.
+            options = {name: value for name, value in given[1].items() if name != "model"}
+            with_model = {"__init__": partialmethod(given[0].__init__, model=unwrap(self.model))}
+            self.optimizer_cls_and_kwargs = type(given[0].__name__, (given[0],), with_model), options
+        try:
+            with comparing_addresses():  # For 8-bit optimizers, the Trainer counts embeddings' elements by address.
+                return super().create_optimizer(*args, **kwargs)
+        finally:
+            self.optimizer_cls_and_kwargs = given
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self._why_unsaveable:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT, StateDict
 
-from shardwise.engine import joined_state, sharded_param_of
+from shardwise.engine import ShardedTensor, joined_state, read_full, sharded_param_of
 from shardwise.errors import ShardwiseError
 from shardwise.optim.coded_state import CODED, Share, convert
 from shardwise.optim.eight_bit import check_options, step_group
@@ -78,6 +78,19 @@ class AdamW(torch.optim.AdamW):
     def __getstate__(self) -> dict[str, Any]:
         own = ("_chooses_kernel", "host_share", "moment_bits")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy of a sharded model is a plain one, so its optimizer's state must be whole too."""
+        super().__setstate__(state)
+        for parameter, own in self.state.items():
+            if isinstance(parameter, Tensor) and not isinstance(parameter, ShardedTensor):
+                own.update(
+                    {
+                        name: read_full(each).to(parameter.device)
+                        for name, each in own.items()
+                        if isinstance(each, ShardedTensor)
+                    }
+                )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and "offload_state" in param_group:

@@ -24,11 +24,12 @@ def muon_parameters(model: nn.Module) -> set[Tensor]:
 
 
 def _embeddings_and_heads(model: nn.Module) -> list[nn.Module]:
-    """Where no module is called a head, the last linear layer is taken for one."""
+    """Where the model neither names a head nor says that it has none, the last linear layer is one."""
     modules = dict(model.named_modules())
     heads = [module for path, module in modules.items() if _HEAD.search(path)]
     heads += [head for each in modules.values() if (head := getattr(each, "get_output_embeddings", lambda: None)())]
-    heads = heads or [module for module in modules.values() if isinstance(module, nn.Linear)][-1:]
+    if not heads and not any(hasattr(module, "get_output_embeddings") for module in modules.values()):
+        heads = [module for module in modules.values() if isinstance(module, nn.Linear)][-1:]
     return heads + [module for module in modules.values() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
 
 

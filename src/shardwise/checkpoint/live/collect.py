@@ -29,9 +29,11 @@ from shardwise.engine import (
     PackedState,
     Piece,
     ShardedState,
+    innermost,
     is_per_block,
     join_master,
     local,
+    optimizers_within,
     ownership_of,
     shard_state,
     state_segments,
@@ -241,6 +243,13 @@ class Collector:
             self._sources.append(LiveRange(key, piece.start if start is None else start, tensors, guard, is_halves))
 
     def _add_optimizer(self, section: str, optimizer: Optimizer) -> OptimizerData:
+        saved = set(map(innermost, self._statefuls.optimizers.values()))
+        for inner in (each for each in optimizers_within(innermost(optimizer)) if each.state and each not in saved):
+            if inner.state is not optimizer.state:
+                raise CheckpointError(
+                    f"{type(optimizer).__name__} wraps a {type(inner).__name__} with state of its own, which would be "
+                    "lost. Pass both to save and load, as a list of optimizers."
+                )
         groups, scalars, ownership = [], {}, ownership_of(optimizer)
         add_state = partial(self._add_whole_state, ownership) if ownership else self._add_state
         for group in optimizer.param_groups:

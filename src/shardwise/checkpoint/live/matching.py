@@ -12,6 +12,7 @@ from shardwise.checkpoint.schema.contents import MODEL, Key, Metadata, Optimizer
 from shardwise.checkpoint.schema.rank_names import shared_name
 from shardwise.engine import ShardedState, is_per_block, is_per_tensor
 from shardwise.errors import CheckpointError
+from shardwise.weights.quantized.keys import foreign_part
 
 # These say how and where an update is computed, not what it is, so the live optimizer's choice stays.
 _IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -91,6 +92,13 @@ class Matcher:
             if key.section == section and not key.state_key
             for name in (key.name, *spec.aliases)
         }
+        theirs = {name: self._specs[key].dtype for name, key in saved.items()}
+        ours = {name: piece.dtype for piece in model.pieces for name in piece.names}
+        if not self._trainable_only and (name := foreign_part(theirs, ours) or foreign_part(ours, theirs)):
+            raise CheckpointError(
+                f"The checkpoint and the model are not quantized alike: only one has {name}. Quantize the model as "
+                "it was when it was saved, or pass trainable_only=True to load an adapter alone."
+            )
         skipped: set[str] = set()
         for piece in model.pieces:
             may_be_left_out = is_main and not piece.parameter.requires_grad

@@ -15,6 +15,7 @@ from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Key, Metadata
 from shardwise.comm import HostGroup
 from shardwise.engine import (
     EMA,
+    Counters,
     Piece,
     ShardedState,
     innermost,
@@ -81,7 +82,7 @@ class Statefuls:
             elif not isinstance(item, nn.Module | EMA):
                 self.objects[name] = item
         unknown = {section: each for section, each in self.optimizers.items() if kind_of(each) is None}
-        self.objects |= {f"{section}_counters": _Counters(innermost(each)) for section, each in unknown.items()}
+        self.objects |= {f"{section}_counters": _SharedState(innermost(each)) for section, each in unknown.items()}
         for section, listed in self.models.items():
             self.objects |= {f"{section}:{name}": item for name, item in _extra_states(listed.module)}
         self.models |= {section: average.sharded_state() for section, average in averages.items()}
@@ -165,7 +166,7 @@ class _ExtraState(NamedTuple):
         self.module.set_extra_state(state)
 
 
-class _Counters(NamedTuple):
+class _SharedState(NamedTuple):
     """What an optimizer keeps for all its parameters together, outside its groups."""
 
     optimizer: Optimizer
@@ -176,14 +177,16 @@ class _Counters(NamedTuple):
         states: dict[Any, Any] = optimizer.state
         return {
             "state": {name: value for name, value in states.items() if isinstance(name, str)},
-            "attributes": {name: getattr(optimizer, name) for name in sorted(ownership.counted if ownership else ())},
+            "attributes": Counters(optimizer).values_at(ownership.counted) if ownership else [],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.state.update(state.get("state", {}))
         if ownership := ownership_of(self.optimizer):
-            vars(self.optimizer).update(attributes := state.get("attributes", {}))
-            ownership.counted.update(attributes)
+            counters = Counters(self.optimizer)
+            counters.merge(state.get("attributes", []))
+            counters.advance()
+            ownership.counted.update(counters.changed_attributes)
 
 
 def _extra_states(root: nn.Module) -> Iterator[tuple[str, _ExtraState]]:

@@ -98,6 +98,8 @@ def loading_shards(load: Callable[..., None]) -> Callable[..., None]:
         if not any(map(sharded_param_of, stepped_by(optimizer))):
             return load(optimizer, state_dict)
         if ownership := ownership_of(optimizer):
+            if type(optimizer).load_state_dict is not loaded:  # An override may go on to use all the state.
+                return load(optimizer, state_dict)
             with optimizer.register_load_state_dict_pre_hook(ownership.without_other_ranks_state):
                 load(optimizer, state_dict)
             return ownership.keep_owned(optimizer)

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from shardwise.engine.model.changes import take_in_changes, wrapped_beside
 from shardwise.engine.model.lookup import RETIRED, by_coordinator, refuse_if_gathered, replicated_in, sharded_params_in
 from shardwise.engine.model.optimizer_state import shard_state, state_segments
-from shardwise.engine.model.per_tensor.ownership import ownership_of
+from shardwise.engine.model.per_tensor.ownership import ownership_of, with_all_state
 from shardwise.engine.model.per_tensor.update import PerTensorStep, PreparedUpdate, running
 from shardwise.engine.model.publishing import loading_shards, newly_loaded, publish, records_by_journal
 from shardwise.engine.model.sharded_model import model_of, models_of
@@ -38,6 +38,7 @@ def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     Optimizer.load_state_dict = loading_shards(Optimizer.load_state_dict)  # type: ignore[method-assign]
+    Optimizer.__getstate__ = with_all_state(Optimizer.__getstate__)  # type: ignore[method-assign]
 
 
 @torch.compiler.disable
@@ -104,11 +105,11 @@ def _intercept(step: Callable[..., Any]) -> None:
 
 @torch.compiler.disable
 def _steps_on_owners(optimizer: Optimizer) -> bool:
-    is_outermost = running.optimizer is None and is_per_tensor(optimizer)
+    is_outermost = running.optimizer is None and innermost(optimizer) is optimizer and is_per_tensor(optimizer)
     return is_outermost and bool(sharded_params_in(stepped_by(optimizer)))
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _step_on_owners(
     optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -120,7 +121,7 @@ def _step_on_owners(
     ownership = ownership_of(optimizer)
     assert ownership is not None
     ownership.withdraw()
-    update = PerTensorStep(optimizer, ownership, partial(step, optimizer, *args, **kwargs))
+    update = PerTensorStep(optimizer, ownership, lambda each: step(each, *args, **kwargs))
     if optimizer in prepared_updates:
         update.apply(prepared_updates[optimizer])
     else:
@@ -137,7 +138,7 @@ def prepare_update(optimizer: Optimizer) -> PreparedUpdate:
     """Collective, after `sync_point_for_step`. It changes no weight and no state."""
     optimizer = innermost(optimizer)
     if ownership := ownership_of(optimizer):
-        return PerTensorStep(optimizer, ownership, partial(_own_steps[type(optimizer).step], optimizer)).prepare()
+        return PerTensorStep(optimizer, ownership, _own_steps[type(optimizer).step]).prepare()
     return optimizer.prepare_update()  # type: ignore[attr-defined]
 
 
@@ -158,7 +159,8 @@ def prepare_step(optimizer: Optimizer) -> list[ShardedParam]:
     if not params:
         return params
     require_shardable(optimizer)
-    _intercept(type(innermost(optimizer)).step)
+    for each in (optimizer, innermost(optimizer)):
+        _intercept(type(each).step)
     _labels.setdefault(optimizer, ExitStack())
     for flat in dict.fromkeys([param.flat for param in params]):
         _check_can_update(optimizer, flat)
@@ -200,7 +202,7 @@ def sync_point_for_step(optimizer: Optimizer, params: list[ShardedParam]) -> Non
     call += f" with lr {', '.join(map(str, dict.fromkeys(rates)))}"
     call += " after load_state_dict" * (optimizer in newly_loaded)
     if ownership := ownership_of(optimizer):
-        call += f" on whole tensors (revision {ownership.revision} of its state)"
+        call += f" on whole tensors ({ownership.describe()})"
     for coordinator, own in by_coordinator(params).items():
         coordinator.sync_point(call, params=own, plain=replicated_in(stepped_by(optimizer)))
     for model in models:

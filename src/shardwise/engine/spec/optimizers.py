@@ -27,8 +27,9 @@ _PER_TENSOR = {
     ("torchao", "_AdamBase"),
 }
 # Others of their kind are stopped by the first operation that needs a whole matrix.
-_NOT_ELEMENTWISE = ("Adafactor", "Muon")
+_NOT_ELEMENTWISE = ("Adafactor", "Muon", "Optimizer8bit", "_AdamBase")
 _COUPLED = ("LBFGS", "Prodigy", "DAdapt", "DoG")
+_ADAPTERS_WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer", "FabricOptimizer")
 
 _vouched: WeakSet[Optimizer] = WeakSet()
 
@@ -38,11 +39,17 @@ def stepped_by(optimizer: Optimizer) -> list[Tensor]:
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
-    """The optimizer within Accelerate's and Lightning's wrappers, which show its state as their own."""
+    """The optimizer within wrappers that show its state as their own, as Accelerate's and Lightning's do."""
     for inner in map(vars(optimizer).get, ("optimizer", "_optimizer")):
         if isinstance(inner, Optimizer) and "state" not in vars(optimizer):
             return innermost(inner)
     return optimizer
+
+
+def optimizers_within(optimizer: Optimizer) -> list[Optimizer]:
+    """Those that it has as attributes, or in lists there."""
+    lists = (value if isinstance(value, list | tuple) else [value] for value in vars(optimizer).values())
+    return [each for values in lists for each in values if isinstance(each, Optimizer) and each is not optimizer]
 
 
 def per_tensor(optimizer: _O) -> _O:
@@ -53,7 +60,12 @@ def per_tensor(optimizer: _O) -> _O:
     """
     if not isinstance(optimizer, Optimizer):
         raise ShardwiseError(f"per_tensor takes an optimizer that has been made, not {optimizer!r}.")
-    inner = innermost(optimizer)
+    inner = innermost(optimizer) if _named(optimizer, _ADAPTERS_WRAPPERS) else optimizer
+    for wrapped in optimizers_within(inner):
+        raise ShardwiseError(
+            f"{type(inner).__name__} wraps a {type(wrapped).__name__}, and per_tensor takes no wrapper. If the one "
+            "within needs whole tensors, pass that."
+        )
     if _named(inner, _COUPLED) or inner.defaults.get("max_grad_norm"):
         raise coupling_error(inner, "its step size or its clipping comes from all of them")
     if not getattr(inner, "handles_narrow_state", False):  # Shardwise's own are right as they are.
@@ -63,11 +75,17 @@ def per_tensor(optimizer: _O) -> _O:
 
 def is_per_tensor(optimizer: Optimizer) -> bool:
     """Whether its step runs on whole tensors, and its state for each lives on one rank."""
-    return (inner := innermost(optimizer)) in _vouched or library_of(inner) is not None
+    return (inner := innermost(optimizer)) in _vouched or is_known(inner)
+
+
+def is_known(optimizer: Optimizer) -> bool:
+    """Whether it is per tensor by its class. A subclass with a step of its own may do anything there."""
+    library = library_of(optimizer)
+    return library is not None and type(innermost(optimizer)).step.__module__.partition(".")[0] == library
 
 
 def library_of(optimizer: Optimizer) -> str | None:
-    """Where it comes from, if it is of a class that is known to update each tensor by itself."""
+    """Where it comes from, if it derives from a class that is known to update each tensor by itself."""
     kind: type = type(innermost(optimizer))
     return _library_of(kind)
 

@@ -1,9 +1,10 @@
 """Which rank keeps a per-tensor optimizer's state for each parameter, and how another rank reads it."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,9 +14,10 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from shardwise.comm import Grid, Mesh, ShardServer, written_event
+from shardwise.engine.model.per_tensor.counters import Place
 from shardwise.engine.model.per_tensor.exchange import Item
-from shardwise.engine.model.per_tensor.packing import PackedState, allocate, contents, describe
-from shardwise.engine.spec.optimizers import innermost, is_per_tensor, stepped_by
+from shardwise.engine.model.per_tensor.packing import PackedState, allocate, contents, describe, trusted_libraries
+from shardwise.engine.spec.optimizers import innermost, is_known, is_per_tensor, stepped_by
 from shardwise.engine.storage.flat import ShardedParam
 from shardwise.engine.storage.values import Memory, require_host_memory
 from shardwise.engine.tensor.sharded import ShardedTensor, read_full
@@ -30,6 +32,8 @@ def ownership_of(optimizer: Optimizer) -> "Ownership | None":
     """None unless it is a per-tensor optimizer."""
     if (inner := innermost(optimizer)) not in _ownerships and is_per_tensor(inner):
         _ownerships[inner] = Ownership(inner)
+        if not is_known(inner):
+            trusted_libraries.add(type(inner).__module__.partition(".")[0])
         inner.register_state_dict_post_hook(_add_other_ranks_state, prepend=True)
     return _ownerships.get(inner)
 
@@ -51,7 +55,8 @@ class Ownership:
         self._published: list[tuple[ShardServer, int]] = []
         self.revision = 0
         """Ranks that disagree on it have loaded or stepped differently."""
-        self.counted: set[str] = set()
+        self.is_probed = False
+        self.counted: set[Place] = set()
         """The optimizer's attributes that its steps change, and that a resume therefore needs."""
 
     def item_of(self, param: ShardedParam) -> Item:
@@ -95,6 +100,12 @@ class Ownership:
         self.withdraw()
         self._owners, self._loads, self._keys, self.revision = {}, {}, {}, 0
 
+    def describe(self) -> str:
+        """For a sync point. Ranks differ in it if only some have loaded, or state has come from another optimizer's."""
+        params = filter(None, map(sharded_param_of, self._owners))
+        digest = sum(hash((param.key, self._owners[param.parameter][1])) for param in params) % 2**32
+        return f"revision {self.revision} of state with owners {digest:08x}; only load_state_dict can move such state"
+
     def require_reachable(self) -> None:
         for parameter, (grid, _) in self._owners.items():
             if len(grid.rows[0]) > 1 and self.owner_of(parameter) is None:
@@ -124,6 +135,11 @@ class Ownership:
             if not self.is_elsewhere(param.parameter):
                 packed = PackedState.of(tree_map_only(ShardedTensor, read_full, state))
                 optimizer.state[param.parameter] = packed.to(param.values.device, copy=True).unpack()
+        for parameter in self._owners:  # The user may have put a value there on every rank, to reset a momentum.
+            if (state := optimizer.state.get(parameter)) and self.is_elsewhere(parameter):
+                state.clear()
+            elif state and any(isinstance(value, ShardedTensor) for value in state.values()):
+                state.update(tree_map_only(ShardedTensor, _whole_beside_shard, state))
         if params or is_loaded:
             self.publish(optimizer)
 
@@ -142,6 +158,9 @@ class Ownership:
         """What was published before stays until `withdraw`, as a rank that is behind may still want it."""
         self._state, self.revision = optimizer.state, self.revision + 1
         for mesh, params in self._by_mesh(optimizer).items():
+            for param in params:  # Libraries take an optimizer with no entries for one that has never stepped.
+                if self.is_elsewhere(param.parameter):
+                    optimizer.state.setdefault(param.parameter, {})
             own = {param.key: state for param in params if (state := optimizer.state.get(param.parameter))}
             number, server = params[0].flat.runtime.journal.number_of(self), ShardServer.of(mesh.host_group)
             key = self._keys[mesh.grid] = hash((number, self.revision, mesh.grid.rows))
@@ -175,6 +194,10 @@ class Ownership:
             if param and (mesh := param.flat.mesh).shards > 1 and self.owner_of(param.parameter) is not None:
                 grouped.setdefault(meshes.setdefault(mesh.grid, mesh), []).append(param)
         return grouped
+
+
+def _whole_beside_shard(tensor: ShardedTensor) -> Tensor:
+    return read_full(tensor).to(tensor._spec.param.values.device)
 
 
 @dataclass(eq=False)
@@ -215,17 +238,32 @@ def _read(mesh: Mesh, owner: int, key: int) -> dict[int, PackedState]:
     return states
 
 
-def _add_other_ranks_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """So `state_dict` is whole, as one process's is."""
-    ownership = _ownerships[optimizer]
-    if ownership.is_loaded(optimizer):
-        return
+def _all_state(optimizer: Optimizer) -> dict[Any, Any]:
+    """`optimizer.state` as one process would have it."""
+    ownership = _ownerships.get(optimizer)
+    if ownership is None or ownership.is_loaded(optimizer):
+        return optimizer.state
     ownership.require_reachable()
-    others = ownership.read_other_ranks(optimizer)
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    states: Mapping[Any, Any] = saved["state"]
-    theirs = {
-        number: others[each] for number, each in zip(numbers, stepped_by(optimizer), strict=True) if each in others
-    }
-    merged = {**states, **theirs}
-    saved["state"] = {number: merged[number] for number in numbers if number in merged} | merged
+    own = {key: state for key, state in optimizer.state.items() if not ownership.is_elsewhere(key)}
+    return defaultdict(dict, own | ownership.read_other_ranks(optimizer))
+
+
+def _add_other_ranks_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    states, numbers = _all_state(optimizer), [number for group in saved["param_groups"] for number in group["params"]]
+    numbered = {n: states[each] for n, each in zip(numbers, stepped_by(optimizer), strict=True) if each in states}
+    saved["state"] = numbered | {key: value for key, value in states.items() if not isinstance(key, Tensor)}
+
+
+def with_all_state(getstate: Callable[[Optimizer], dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """For `Optimizer.__getstate__`, so that a copy or a pickle has the other ranks' state too."""
+
+    @wraps(getstate)
+    def whole(optimizer: Optimizer) -> dict[str, Any]:
+        if optimizer not in _ownerships:
+            return getstate(optimizer)
+        states = _all_state(optimizer)
+        for parameter in filter(_ownerships[optimizer].is_elsewhere, list(states)):
+            states[parameter] = PackedState.of(states[parameter]).to(parameter.device).unpack()
+        return getstate(optimizer) | {"state": states}
+
+    return whole

@@ -1,17 +1,23 @@
 """A stock optimizer's state for one parameter, of any structure, as plain tensors and plain data."""
 
 import io
+import sys
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 
 from shardwise.errors import ShardwiseError
 
 _K = TypeVar("_K", bound=Hashable)
-_TENSOR, _SUBCLASS = "__tensor__", "__tensor_subclass__"
+_TENSOR, _SUBCLASS, _OBJECT = "__tensor__", "__tensor_subclass__", "__object__"
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+trusted_libraries: set[str] = set()
+"""Those of the optimizers that were passed to `per_tensor`. State may hold objects of their classes alone."""
 
 
 class PackedState(NamedTuple):
@@ -47,6 +53,12 @@ class PackedState(NamedTuple):
 
 def describe(states: Mapping[_K, PackedState]) -> Tensor:
     """Bytes from which `allocate` makes the same states, but for the values of their tensors."""
+    for leaf in tree_leaves([state.outline for state in states.values()]):
+        if not isinstance(leaf, (*_PLAIN, Tensor)):
+            raise ShardwiseError(
+                f"The optimizer's state has a {type(leaf).__name__}, which cannot be sent to another rank. It may "
+                "have tensors, plain data, and simple objects of the optimizer's own library."
+            )
     rows = {
         key: (state.outline, {name: (tuple(each.shape), each.dtype) for name, each in state.tensors.items()})
         for key, state in states.items()
@@ -85,7 +97,15 @@ def _outline(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return {key: _outline(item, f"{path}:{key}", tensors) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_outline(item, f"{path}:{index}", tensors) for index, item in enumerate(value))
+    kind = type(value)
+    if kind.__module__.partition(".")[0] in trusted_libraries and _is_record(kind):
+        return {_OBJECT: [kind.__module__, kind.__qualname__], "parts": _outline(vars(value), path, tensors)}
     return value
+
+
+def _is_record(kind: Any) -> bool:
+    """Whether an instance is nothing but its attributes."""
+    return isinstance(kind, type) and kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
 
 
 def _rebuild(value: Any, tensors: dict[str, Tensor], counters_on: torch.device | None) -> Any:
@@ -97,6 +117,10 @@ def _rebuild(value: Any, tensors: dict[str, Tensor], counters_on: torch.device |
         return value
     if _TENSOR in value:
         return tensors.pop(value[_TENSOR])
+    if _OBJECT in value:
+        made = object.__new__(_record_named(*value[_OBJECT]))
+        vars(made).update(_rebuild(value["parts"], tensors, counters_on))
+        return made
     if _SUBCLASS in value:
         parts, shape = _rebuild(value["parts"], tensors, counters_on), tuple(value["shape"])
         strides = torch.empty(shape, device="meta").stride()
@@ -107,6 +131,16 @@ def _rebuild(value: Any, tensors: dict[str, Tensor], counters_on: torch.device |
 def _name_of(kind: type) -> str:
     """Without the modules within its library, between which a class may move."""
     return f"{kind.__module__.partition('.')[0]}.{kind.__qualname__}"
+
+
+def _record_named(module: str, name: str) -> Any:
+    kind: Any = getattr(sys.modules.get(module), name, None) if module.partition(".")[0] in trusted_libraries else None
+    if not _is_record(kind) or kind.__module__ != module:
+        raise ShardwiseError(
+            f"The optimizer's state has a {module}.{name}. Build the same optimizer, and pass it to "
+            "shardwise.per_tensor before you load."
+        )
+    return kind
 
 
 def _subclass_named(name: str) -> Any:

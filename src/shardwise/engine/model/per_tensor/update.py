@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
@@ -17,8 +17,9 @@ from shardwise.engine.model.per_tensor.counters import Counters
 from shardwise.engine.model.per_tensor.exchange import Item, run_on_owners
 from shardwise.engine.model.per_tensor.ownership import Ownership
 from shardwise.engine.model.per_tensor.packing import PackedState
+from shardwise.engine.model.per_tensor.probe import refuse_if_coupled
 from shardwise.engine.model.sharded_model import models_of
-from shardwise.engine.spec.optimizers import library_of, stepped_by
+from shardwise.engine.spec.optimizers import is_known, library_of, stepped_by
 from shardwise.engine.storage.flat import ShardedParam
 from shardwise.engine.tensor.sharded import ShardedTensor
 from shardwise.errors import ShardwiseError
@@ -48,9 +49,9 @@ class PreparedUpdate:
 class PerTensorStep:
     """One step of `optimizer`. `step` is its class's own code, without the hooks."""
 
-    def __init__(self, optimizer: Optimizer, ownership: Ownership, step: Callable[[], Any]) -> None:
+    def __init__(self, optimizer: Optimizer, ownership: Ownership, step: Callable[[Optimizer], Any]) -> None:
         self._optimizer, self._ownership, self._step = optimizer, ownership, step
-        self._library = library_of(optimizer)
+        self._library, self._is_known = library_of(optimizer), is_known(optimizer)
         self._prepared: PreparedUpdate | None = None
 
     def run(self) -> None:
@@ -74,11 +75,14 @@ class PerTensorStep:
     def _sharded(self) -> list[ShardedParam]:
         """An optimizer that is not known may also update a tensor that has no gradient."""
         params = dict.fromkeys(sharded_params_in(stepped_by(self._optimizer)))
-        return [p for p in params if p.grad is not None or (self._library is None and p.parameter.requires_grad)]
+        return [p for p in params if p.grad is not None or (not self._is_known and p.parameter.requires_grad)]
 
     @torch.no_grad()
     def _exchange(self) -> Counters:
         optimizer, ownership, params = self._optimizer, self._ownership, self._sharded()
+        if not (self._is_known or ownership.is_probed):
+            refuse_if_coupled(optimizer, self._step_guarded)
+            ownership.is_probed = True
         ownership.assign(params)
         if self._library == "bitsandbytes" and not getattr(optimizer, "initialized", True):
             optimizer.check_overrides()  # type: ignore[attr-defined]  # It must see all the parameters at once.
@@ -102,7 +106,7 @@ class PerTensorStep:
             self._step_only(plain)
             counters.rewind()
         counters.advance()
-        self._ownership.counted.update(counters.attributes)
+        self._ownership.counted.update(counters.changed_attributes)
         # On ranks that hold none of a parameter too, so that all come to the same view of what to gather again.
         torch.autograd.graph.increment_version([param.values for param in params])
 
@@ -162,11 +166,15 @@ class PerTensorStep:
                     group["params"] = [each if each in parameters else absent for each in group["params"]]
                 else:
                     group.update({name: list(compress(values, chosen)) for name, values in lists.items()})
-            if self._library is None:
-                stack.enter_context(_refusing_collectives(optimizer))
-            running.optimizer = optimizer
-            stack.callback(setattr, running, "optimizer", None)
-            self._step()
+            self._step_guarded(optimizer)
+
+    def _step_guarded(self, optimizer: Optimizer) -> None:
+        running.optimizer = optimizer
+        try:
+            with nullcontext() if self._is_known else _refusing_collectives(optimizer):
+                self._step(optimizer)
+        finally:
+            running.optimizer = None
 
 
 @contextmanager
