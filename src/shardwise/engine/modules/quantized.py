@@ -105,8 +105,8 @@ def _require_same_format(state: dict[str, Any], own: dict[str, torch.dtype]) -> 
     for key, dtype in own.items():
         if (other := given.get(key, dtype)) != dtype and not (dtype.is_floating_point and other.is_floating_point):
             raise ShardwiseError(f"{key} is quantized to {dtype}, and cannot be loaded from {other}. {cure}")
-    if key := foreign_part(given, own):
-        raise ShardwiseError(f"{key} belongs to another quantization than this model's. {cure}")
+    if foreign := foreign_part(given, own):
+        raise ShardwiseError(f"{foreign} belongs to another quantization than this model's. {cure}")
 
 
 @cache

@@ -78,7 +78,7 @@ class DequantizedWeight(Tensor):
             )
         super().__setattr__(name, value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         self.requires_grad = requires_grad
         return self
 
