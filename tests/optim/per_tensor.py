@@ -1,6 +1,7 @@
 """Optimizers that need whole tensors, a model for them, and steps from gradients that are equal in every layout."""
 
 from contextlib import contextmanager
+from enum import IntEnum
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -24,8 +25,13 @@ def build():
     return model
 
 
+class Method(IntEnum):
+    EIGEN = 1
+
+
 class Sides:
     def __init__(self, p):
+        self.method = Method.EIGEN
         self.factors = [torch.eye(size).to(p) for size in p.shape]
 
 
@@ -130,6 +136,7 @@ def outcome(model, optimizer):
 
     def plain(value):
         if isinstance(value, Sides):
+            assert value.method is Method.EIGEN
             return tree_map(plain, value.factors)
         if is_traceable_wrapper_subclass(value):
             return {name: getattr(value, name).cpu() for name in value.__tensor_flatten__()[0]}

@@ -333,3 +333,10 @@ def test_a_shard_replica_has_its_primarys_bytes(tmp_path):
         optimizer.step()
     for outcome in outcomes.values():
         assert_identical(outcome["whole"], whole(model, optimizer))
+
+
+def test_torchs_adamw_is_refused_8_bit_moments(tmp_path):
+    model, optimizer = train(*plain(), range(1))
+    sw.save(tmp_path, model, optimizer)
+    with pytest.raises(sw.CheckpointError, match="has 8-bit moments"):
+        sw.load(tmp_path, model, torch.optim.AdamW(model.parameters()))

@@ -8,6 +8,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.optim import muon_parameters
+from shardwise.optim.matrices import _symmetric_product
 from tests.optim.per_tensor import assert_identical, build, expected, give_gradients, outcome, start, train
 from tests.optim.test_per_tensor import resume_and_save, with_every_option
 from tests.support.parity import seeded
@@ -52,6 +53,14 @@ def beside_torch(sharded, options):
 def test_it_is_torchs_muon_on_each_matrix_and_each_expert(ranks, options):
     beside_torch(False, options)
     ranks.run(3, beside_torch, True, options)
+
+
+@pytest.mark.parametrize("size", [96, 97, 250, 1000])
+def test_a_symmetric_product_is_whole_from_its_upper_strips(size):
+    """Small whole numbers, so that no order of adding rounds."""
+    left = torch.randint(-2, 3, (size, 5), generator=torch.Generator().manual_seed(0)).float()
+    assert_identical(gram := _symmetric_product(left, left.T), left @ left.T)
+    assert_identical(_symmetric_product(gram, gram, gram, beta=-4, alpha=2), 2 * gram @ gram - 4 * gram)
 
 
 def test_a_checkpoint_resumes_at_other_sizes(ranks, tmp_path):

@@ -312,6 +312,30 @@ def test_a_momentum_may_be_reset_and_a_copy_has_all_the_state(ranks, name):
     ranks.run(2, copying_and_resetting, name)
 
 
+class Noisy(SharedRate):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data.add_(torch.randn_like(p))
+
+
+def drawing_noise():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    model = sw.shard(seeded(build), mesh=mesh)
+    optimizer, before = sw.per_tensor(Noisy(model.parameters())), torch.manual_seed(dist.get_rank()).get_state()
+    moves = []
+    for step in range(2):
+        start = sw.full_state_dict(model)["head.weight"]
+        train(model, optimizer, [step])
+        moves.append(sw.full_state_dict(model)["head.weight"] - start)
+    assert torch.equal(torch.get_rng_state(), before) and not torch.allclose(*moves, atol=0.1)
+    return torch.cat([sw.local(each).detach().view(-1) for each in model.parameters()])
+
+
+def test_replicas_draw_the_same_noise_whatever_their_seeds(ranks):
+    shards = ranks.run(4, drawing_noise)
+    assert_identical(shards[:2], shards[2:])
+
+
 def compiled_step():
     model, optimizer = start("Adafactor")
     step = torch.compile(optimizer.step, backend="eager")

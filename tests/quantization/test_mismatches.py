@@ -80,3 +80,14 @@ def _unfreezing(base):
 
 def test_unfreezing_a_quantized_weight_is_refused(ranks, base):
     ranks.run(2, _unfreezing, base)
+
+
+def _load_laxly(base, folder, source, target):
+    sw.save(folder, sharded(base, source))
+    with pytest.raises(sw.CheckpointError, match="not quantized alike"):
+        sw.load(folder, sharded(base, target), strict=False)
+
+
+@pytest.mark.parametrize(("source", "target"), [("double", "nf4"), ("fp4-as-floats", "nf4"), ("int8", None)])
+def test_no_load_mixes_two_quantizations(ranks, base, tmp_path, source, target):
+    ranks.run(1, _load_laxly, base, tmp_path, source, target)

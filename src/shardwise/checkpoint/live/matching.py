@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.live.statefuls import OwnedParam, Statefuls, is_sharded, kind_of
 from shardwise.checkpoint.schema.contents import MODEL, Key, Metadata, OptimizerData, Plain
 from shardwise.checkpoint.schema.rank_names import shared_name
-from shardwise.engine import ShardedState, is_per_block, is_per_tensor
+from shardwise.engine import ShardedState, innermost, is_per_block, is_per_tensor
 from shardwise.errors import CheckpointError
+from shardwise.optim import CODED, AdamW
 from shardwise.weights.quantized.keys import foreign_part
 
 # These say how and where an update is computed, not what it is, so the live optimizer's choice stays.
@@ -140,6 +141,10 @@ class Matcher:
         for key in self._specs:
             if key.section == section and key.state_key:
                 tensors[key.name].append(key)
+        if not isinstance(innermost(optimizer), AdamW) and any(
+            key.state_key in CODED for own in tensors.values() for key in own
+        ):
+            raise CheckpointError(f"{section} has 8-bit moments, which only shardwise.AdamW reads. Build one of those.")
         group_of = {name: index for index, group in enumerate(saved.groups) for name in group["params"]}
         with_state = dict.fromkeys([*tensors, *(name for name, param_state in saved.scalars.items() if param_state)])
         known, claimed = with_state.keys() | group_of.keys(), set()

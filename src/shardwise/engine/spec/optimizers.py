@@ -28,7 +28,7 @@ _PER_TENSOR = {
 }
 # Others of their kind are stopped by the first operation that needs a whole matrix.
 _NOT_ELEMENTWISE = ("Adafactor", "Muon", "Optimizer8bit", "_AdamBase")
-_COUPLED = ("LBFGS", "Prodigy", "DAdapt", "DoG")
+_COUPLED = ("LBFGS", "Prodigy", "DAdapt", "DoG", "Ranger21")
 _ADAPTERS_WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer", "FabricOptimizer")
 
 _vouched: WeakSet[Optimizer] = WeakSet()

@@ -158,9 +158,8 @@ class Ownership:
         """What was published before stays until `withdraw`, as a rank that is behind may still want it."""
         self._state, self.revision = optimizer.state, self.revision + 1
         for mesh, params in self._by_mesh(optimizer).items():
-            for param in params:  # Libraries take an optimizer with no entries for one that has never stepped.
-                if self.is_elsewhere(param.parameter):
-                    optimizer.state.setdefault(param.parameter, {})
+            if not optimizer.state:  # torch's `get_state_dict` would take it for new, and step it on this rank alone.
+                optimizer.state[params[0].parameter] = {}
             own = {param.key: state for param in params if (state := optimizer.state.get(param.parameter))}
             number, server = params[0].flat.runtime.journal.number_of(self), ShardServer.of(mesh.host_group)
             key = self._keys[mesh.grid] = hash((number, self.revision, mesh.grid.rows))

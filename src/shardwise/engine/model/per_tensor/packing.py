@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Hashable, Iterator, Mapping
+from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -54,7 +55,7 @@ class PackedState(NamedTuple):
 def describe(states: Mapping[_K, PackedState]) -> Tensor:
     """Bytes from which `allocate` makes the same states, but for the values of their tensors."""
     for leaf in tree_leaves([state.outline for state in states.values()]):
-        if not isinstance(leaf, (*_PLAIN, Tensor)):
+        if type(leaf) not in (*_PLAIN, Tensor):
             raise ShardwiseError(
                 f"The optimizer's state has a {type(leaf).__name__}, which cannot be sent to another rank. It may "
                 "have tensors, plain data, and simple objects of the optimizer's own library."
@@ -99,13 +100,15 @@ def _outline(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return type(value)(_outline(item, f"{path}:{index}", tensors) for index, item in enumerate(value))
     kind = type(value)
     if kind.__module__.partition(".")[0] in trusted_libraries and _is_record(kind):
-        return {_OBJECT: [kind.__module__, kind.__qualname__], "parts": _outline(vars(value), path, tensors)}
+        fields = value.name if isinstance(value, Enum) else _outline(vars(value), path, tensors)
+        return {_OBJECT: [kind.__module__, kind.__qualname__], "parts": fields}
     return value
 
 
 def _is_record(kind: Any) -> bool:
-    """Whether an instance is nothing but its attributes."""
-    return isinstance(kind, type) and kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
+    """Whether an instance is nothing but its attributes, or a member of an enumeration."""
+    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
+    return isinstance(kind, type) and (is_plain or issubclass(kind, Enum))
 
 
 def _rebuild(value: Any, tensors: dict[str, Tensor], counters_on: torch.device | None) -> Any:
@@ -118,7 +121,9 @@ def _rebuild(value: Any, tensors: dict[str, Tensor], counters_on: torch.device |
     if _TENSOR in value:
         return tensors.pop(value[_TENSOR])
     if _OBJECT in value:
-        made = object.__new__(_record_named(*value[_OBJECT]))
+        if issubclass(kind := _record_named(*value[_OBJECT]), Enum):
+            return kind[value["parts"]]
+        made = object.__new__(kind)
         vars(made).update(_rebuild(value["parts"], tensors, counters_on))
         return made
     if _SUBCLASS in value:

@@ -22,17 +22,17 @@ def refuse_if_coupled(optimizer: Optimizer, step: Callable[[Optimizer], Any]) ->
     python_state = random.getstate()
     try:
         with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
-            first, again, louder = (_trial(optimizer, step, scale) for scale in (1.0, 1.0, 100.0))
+            first, again, louder = (_trial(optimizer, step, scale) for scale in (1.0, 1.0, -100.0))
     except Exception:  # It may need its own tensors, or another device.
         return
     finally:
         random.setstate(python_state)
-    if torch.equal(first, again) and not torch.allclose(first, louder, rtol=1e-5, atol=0, equal_nan=True):
+    if torch.equal(first, again) and not torch.equal(first, louder):
         raise coupling_error(optimizer, "in a trial, one tensor's gradient changed the update of another")
 
 
 def _trial(optimizer: Optimizer, step: Callable[[Optimizer], Any], scale: float) -> Tensor:
-    """How far the first tensor moves, when the second one's gradients grow by `scale`."""
+    """How far the first tensor moves, when the second one's gradient is scaled in every other step."""
     with torch.random.fork_rng(devices=()):
         torch.default_generator.manual_seed(0)
         weights = [nn.Parameter(torch.randn(_SHAPE, dtype=torch.float32, device="cpu")) for _ in range(2)]

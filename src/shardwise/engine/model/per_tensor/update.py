@@ -1,12 +1,14 @@
 """A stock optimizer's step, run on whole tensors by their owners."""
 
 import threading
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -44,6 +46,7 @@ class PreparedUpdate:
     states: dict[Tensor, dict[str, Any]] = field(default_factory=dict)
     """The new state of the parameters that this rank owns."""
     counters: Counters | None = None
+    seed: int | None = None
 
 
 class PerTensorStep:
@@ -53,6 +56,7 @@ class PerTensorStep:
         self._optimizer, self._ownership, self._step = optimizer, ownership, step
         self._library, self._is_known = library_of(optimizer), is_known(optimizer)
         self._prepared: PreparedUpdate | None = None
+        self._seed: int | None = None
 
     def run(self) -> None:
         """Collective."""
@@ -61,7 +65,7 @@ class PerTensorStep:
     def prepare(self) -> PreparedUpdate:
         """Collective. With `apply`, it does what `run` does."""
         self._prepared = PreparedUpdate()
-        self._prepared.counters = self._exchange()
+        self._prepared.counters, self._prepared.seed = self._exchange(), self._seed
         return self._prepared
 
     @torch.no_grad()
@@ -70,6 +74,7 @@ class PerTensorStep:
         for param in sharded_params_in(prepared.results):
             param.set_master(prepared.results[param.parameter])
         self._optimizer.state.update(prepared.states)
+        self._seed = prepared.seed
         self._finish(prepared.counters)
 
     def _sharded(self) -> list[ShardedParam]:
@@ -84,6 +89,10 @@ class PerTensorStep:
             refuse_if_coupled(optimizer, self._step_guarded)
             ownership.is_probed = True
         ownership.assign(params)
+        if not self._is_known and params:
+            own_seed = zlib.crc32(torch.get_rng_state().numpy().tobytes(), ownership.revision)
+            seeds = params[0].flat.mesh.host_group.combine(np.array([own_seed]), np.maximum, "to agree on a seed")
+            self._seed = int(seeds[0])
         if self._library == "bitsandbytes" and not getattr(optimizer, "initialized", True):
             optimizer.check_overrides()  # type: ignore[attr-defined]  # It must see all the parameters at once.
         self._counters = Counters(optimizer)
@@ -103,7 +112,8 @@ class PerTensorStep:
         params = self._sharded()
         plain = {each for each in stepped_by(self._optimizer) if not isinstance(each, ShardedTensor)}
         if plain or not params:
-            self._step_only(plain)
+            with _seeded(self._seed, 0, next(iter(plain)).device if plain else torch.device("cpu")):
+                self._step_only(plain)
             counters.rewind()
         counters.advance()
         self._ownership.counted.update(counters.changed_attributes)
@@ -126,6 +136,7 @@ class PerTensorStep:
                 stack.enter_context(self._state_on_device(item.param))
                 stack.enter_context(_as_plain(item.param, tensors))
             stack.callback(self._counters.rewind)
+            stack.enter_context(_seeded(self._seed, item.param.key, item.param.context.device))
             self._step_only({item.param.parameter for item in batch})
 
     def deliver(self, item: Item, result: Tensor) -> None:
@@ -197,6 +208,20 @@ def _as_plain(param: ShardedParam, tensors: list[Tensor]) -> Iterator[None]:
         parameter.__class__ = sharded_class
         torch._C._swap_tensor_impl(parameter, spare)
         tensors[0] = updated.reshape(-1).to(tensors[0].dtype)
+
+
+@contextmanager
+def _seeded(seed: int | None, key: int, device: torch.device) -> Iterator[None]:
+    """An owner draws what its replicas do, and leaves the program's generators as they are on the other ranks."""
+    if seed is None:
+        yield
+        return
+    seed, is_cuda = hash((seed, key)) % 2**63, device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] * is_cuda):
+        torch.default_generator.manual_seed(seed)
+        if is_cuda:
+            torch.cuda.manual_seed(seed)
+        yield
 
 
 @contextmanager
