@@ -55,7 +55,7 @@ def test_it_is_torchs_muon_on_each_matrix_and_each_expert(ranks, options):
     ranks.run(3, beside_torch, True, options)
 
 
-@pytest.mark.parametrize("size", [96, 97, 250, 1000])
+@pytest.mark.parametrize("size", [64, 65, 250, 1000])
 def test_a_symmetric_product_is_whole_from_its_upper_strips(size):
     """Small whole numbers, so that no order of adding rounds."""
     left = torch.randint(-2, 3, (size, 5), generator=torch.Generator().manual_seed(0)).float()

@@ -1,7 +1,7 @@
 """Work that needs a whole tensor: which rank does it, and in which round. Every rank computes the same answer."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -57,25 +57,32 @@ def plan_rounds(tasks: Sequence[Task], owners: Sequence[int], budget: int) -> li
     """The indices of the tasks in each round.
 
     A rank takes no more tasks in a round once it owns `budget` elements, and gives no more once it sends twice as many.
-    Tasks of like cost share a round, so that ranks seldom wait for each other.
+    Within that, every rank's cost is spread evenly over the rounds, so that ranks seldom wait for each other.
     """
-    rounds: list[tuple[list[int], Counter[int], Counter[int]]] = []
-    first_open: Counter[int] = Counter()
+    sizes, costs, placed = Counter[int](), Counter[int](), Counter[int]()
+    for task, owner in zip(tasks, owners, strict=True):
+        sizes[owner] += task.numel
+        costs[owner] += task.cost
+    count, most = -(-max(sizes.values(), default=0) // budget), max(costs.values(), default=0)
+    rounds: dict[int, _Round] = defaultdict(lambda: _Round([], Counter(), Counter()))
     for index in _costliest_first(tasks):
         task, owner = tasks[index], owners[index]
         sent = {rank: numel for rank, numel in task.holders() if rank != owner}
-        while first_open[owner] < len(rounds) and rounds[first_open[owner]][1][owner] >= budget:
-            first_open[owner] += 1
-        for members, owned, outgoing in rounds[first_open[owner] :]:  # noqa: B007
-            if owned[owner] < budget and all(outgoing[rank] < 2 * budget for rank in sent):
-                break
-        else:
-            members, owned, outgoing = [], Counter(), Counter()
-            rounds.append((members, owned, outgoing))
-        members.append(index)
-        owned[owner] += task.numel
-        outgoing.update(sent)
-    return [sorted(members) for members, _, _ in rounds]
+        number = placed[owner] * count // (most or 1)
+        while rounds[number].owned[owner] >= budget or any(rounds[number].sent[rank] >= 2 * budget for rank in sent):
+            number += 1
+        rounds[number].tasks.append(index)
+        rounds[number].owned[owner] += task.numel
+        rounds[number].sent.update(sent)
+        placed[owner] += task.cost
+    return [sorted(rounds[number].tasks) for number in sorted(rounds)]
+
+
+class _Round(NamedTuple):
+    tasks: list[int]
+    owned: Counter[int]
+    """By rank, in elements, as is `sent`."""
+    sent: Counter[int]
 
 
 def _costliest_first(tasks: Sequence[Task]) -> list[int]:

@@ -10,7 +10,7 @@ _HEAD = re.compile(r"(^|\.)(\w+_head|head|classifier|score)(\.|$)")
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 """Of the quintic in Jordan et al. (2024), which moves all singular values to near 1 in few iterations."""
 # In rows. A thinner strip would use the processor less well.
-_CPU_STRIP, _DEVICE_STRIP, _MOST_STRIPS = 96, 1024, 8
+_CPU_STRIP, _DEVICE_STRIP, _MOST_STRIPS = 64, 1024, 12
 
 
 def muon_parameters(model: nn.Module) -> set[Tensor]:

@@ -243,8 +243,10 @@ class _Orthogonalization:
 
 def _items(param: ShardedParam) -> Iterator[Item]:
     rows, columns = param.shape[-2:]
+    short, long = sorted((rows, columns))
+    cost = short * short * (5 * long + 2 * short)  # An iteration's three products, of which two are symmetric.
     for start in range(0, param.shape.numel(), rows * columns):
-        yield Item.of(param, rows * columns * min(rows, columns), start, start + rows * columns)
+        yield Item.of(param, cost, start, start + rows * columns)
 
 
 def _gradient(parameter: Tensor) -> Any:

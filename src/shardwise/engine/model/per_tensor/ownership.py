@@ -60,8 +60,8 @@ class Ownership:
         """The optimizer's attributes that its steps change, and that a resume therefore needs."""
 
     def item_of(self, param: ShardedParam) -> Item:
-        numel = param.shape.numel()
-        return Item.of(param, numel * min(param.shape, default=1) if self._orthogonalizes else numel)
+        numel, short = param.shape.numel(), min(param.shape, default=1)
+        return Item.of(param, short * (2 * numel + short * short) if self._orthogonalizes else numel)
 
     def assign(self, params: Iterable[ShardedParam]) -> None:
         """Choose owners for those that have none."""
