@@ -155,6 +155,7 @@ def simulated(ranks: int) -> Iterator[Counter[str]]:
 
     # The meta device stands for a GPU: its parameters count as having values, and its allocator needs no pool.
     start = mock.Mock(summary="", supplies=lambda param: False, pieces=lambda *args, **kwargs: {})
+    start.given_values = lambda param, first, stop: torch.empty(stop - first, dtype=param.dtype, device=META)
     patches = {
         "torch.distributed.ProcessGroupGloo": lambda *args: _Echo(counts),
         "shardwise.comm.monitoring.RankMonitor.barrier": lambda *args: None,

@@ -16,13 +16,14 @@ from shardwise.checkpoint.formats import lightning_file, lightning_loading
 from shardwise.checkpoint.live.full_state import FileReader, state_dicts
 from shardwise.checkpoint.schema.contents import MODEL, Contents, Key, Metadata, Part, Plain, Spec
 from shardwise.checkpoint.schema.rank_names import refuse_rank_names
-from shardwise.comm import HostGroup
+from shardwise.comm import HostGroup, trim_heap
 from shardwise.errors import CheckpointError
 from shardwise.weights.files import read_entries, read_json, read_range, weight_files
 from shardwise.weights.quantized.keys import parts_by_weight
 
 HUGGING_FACE = "hf"
 LIGHTNING = lightning_file.FILE
+_WORTH_TRIMMING = 1 << 18
 
 Progress = Callable[[int, int], None]
 """Told the bytes done and the bytes in all."""
@@ -114,6 +115,8 @@ def convert(
     meter = _Meter(metadata.specs, progress)
 
     def fetch(key: Key) -> torch.Tensor:
+        if metadata.specs[key].numel >= _WORTH_TRIMMING:
+            trim_heap()  # glibc may not reuse the holes that earlier tensors have left.
         values = read_full_tensor(opened, key)
         meter.count(key)
         return values
