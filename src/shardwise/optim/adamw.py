@@ -139,8 +139,9 @@ class AdamW(torch.optim.AdamW):
     @torch.no_grad()
     def convert_moments(self) -> None:
         """Bring state that was loaded from an optimizer with other `moment_bits` into this one's form."""
+        other_form = MOMENTS[0] if self.moment_bits == 8 else CODED[0]  # This runs at every step, so it is kept cheap.
         for parameter, state in self.state.items():
-            if isinstance(state, dict):
+            if type(state) is dict and other_form in state:
                 convert(parameter, state, self.moment_bits)
 
     @torch.compiler.disable
