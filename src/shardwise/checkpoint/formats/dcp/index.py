@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.checkpoint.formats.stand_ins import stand_in
 from shardwise.checkpoint.storage.disk import raise_if_transient
 from shardwise.errors import DamagedError
 from shardwise.layout.boxes import Box, tiles
@@ -75,24 +76,6 @@ class Index:
 
     def extents(self) -> list[Extent]:
         return [chunk.extent for item in self.tensors.values() for chunk in item.chunks] + list(self.values.values())
-
-
-class StandIn:
-    """Stands in for a class that a pickle names. It keeps the arguments and state it is given, and runs nothing."""
-
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-def stand_in(name: str) -> type[StandIn]:
-    """A new class each time, as a pickle can set attributes on the classes that it names."""
-    return type(name, (StandIn,), {})
 
 
 def encode_index(index: Index) -> bytes:

@@ -1,18 +1,16 @@
 """The two small files of a Megatron checkpoint: `metadata.json` names the back end, `common.pt` holds plain data."""
 
-import enum
 import io
 import json
 import re
 import zipfile
-from pathlib import PurePath
 from typing import Any
 
 import torch
 
-from shardwise.checkpoint.formats.dcp.index import StandIn, stand_in
 from shardwise.checkpoint.formats.dcp.store import Store
 from shardwise.checkpoint.formats.megatron.optimizer import common_entries
+from shardwise.checkpoint.formats.stand_ins import as_plain, stand_in
 from shardwise.checkpoint.schema import plain
 from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Plain
 from shardwise.checkpoint.storage.disk import raise_if_transient
@@ -66,38 +64,7 @@ def read_common(store: Store) -> dict[Any, Any]:
         raise_if_transient(error)
         raise DamagedError(f"{source} is damaged or unsafe to load: {error}. Use another checkpoint.") from error
     with torch.serialization.safe_globals([(stand_in(name), name) for name in needed if _STOOD_IN_FOR.fullmatch(name)]):
-        common = _as_plain(plain.loads(data, source), {})
+        common = as_plain(plain.loads(data, source))
     if not isinstance(common, dict):
         raise CheckpointError(f"{source} does not hold a dict. Use another checkpoint.")
     return common
-
-
-def _as_plain(value: Any, done: dict[int, Any]) -> Any:
-    """Objects become dicts of their attributes, enums their values and paths strings, so that all can be saved again.
-
-    The objects are stand-ins, or real ones if Megatron has been imported: it marks some classes as safe.
-    """
-    if isinstance(value, enum.Enum):
-        return _as_plain(value.value, done)
-    if value is None or isinstance(value, int | float | str | bytes | torch.Tensor | torch.dtype | torch.Size):
-        return value
-    if id(value) not in done:
-        done[id(value)] = None  # What refers to itself ends here.
-        done[id(value)] = _container_as_plain(value, done)
-    return done[id(value)]
-
-
-def _container_as_plain(value: Any, done: dict[int, Any]) -> Any:
-    if isinstance(value, dict):
-        return {key if isinstance(key, int) else str(key): _as_plain(child, done) for key, child in value.items()}
-    if isinstance(value, list | tuple | set):
-        children = [_as_plain(child, done) for child in value]
-        return tuple(children) if isinstance(value, tuple) else children
-    if isinstance(value, type):
-        return value.__name__
-    if isinstance(value, StandIn):
-        if type(value).__name__.endswith("Path"):
-            return str(PurePath(*map(str, value.arguments)))
-        given = value.arguments[0] if len(value.arguments) == 1 else value.arguments
-        return _as_plain(given if value.state is None else value.state, done)
-    return _as_plain(vars(value), done) if hasattr(value, "__dict__") else str(value)

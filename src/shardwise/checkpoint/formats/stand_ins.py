@@ -1,0 +1,60 @@
+"""Inert classes in the place of those that a foreign pickle names, so that nothing is imported or run."""
+
+import enum
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+
+class StandIn:
+    """Stands in for a class that a pickle names. It keeps the arguments and state it is given, and runs nothing."""
+
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def stand_in(name: str) -> type[StandIn]:
+    """A new class each time, as a pickle can set attributes on the classes that it names."""
+    return type(name, (StandIn,), {})
+
+
+def as_plain(value: Any) -> Any:
+    """Objects become dicts of their attributes, enums their values and paths strings, so that all can be saved again.
+
+    The objects are stand-ins, or real ones if their library has been imported and has marked them as safe.
+    """
+    return _as_plain(value, {})
+
+
+def _as_plain(value: Any, done: dict[int, Any]) -> Any:
+    if isinstance(value, enum.Enum):
+        return _as_plain(value.value, done)
+    if value is None or isinstance(value, int | float | str | bytes | torch.Tensor | torch.dtype | torch.Size):
+        return value
+    if id(value) not in done:
+        done[id(value)] = None  # What refers to itself ends here.
+        done[id(value)] = _container_as_plain(value, done)
+    return done[id(value)]
+
+
+def _container_as_plain(value: Any, done: dict[int, Any]) -> Any:
+    if isinstance(value, dict):
+        return {key if isinstance(key, int) else str(key): _as_plain(child, done) for key, child in value.items()}
+    if isinstance(value, list | tuple | set):
+        children = [_as_plain(child, done) for child in value]
+        return tuple(children) if isinstance(value, tuple) else children
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, StandIn):
+        if type(value).__name__.endswith("Path"):
+            return str(PurePath(*map(str, value.arguments)))
+        given = value.arguments[0] if len(value.arguments) == 1 else value.arguments
+        return _as_plain(given if value.state is None else value.state, done)
+    return _as_plain(vars(value), done) if hasattr(value, "__dict__") else str(value)
