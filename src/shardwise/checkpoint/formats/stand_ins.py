@@ -1,6 +1,7 @@
 """Inert classes in the place of those that a foreign pickle names, so that nothing is imported or run."""
 
 import enum
+import pickletools
 from pathlib import PurePath
 from typing import Any
 
@@ -20,9 +21,16 @@ class StandIn:
         self.state = state
 
 
-def stand_in(name: str) -> type[StandIn]:
+def stand_in(name: str, base: type[StandIn] = StandIn) -> type[StandIn]:
     """A new class each time, as a pickle can set attributes on the classes that it names."""
-    return type(name, (StandIn,), {})
+    return type(name, (base,), {})
+
+
+def check_memo(data: bytes) -> None:
+    """Call this before unpickling. The unpickler would allocate a table as long as any number that it is given."""
+    for opcode, argument, _ in pickletools.genops(data):
+        if opcode.name in ("PUT", "LONG_BINPUT") and isinstance(argument, int) and argument > len(data):
+            raise ValueError("it refers to more objects than it can hold")
 
 
 def as_plain(value: Any) -> Any:
