@@ -7,12 +7,14 @@ from importlib.util import find_spec
 REQUIREMENTS = {
     "accelerate": "accelerate",
     "bitsandbytes": "bitsandbytes>=0.51",
+    "botocore": "botocore>=1.36",
     "chardet": "chardet>=7.8",
     "datasets": "datasets",
     "huggingface_hub": "huggingface-hub",
     "lightning": "lightning>=2.6",
     "matplotlib": "matplotlib",
     "mlflow": "mlflow-skinny",
+    "obstore": "obstore>=0.12",
     "peft": "peft",
     "tensorboard": "tensorboard",
     "tqdm": "tqdm",
@@ -45,6 +47,10 @@ class CheckpointError(ShardwiseError):
 
 class DamagedError(CheckpointError):
     """The files are not as they were saved, so trying again cannot help. Only this lets a resume pass them over."""
+
+
+class ConflictError(CheckpointError):
+    """Another job has written to the same place in a bucket first, so this one has written nothing."""
 
 
 class RemoteRankError(ShardwiseError):

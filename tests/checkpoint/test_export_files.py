@@ -124,14 +124,6 @@ def test_a_model_of_another_library_is_not_replaced(tmp_path):
     assert bytes_in(tmp_path) == before
 
 
-@pytest.mark.parametrize("call", [sw.export, sw.save, sw.load, lambda url, _: sw.Checkpoints(url)])
-def test_a_url_does_not_become_a_local_folder(tmp_path, monkeypatch, call):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(sw.CheckpointError, match="is not a folder"):
-        call("s3://bucket/run", torch.nn.Linear(2, 2))
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_plain_module_does_not_replace_the_weights_under_another_models_config(tmp_path):
     sw.export(tmp_path, build("llama"))
     before = bytes_in(tmp_path)

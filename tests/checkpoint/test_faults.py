@@ -10,7 +10,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.checkpoint.formats.native import reader
-from shardwise.checkpoint.storage import staging as folders
+from shardwise.checkpoint.storage import folder_staging as folders
 from tests.checkpoint.training import (
     assert_identical,
     build,

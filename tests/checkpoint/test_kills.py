@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 import shardwise as sw
-from shardwise.checkpoint.storage.staging import finish_interrupted
+from shardwise.checkpoint.storage.replacing import finish_interrupted
 from tests.checkpoint.training import build, local_state, only, rank, trained
 
 WIDTH = 300

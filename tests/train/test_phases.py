@@ -32,7 +32,7 @@ PHASES = {
     "last checkpoint": "shardwise.checkpoint.formats.native.writer:_write_ranges",
     "last check": "shardwise.train.train_state:TrainState.symptom",
     "export": "shardwise.checkpoint.exporting.huggingface:_chunks",
-    "export's commit": "shardwise.checkpoint.storage.staging:_move_up",
+    "export's commit": "shardwise.checkpoint.storage.folder_staging:_move_up",
     "plot": "shardwise.train.history:_plot",
     "exit": "shardwise.train.loop:Loop._conclude",
 }

@@ -18,6 +18,7 @@ from shardwise.checkpoint.schema.contents import MODEL, Contents, Key, Metadata,
 from shardwise.checkpoint.schema.rank_names import refuse_rank_names
 from shardwise.comm import HostGroup, trim_heap
 from shardwise.errors import CheckpointError
+from shardwise.object_store import AnyPath, ObjectPath, uploading
 from shardwise.weights.files import read_entries, read_json, read_range, weight_files
 from shardwise.weights.quantized.keys import parts_by_weight
 
@@ -31,19 +32,19 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class OpenCheckpoint:
-    path: Path
+    path: AnyPath
     format: str
     reader: formats.Reader
 
 
 @contextmanager
-def open_checkpoint(path: Path, config: dict[str, Any] | None = None) -> Iterator[OpenCheckpoint]:
+def open_checkpoint(path: AnyPath, config: dict[str, Any] | None = None) -> Iterator[OpenCheckpoint]:
     """Open a checkpoint of any format, or safetensors weights. `config` stands in for the model's `config.json`."""
     host_group = HostGroup.alone()
     with host_group.raise_on_all_ranks(CheckpointError, f"Could not read {path}"):
         if lightning_loading.is_single_file(path):
             opened = OpenCheckpoint(path, LIGHTNING, FileReader(lightning_loading.read_file(path, path)[0]))
-        elif formats.format_in(path) is None and weight_files(path):
+        elif formats.readable_format_in(path) is None and weight_files(path):
             opened = OpenCheckpoint(path, HUGGING_FACE, _WeightsReader(path))
         else:
             name, target = formats.detect(path), None if config is None else Metadata({}, config)
@@ -64,10 +65,15 @@ def verify(opened: OpenCheckpoint, progress: Progress) -> None:
     plain_of(opened)
     meter = _Meter(opened.reader.metadata.specs, progress)
     with HostGroup.alone().raise_on_all_ranks(CheckpointError, f"Could not read {opened.path}"):
+        _announce(opened, opened.reader.metadata)
         for key, spec in opened.reader.metadata.specs.items():
             if spec.numel:
                 opened.reader.verify(key, 0, spec.numel)
                 meter.count(key)
+
+
+def _announce(opened: OpenCheckpoint, wanted: Metadata) -> None:
+    formats.announce(opened.reader, ((key, 0, spec.numel) for key, spec in wanted.specs.items()), twice=False)
 
 
 def read_full_tensor(opened: OpenCheckpoint, key: Key) -> torch.Tensor:
@@ -82,7 +88,7 @@ def read_full_tensor(opened: OpenCheckpoint, key: Key) -> torch.Tensor:
 
 def convert(
     opened: OpenCheckpoint,
-    folder: Path,
+    folder: AnyPath,
     format: str,
     progress: Progress,
     *,
@@ -123,6 +129,7 @@ def convert(
 
     host_group = HostGroup.alone()
     with host_group.raise_on_all_ranks(CheckpointError, f"Could not convert {opened.path}"):
+        _announce(opened, metadata)
         if format == HUGGING_FACE:
             _require_full_model(opened.path, metadata, plain)
             if opened.format != HUGGING_FACE:
@@ -141,12 +148,15 @@ def convert(
             formats.by_name(format).write(folder, contents, host_group)
 
 
-def _copy_file(source: Path, target: Path, weights_only: bool) -> None:
+def _copy_file(source: AnyPath, target: AnyPath, weights_only: bool) -> None:
     with HostGroup.alone().raise_on_all_ranks(CheckpointError, f"Could not convert {source}"):
         lightning_file.require_file_path(target)
         if not weights_only:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
+            if isinstance(target, Path):
+                target.parent.mkdir(parents=True, exist_ok=True)
+            copy = uploading(target, source.stat().st_size) if isinstance(target, ObjectPath) else target.open("wb")
+            with source.open("rb") as original, copy as file:
+                shutil.copyfileobj(original, file, 64 << 20)
             return
         checkpoint, left_out = lightning_loading.read_file(source, source)
         if left_out:
@@ -158,7 +168,7 @@ def _copy_file(source: Path, target: Path, weights_only: bool) -> None:
         lightning_file.write_file(target, lightning_file.weights_part(checkpoint) or weights)
 
 
-def _require_full_model(path: Path, metadata: Metadata, plain: Plain) -> None:
+def _require_full_model(path: AnyPath, metadata: Metadata, plain: Plain) -> None:
     if not metadata.specs:
         raise CheckpointError(f"{path} holds no model weights.")
     advice = "A Hugging Face folder has room for one. Load it on those ranks, make them equal, and export."
@@ -174,7 +184,7 @@ def _quantized_weights(metadata: Metadata) -> dict[str, list[str]]:
     return parts_by_weight({key.name: spec.dtype for key, spec in metadata.specs.items()})
 
 
-def _require_readable_weights(path: Path, metadata: Metadata) -> None:
+def _require_readable_weights(path: AnyPath, metadata: Metadata) -> None:
     """Only bitsandbytes' parts say how they are packed, and a checkpoint has no shapes to dequantize the others by."""
     for weight, keys in _quantized_weights(metadata).items():
         if not any(key.endswith("SCB") or ".quant_state.bitsandbytes__" in key for key in keys):
@@ -185,7 +195,7 @@ def _require_readable_weights(path: Path, metadata: Metadata) -> None:
 
 
 def _write_hugging_face(
-    folder: Path,
+    folder: AnyPath,
     metadata: Metadata,
     fetch: Callable[[Key], torch.Tensor],
     dtype: torch.dtype | None,
@@ -240,7 +250,7 @@ def _untied(config: dict[str, Any]) -> dict[str, Any]:
 class _WeightsReader:
     """A `Reader` of weights that are not a checkpoint: a safetensors file, or a Hugging Face folder of them."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self._entries = read_entries(weight_files(path))
         specs = {Key(MODEL, name): Spec(entry.shape, entry.dtype) for name, entry in self._entries.items()}
         configs = path / "config.json", path / "generation_config.json"

@@ -5,10 +5,12 @@ import math
 import re
 from collections.abc import Callable
 from datetime import date
+from pathlib import Path
 from typing import TypeVar
 
 from shardwise.errors import ShardwiseError
 from shardwise.layout.strategies import strategy_named
+from shardwise.object_store import AnyPath, ObjectPath, locate
 
 Number = TypeVar("Number", int, float)
 
@@ -75,3 +77,9 @@ positive = _checked(float, lambda value: value > 0, "a number above 0")
 non_negative = _checked(float, lambda value: value >= 0, "a number, 0 or more")
 share = _checked(float, lambda value: 0 <= value <= 1, "a number from 0 to 1")
 fraction = _checked(float, lambda value: 0 <= value < 1, "a number from 0 up to, but not including, 1")
+
+
+def location(text: str) -> AnyPath:
+    """A path as it was typed, or a URL. argparse would quote one that it refuses, password and all."""
+    found = locate(text)
+    return found if isinstance(found, ObjectPath) or "://" in text else Path(text).expanduser()

@@ -1,6 +1,5 @@
 """`Elastic`, which checks its options and runs a `Loop`."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from shardwise.elastic.state.tracked import TrackedState
 from shardwise.elastic.step import Result, Step
 from shardwise.elastic.stepper import UserFunctions
 from shardwise.errors import ShardwiseError
+from shardwise.object_store import PathLike
 
 _LONGEST_SILENCE = 30.0
 
@@ -28,7 +28,7 @@ class Elastic:
         copies: How many ranks hold each shard. With 1, a lost rank costs the steps since the last checkpoint.
         checkpoint_dir: Where to resume from, and to save to: every `save_every` steps, and whenever a run ends.
         keep: As in `Checkpoints`, which is what `.checkpoints` is.
-        min_ranks: With fewer ranks than this, the job checkpointer and ends.
+        min_ranks: With fewer ranks than this, the job saves a checkpoint and ends.
         copies_on_host: Whether shard replicas are kept in host memory. By default they do if anything is offloaded.
         timeout: After how many seconds a silent rank is dropped. By default 30, or the model's timeout if that is less.
         trainable_only: Leave frozen parameters out of checkpoints.
@@ -43,7 +43,7 @@ class Elastic:
         scheduler: Any = None,
         state: Mapping[str, Stateful] | None = None,
         copies: int = 2,
-        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_dir: PathLike | None = None,
         save_every: int | None = None,
         keep: int = 3,
         min_ranks: int = 1,

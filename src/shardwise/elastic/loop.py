@@ -67,7 +67,7 @@ class Loop:
             stack.enter_context(self._members.in_run(self._limits.timeout))
             stack.enter_context(self._recovery.tracking())
             if self._checkpointer:
-                self._checkpointer.checkpoints.fence = lambda: self._members.watchdog.fence()
+                self._checkpointer.checkpoints.set_fence(lambda: self._members.watchdog.fence())
                 stack.callback(self._checkpointer.checkpoints.release)
             self._recovery.capture()
             if comm.joining() and not self._members.await_invitation():

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -19,6 +19,7 @@ from shardwise.comm import world
 from shardwise.errors import CheckpointError
 from shardwise.lightning.contents import LIVE, SAVED, Saved
 from shardwise.lightning.plain_data import as_plain
+from shardwise.object_store import AnyPath, ObjectPath, is_url, locate
 
 AUTO = "auto"
 
@@ -42,23 +43,27 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
             raise CheckpointError("Only folders are saved in the background. For files, use AsyncCheckpointIO.")
         self.format, self.async_save = "native" if async_save and format == AUTO else format, async_save
         self._saving: Future[None] | None = None
-        self._obsolete: list[Path] = []
+        self._obsolete: list[AnyPath] = []
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options:
             raise CheckpointError(f"{type(self).__name__} takes no storage_options. Leave them out, or subclass it.")
         if LIVE in checkpoint:
-            self._save_folder(checkpoint, _local(path))
-        elif _is_remote(path):
+            self._save_folder(checkpoint, locate(path))
+        elif filesystem := _filesystem_of(path):
+            if filesystem.isdir(path):
+                raise CheckpointError(
+                    f"{path} is a folder, and this checkpoint is one file. Delete it, or choose another name."
+                )
             super().save_checkpoint(checkpoint, path)
-        elif (target := _local(path)).is_dir() and formats.format_in(target):
+        elif isinstance(target := locate(path), Path) and target.is_dir() and formats.format_in(target):
             formats.write_file(draft := formats.draft_beside(target), checkpoint)
             _replace(target, draft)
         else:  # Lightning's own would hold the file in memory too.
             formats.require_file_path(target)
             formats.write_file(target, checkpoint)
 
-    def _save_folder(self, checkpoint: dict[str, Any], path: Path) -> None:
+    def _save_folder(self, checkpoint: dict[str, Any], path: AnyPath) -> None:
         self.wait()
         statefuls = checkpoint[LIVE].statefuls()
         host_group, folder, extra = statefuls.host_group, path, None
@@ -67,9 +72,11 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
         with host_group.raise_on_all_ranks(CheckpointError, f"Could not save to {path}"):
             if host_group.rank == 0:
                 extra = as_plain({key: value for key, value in checkpoint.items() if key != LIVE})
-                folder = self._make_room(path)
-        folder = Path(os.fsdecode(host_group.broadcast_bytes(os.fsencode(folder))))
-        options: dict[str, Any] = {} if folder == path else {"then": partial(_replace, path, folder)}
+                folder = self._make_room(path) if isinstance(path, Path) else path
+        folder = locate(os.fsdecode(host_group.broadcast_bytes(os.fsencode(str(folder)))))
+        options: dict[str, Any] = {"then": partial(_forget_listings, path)}
+        if folder != path:
+            options = {"then": partial(_replace, cast(Path, path), cast(Path, folder))}
         format = "native" if self.format == AUTO else self.format
         self._saving = save_statefuls(
             folder, statefuls, extra=extra, format=format, wait=not self.async_save, **options
@@ -90,10 +97,10 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         """Of a folder, the plain data; the strategy then reads each rank's ranges. Nothing unpickles unrestricted."""
         self.wait()
-        if _is_remote(path):
-            with get_filesystem(path).open(path, "rb") as file:
+        if filesystem := _filesystem_of_file(path):
+            with filesystem.open(path, "rb") as file:
                 return read_file(file, path)[0]
-        source = _local(path)
+        source = locate(path)
         if not source.exists():
             raise CheckpointError(f"There is no checkpoint at {source}. Give the path of a checkpoint folder or file.")
         if source.is_file() and formats.format_in(source.parent) is None:
@@ -105,13 +112,13 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
 
     def remove_checkpoint(self, path: Any) -> None:
         """Called on rank 0. What a background save replaces stays until that save has succeeded."""
-        if _is_remote(path):
+        if _filesystem_of_file(path):
             super().remove_checkpoint(path)
         elif self._saving is None:
-            _remove(_local(path))
+            _remove(locate(path))
         else:
             with _removing:
-                self._obsolete.append(_local(path))
+                self._obsolete.append(locate(path))
             self._saving.add_done_callback(self._remove_obsolete)
 
     def wait(self) -> None:
@@ -134,14 +141,24 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
                 _remove(path)
 
 
-def _is_remote(path: Any) -> bool:
-    return "://" in os.fspath(path).removeprefix("file://")
+def _filesystem_of(path: Any) -> Any:
+    """For a URL, Lightning's own way to it, if its package is installed. Single files go that way, as under DDP."""
+    with suppress(ImportError):
+        return get_filesystem(str(path)) if is_url(path) else None
+    return None
 
 
-def _local(path: Any) -> Path:
-    if _is_remote(path):
-        raise CheckpointError(f"{path} is not a local path. For a folder, use a file system that all ranks see.")
-    return Path(os.fspath(path).removeprefix("file://")).expanduser().absolute()
+def _filesystem_of_file(path: Any) -> Any:
+    """None for a folder, too."""
+    _forget_listings(path)
+    filesystem = _filesystem_of(path)
+    return filesystem if filesystem and not filesystem.isdir(str(path)) else None
+
+
+def _forget_listings(path: Any) -> None:
+    """fsspec remembers what it has listed, and Lightning asks it which checkpoints exist."""
+    if filesystem := _filesystem_of(path):
+        filesystem.invalidate_cache()
 
 
 def _replace(path: Path, new: Path) -> None:
@@ -151,7 +168,11 @@ def _replace(path: Path, new: Path) -> None:
     _remove(old)
 
 
-def _remove(path: Path) -> None:
+def _remove(path: AnyPath) -> None:
+    if isinstance(path, ObjectPath):
+        path.unlink(missing_ok=True) if path.is_file() else formats.remove_from_bucket(path)
+        _forget_listings(path)
+        return
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return

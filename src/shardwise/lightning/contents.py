@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from shardwise.checkpoint import Loaded, formats
 from shardwise.checkpoint.live import Statefuls, load_with, open_folder, state_dicts
 from shardwise.checkpoint.offline import open_checkpoint, plain_of, read_full_tensor
 from shardwise.checkpoint.schema import MODEL, Key, Metadata
+from shardwise.object_store import AnyPath
 
 LIVE, SAVED = "shardwise_live", "shardwise_saved"
 """The keys of the two."""
@@ -25,7 +25,7 @@ LIVE, SAVED = "shardwise_live", "shardwise_saved"
 class Saved:
     """A checkpoint folder whose tensors have not been read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         cleanup = ExitStack()
         weakref.finalize(self, cleanup.close)
         self.path, self._opened = path, cleanup.enter_context(open_checkpoint(path))
@@ -121,7 +121,7 @@ class Live:
     def load(self, path: Any, *, strict: bool, weights: bool = True) -> Loaded:
         """Collective. Without `weights`, the model only names the optimizers' parameters."""
 
-        def open_reader(folder: Path, statefuls: Statefuls) -> formats.Reader:
+        def open_reader(folder: AnyPath, statefuls: Statefuls) -> formats.Reader:
             reader = open_folder(folder, statefuls)
             if self.model is None or not weights:
                 specs = reader.metadata.specs

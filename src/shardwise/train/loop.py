@@ -14,7 +14,7 @@ import yaml
 
 import shardwise as sw
 from shardwise import comm
-from shardwise.checkpoint.storage import FolderLock
+from shardwise.checkpoint.storage import Lock
 from shardwise.launch.console import say
 from shardwise.launch.signals import STOP_SIGNALS, StopRequest
 from shardwise.train.best import Best
@@ -31,7 +31,7 @@ from shardwise.train.train_state import ReadFigures
 class Loop:
     """Making one is collective. Rank 0 alone writes the record, and has a history and a progress bar."""
 
-    def __init__(self, job: BaseJob, recipe: Recipe, device: torch.device, lock: FolderLock) -> None:
+    def __init__(self, job: BaseJob, recipe: Recipe, device: torch.device, lock: Lock) -> None:
         self._job = job
         self._settings = job.settings
         self._device = device

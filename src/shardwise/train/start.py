@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from shardwise import comm
-from shardwise.checkpoint.storage import FolderLock
+from shardwise.checkpoint.storage import Lock, lock_for
 from shardwise.elastic import run_restarting
 from shardwise.launch import MOST_RESPAWNS
 from shardwise.launch.console import describe, say
@@ -51,7 +51,7 @@ def train(settings: Settings, nproc: int | None = None, kind: type[BaseJob] = Jo
     job = kind.prepare(settings)
     if ranks == 1:
         return run_rank(job)
-    with closing(FolderLock(folder.path)) as lock:  # Only a check: the ranks take the lock, and review it again.
+    with closing(lock_for(folder.path)) as lock:  # Only a check: the ranks take the lock, and review it again.
         lock.take()
         decision = review(folder, job)
     if decision.finished:
@@ -118,13 +118,13 @@ def run_rank(job: BaseJob) -> int:
 
 
 def _take_part(settings: Settings, prepare: Callable[[], BaseJob]) -> int:
-    with closing(FolderLock(RunFolder(settings.out).path)) as lock:
+    with closing(lock_for(RunFolder(settings.out).path)) as lock:
         if settings.copies > 1 and not dist.is_initialized():
             return run_restarting(lambda: _build(prepare(), lock), settings.timeout)
         return _build(prepare(), lock)()
 
 
-def _build(job: BaseJob, lock: FolderLock) -> Callable[[], int]:
+def _build(job: BaseJob, lock: Lock) -> Callable[[], int]:
     """Collective. Take the folder and make the model. Returns what is left to do."""
     device, host_group = sw.init(), comm.world()
     folder = RunFolder(job.settings.out)

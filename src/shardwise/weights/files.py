@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from shardwise.errors import CheckpointError
+from shardwise.object_store import PART_BYTES, AnyPath, ObjectPath, StoreError
 
 FIRST_FILES = (
     "model.safetensors",
@@ -51,16 +52,17 @@ DTYPES = {
 DTYPE_NAMES = {dtype: name for dtype, name in DTYPES.items() if name} | {torch.complex64: "C64"}
 
 _SAMPLES, _SAMPLE_BYTES = 16, 256
+_LARGEST_HEADER = 100_000_000  # safetensors' own limit.
 
 
 class Entry(NamedTuple):
-    file: Path
+    file: AnyPath
     offset: int
     shape: torch.Size
     dtype: torch.dtype
 
 
-def weight_files(path: Path) -> list[Path]:
+def weight_files(path: AnyPath) -> list[AnyPath]:
     """The safetensors files that `path` stands for, which may be none."""
     if path.is_file():
         return [path] if path.suffix == ".safetensors" else []
@@ -70,7 +72,7 @@ def weight_files(path: Path) -> list[Path]:
     return []
 
 
-def indexed_names(index: Path) -> list[str]:
+def indexed_names(index: AnyPath) -> list[str]:
     """The files that an index refers to, all of which lie beside it."""
     places = read_json(index).get("weight_map")
     if not (isinstance(places, dict) and places and all(isinstance(name, str) for name in places.values())):
@@ -81,7 +83,7 @@ def indexed_names(index: Path) -> list[str]:
     return names
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: AnyPath) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -91,17 +93,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def read_entries(files: Iterable[Path]) -> dict[str, Entry]:
+def read_entries(files: Iterable[AnyPath]) -> dict[str, Entry]:
     """Where each tensor lies. Of several files with one name, the last counts, as in transformers."""
     return {name: entry for file in files for name, entry in _entries_of(file).items()}
 
 
-def _entries_of(file: Path) -> dict[str, Entry]:
+def _entries_of(file: AnyPath) -> dict[str, Entry]:
     try:
-        # The library checks the header against the file's size, but does not tell the offsets.
-        with file.open("rb") as stream, safetensors.safe_open(file, "numpy"):
-            length = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length))
+        file = file.pinned() if isinstance(file, ObjectPath) else file
+        with file.open("rb") as stream:
+            length = int.from_bytes(prefix := stream.read(8), "little")
+            text = stream.read(min(length, _LARGEST_HEADER))
+        _check_header(file, prefix + text)
+        header = json.loads(text)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise _damaged(file, error) from error
     header.pop("__metadata__", None)
@@ -113,6 +117,18 @@ def _entries_of(file: Path) -> dict[str, Entry]:
         offset = 8 + length + fields["data_offsets"][0]
         entries[name] = Entry(file, offset, torch.Size(fields["shape"]), dtypes[fields["dtype"]])
     return entries
+
+
+def _check_header(file: AnyPath, head: bytes) -> None:
+    """The library checks the header against the file's size, but does not tell the offsets, and opens only paths."""
+    if isinstance(file, Path):
+        with safetensors.safe_open(file, "numpy"):
+            return
+    with open(os.memfd_create("header"), "wb") as sparse:
+        sparse.write(head)
+        sparse.truncate(file.stat().st_size)
+        with safetensors.safe_open(f"/proc/self/fd/{sparse.fileno()}", "numpy"):
+            return
 
 
 def header_entry(shape: Sequence[int], dtype: torch.dtype, start: int) -> dict[str, Any]:
@@ -140,10 +156,13 @@ def encode_header(
 def read_range(entry: Entry, start: int, out: Tensor) -> None:
     """Fill the 1-D `out`, of any dtype and on any device, with the elements from `start` on."""
     is_direct = out.dtype == entry.dtype and out.is_cpu and out.is_contiguous()
+    # From a bucket each read is a request, and a large one is several at once.
+    step = CHUNK if isinstance(entry.file, Path) else 4 * PART_BYTES // entry.dtype.itemsize
+    stream: Any
     try:
-        with entry.file.open("rb") as stream:
+        with entry.file.open("rb", buffering=0 if isinstance(entry.file, ObjectPath) else -1) as stream:
             stream.seek(entry.offset + start * entry.dtype.itemsize)
-            for part in out.split(CHUNK) if out.numel() else ():
+            for part in out.split(step) if out.numel() else ():
                 landing = part if is_direct else torch.empty(part.numel(), dtype=entry.dtype, device="cpu")
                 if stream.readinto(landing.view(torch.uint8).numpy().data) != landing.nbytes:
                     raise OSError("it ends before its tensors do")
@@ -153,10 +172,14 @@ def read_range(entry: Entry, start: int, out: Tensor) -> None:
         raise _damaged(entry.file, error) from error
 
 
-def sample_digest(files: Iterable[Path]) -> str:
-    """Tells apart the files of two models, from their sizes and a few kilobytes of each."""
+def sample_digest(files: Iterable[AnyPath]) -> str:
+    """Tells apart the files of two models, from their sizes and a few kilobytes of each, or in a bucket their ETags."""
     digest = xxhash.xxh3_128()
     for file in files:
+        if isinstance(file, ObjectPath):
+            found = file.stat()
+            digest.update(f"{found.st_size} {found.version.e_tag}".encode())
+            continue
         with file.open("rb") as stream:
             size = os.fstat(stream.fileno()).st_size
             digest.update(str(size).encode())
@@ -165,7 +188,9 @@ def sample_digest(files: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-def _damaged(file: Path, error: Exception) -> CheckpointError:
+def _damaged(file: AnyPath, error: Exception) -> CheckpointError:
+    if isinstance(error, StoreError):
+        return CheckpointError(str(error))
     if isinstance(error, OSError) and error.errno is not None and not isinstance(error, FileNotFoundError):
         return CheckpointError(f"Could not read {file}: {error}. Check the disk and the file's permissions.")
     return CheckpointError(f"{file} is missing or damaged: {error}. Download or export it again.")

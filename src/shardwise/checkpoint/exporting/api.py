@@ -1,6 +1,5 @@
 """Write a model, sharded or not, as a folder that the Hugging Face libraries open."""
 
-import os
 import re
 import sys
 from collections import deque
@@ -26,17 +25,18 @@ from shardwise.checkpoint.exporting.quantized import dequantized, is_quantized
 from shardwise.checkpoint.exporting.rules import Outline, Rule, Stream, follow, rename, stand_in
 from shardwise.checkpoint.live.finite import finiteness, not_finite
 from shardwise.checkpoint.live.ignored import require_equal_ignored
-from shardwise.checkpoint.storage.disk import local_path
+from shardwise.checkpoint.storage.replacing import finish_interrupted
 from shardwise.comm import joining
 from shardwise.engine import ShardedState, full_tensors, sharded_state, sync_point
 from shardwise.errors import CheckpointError
+from shardwise.object_store import AnyPath, PathLike, locate
 from shardwise.weights.wrappers import base_of, is_a, is_diffusers_model, is_transformers_model
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def export(
-    path: str | os.PathLike[str],
+    path: PathLike,
     model: nn.Module,
     *,
     tokenizer: Any = None,
@@ -44,7 +44,7 @@ def export(
     lora: Literal["merged", "adapter"] = "merged",
     max_file_bytes: int = huggingface.MAX_FILE_BYTES,
 ) -> None:
-    """Write `model` to the folder `path` as `save_pretrained` would. Collective; rank 0 writes, a unit at a time.
+    """Write `model` to the folder or URL `path` as `save_pretrained` would. Collective; rank 0 writes a unit at a time.
 
     Args:
         tokenizer: A tokenizer or processor. Its files are committed together with the weights.
@@ -57,27 +57,28 @@ def export(
     """
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"export takes a path and one model, not {type(model).__name__}. Use a folder for each.")
+    folder = locate(path)
     if joining():  # As in `save`.
         return
     sync_point(model, "export")
     state = sharded_state(model)
-    host_group, doing = state.host_group, f"Could not export to {path}"
+    host_group, doing = state.host_group, f"Could not export to {folder}"
     # Rank 0 commits when the stack closes, which is after all ranks have reported that they got through.
     with host_group.raise_on_all_ranks(CheckpointError, doing), ExitStack() as commit, torch.no_grad():
         require_equal_ignored(
             host_group, [state], "An export has room for one. Use shardwise.save, or make them equal."
         )
         with host_group.raise_on_all_ranks(CheckpointError, doing):
-            folder = local_path(path)
             _check_options(tokenizer, dtype, lora)
             if host_group.rank == 0:
+                finish_interrupted(folder)
                 plan = _plan(state, dtype, lora)
                 if plan.stem == MODEL and not plan.has_config:
                     refuse_orphaning_config(folder, plan.outline.tensors)
                 staging = commit.enter_context(huggingface.replacing_weights(folder, plan.stem))
-                plan.write_config(staging.folder)
+                plan.write_config(staging.local_folder())
                 if tokenizer is not None:
-                    _write_tokenizer(staging.folder, folder, tokenizer, plan)
+                    _write_tokenizer(staging.local_folder(), folder, tokenizer, plan)
         with host_group.raise_on_all_ranks(CheckpointError, doing):
             tensors = full_tensors(model, reuse=True)
             try:
@@ -90,7 +91,7 @@ def export(
                 deque(tensors, maxlen=0)  # Every rank takes part in every gather, even one that could not write.
 
 
-def _write_tokenizer(staged: Path, folder: Path, tokenizer: Any, plan: "_Plan") -> None:
+def _write_tokenizer(staged: Path, folder: AnyPath, tokenizer: Any, plan: "_Plan") -> None:
     """A folder of an adapter gets the generation config too, so that it has all that chatting needs."""
     if plan.stem == ADAPTER and holds_model(folder):
         raise CheckpointError(

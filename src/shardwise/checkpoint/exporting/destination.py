@@ -13,6 +13,7 @@ import torch
 
 from shardwise.checkpoint.exporting.rules import Outline, Stream
 from shardwise.errors import CheckpointError
+from shardwise.object_store import AnyPath
 from shardwise.weights.files import read_entries, read_json, weight_files
 from shardwise.weights.matching import match, saved_tensors
 from shardwise.weights.sources import TensorSource
@@ -28,11 +29,11 @@ def weight_file_pattern(stem: str) -> str:
     return rf"{stem}(-\d{{5,}}-of-\d{{5,}})?\.safetensors|{stem}\.safetensors\.index\.json"
 
 
-def holds_model(folder: Path) -> bool:
+def holds_model(folder: AnyPath) -> bool:
     return bool(weight_files(folder)) or any(folder.glob("*pytorch_model*.bin"))
 
 
-def refuse_other_kind(folder: Path, stem: str) -> None:
+def refuse_other_kind(folder: AnyPath, stem: str) -> None:
     if stem == ADAPTER or not folder.is_dir():
         return
     if stem == MODEL and (folder / "adapter_config.json").exists():
@@ -48,7 +49,7 @@ def refuse_other_kind(folder: Path, stem: str) -> None:
         )
 
 
-def refuse_orphaning_config(folder: Path, keys: Collection[str]) -> None:
+def refuse_orphaning_config(folder: AnyPath, keys: Collection[str]) -> None:
     """For an export with no config of its own. Under another model's config, its weights would load as random ones."""
     config, files = folder / "config.json", weight_files(folder)
     if files and config.is_file() and "model_type" in read_json(config) and read_entries(files).keys() != set(keys):
@@ -57,7 +58,7 @@ def refuse_orphaning_config(folder: Path, keys: Collection[str]) -> None:
         )
 
 
-def checking_base(folder: Path, outline: Outline, tensors: Stream) -> Iterator[tuple[str, torch.Tensor]]:
+def checking_base(folder: AnyPath, outline: Outline, tensors: Stream) -> Iterator[tuple[str, torch.Tensor]]:
     """Pass on the tensors of a LoRA model, and raise if `folder` holds other weights than those under its adapter."""
     refusal = CheckpointError(
         f"{folder} holds weights that are not this adapter's base, such as a merged export, and from_pretrained would "
@@ -76,7 +77,7 @@ def checking_base(folder: Path, outline: Outline, tensors: Stream) -> Iterator[t
         yield name, tensor
 
 
-def _sources(folder: Path, outline: Outline) -> dict[str, TensorSource] | None:
+def _sources(folder: AnyPath, outline: Outline) -> dict[str, TensorSource] | None:
     """Where the folder has each tensor. None unless it has every adapted one, unquantized, in safetensors files."""
     tensors = saved_tensors(outline.module)
     with suppress(CheckpointError):

@@ -15,7 +15,17 @@ from shardwise.checkpoint.formats.lightning_file import (
     write_file,
 )
 from shardwise.checkpoint.formats.lightning_loading import is_single_file, read_file
-from shardwise.checkpoint.formats.registry import MARKERS, Reader, by_name, detect, format_in, refuse_other_format
+from shardwise.checkpoint.formats.registry import (
+    MARKERS,
+    Reader,
+    announce,
+    by_name,
+    detect,
+    format_in,
+    readable_format_in,
+    refuse_other_format,
+    remove_from_bucket,
+)
 
 __all__ = [
     "FILE",
@@ -27,6 +37,7 @@ __all__ = [
     "SECTIONS",
     "VERSION",
     "Reader",
+    "announce",
     "as_lightning",
     "by_name",
     "detect",
@@ -34,7 +45,9 @@ __all__ = [
     "format_in",
     "is_single_file",
     "read_file",
+    "readable_format_in",
     "refuse_other_format",
+    "remove_from_bucket",
     "require_file_path",
     "with_master",
     "write_file",

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.checkpoint.formats.dcp.archive import ArchiveWriter
 from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER
 from shardwise.errors import CheckpointError
+from shardwise.object_store import AnyPath, ObjectPath, uploading
 
 FILE = "lightning"
 """This format's name."""
@@ -82,7 +84,7 @@ def weights_part(extra: Any) -> dict[str, Any]:
     return {key: value for key, value in extra.items() if key not in resuming} if is_trainers else {}
 
 
-def require_file_path(path: Path) -> None:
+def require_file_path(path: AnyPath) -> None:
     if path.is_dir():
         raise CheckpointError(f"{path} is a folder, and this checkpoint is one file. Give a name such as model.ckpt.")
 
@@ -92,8 +94,12 @@ def draft_beside(path: Path) -> Path:
     return path.with_name(f".shardwise-draft-{secrets.token_hex(8)}")
 
 
-def write_file(path: Path, checkpoint: dict[str, Any]) -> None:
-    """Replace the file at `path` only once the new one is whole and on disk."""
+def write_file(path: AnyPath, checkpoint: dict[str, Any]) -> None:
+    """Replace the file at `path` only once the new one is whole and durable."""
+    if isinstance(path, ObjectPath):
+        with uploading(path, _bytes_in(checkpoint)) as upload:
+            ArchiveWriter(upload, path.name).add(checkpoint)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft_beside(path)
     try:
@@ -104,3 +110,10 @@ def write_file(path: Path, checkpoint: dict[str, Any]) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return value.numel() * value.itemsize
+    children = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return sum(map(_bytes_in, children))

@@ -5,9 +5,9 @@ A resume needs no hyperparameter, so unknown classes are read as inert stand-ins
 """
 
 import enum
+import io
 import pathlib
 import sys
-import zipfile
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -16,8 +16,11 @@ import torch
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from shardwise.checkpoint.formats.lightning_file import HYPERPARAMETER_TYPES, HYPERPARAMETERS
-from shardwise.checkpoint.formats.registry import format_in
+from shardwise.checkpoint.formats.registry import readable_format_in
 from shardwise.errors import CheckpointError
+from shardwise.object_store import AnyPath, ObjectPath
+
+_ZIP_MAGIC = b"PK\x03\x04"
 
 
 class _Unknown:
@@ -30,13 +33,20 @@ class _Unknown:
         pass
 
 
-def is_single_file(path: pathlib.Path) -> bool:
+def is_single_file(path: AnyPath) -> bool:
     """Whether `torch.save` wrote `path`, and not as a part of a checkpoint folder."""
-    return path.is_file() and zipfile.is_zipfile(path) and format_in(path.parent) is None
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC and readable_format_in(path.parent) is None
 
 
-def read_file(source: pathlib.Path | IO[bytes], name: Any) -> tuple[dict[str, Any], list[str]]:
+def read_file(source: AnyPath | IO[bytes], name: Any) -> tuple[dict[str, Any], list[str]]:
     """The checkpoint, and the hyperparameters that it lacks because they are objects. `name` is for errors."""
+    if isinstance(source, ObjectPath):
+        # torch's reader would report a failed request as damage, so all is fetched before it looks.
+        with source.open("rb", buffering=0) as file:
+            source = io.BytesIO(file.read())
     advice = (
         "If you trust it, allow its classes with torch.serialization.add_safe_globals, or give the strategy "
         "checkpoint_io=TorchCheckpointIO()."

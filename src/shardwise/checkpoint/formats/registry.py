@@ -9,18 +9,21 @@ in `host_group.raise_on_all_ranks(CheckpointError)`. Use no group but `host_grou
 a lone process.
 """
 
-import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Protocol, cast, runtime_checkable
 
 import torch
 
+from shardwise.checkpoint.formats import deepspeed
 from shardwise.checkpoint.schema.contents import Contents, Key, Metadata, Plain
-from shardwise.checkpoint.storage.staging import finish_interrupted
+from shardwise.checkpoint.storage.replacing import finish_interrupted
+from shardwise.checkpoint.storage.staging import STAGING_PREFIX
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError
+from shardwise.object_store import AnyPath, ObjectPath
 
 # The files that tell each format, in the order of testing: a Megatron checkpoint is a DCP one with more files.
 MARKERS = {"native": ("shardwise.json",), "megatron": (".metadata", "metadata.json"), "dcp": (".metadata",)}
@@ -50,38 +53,57 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class Prefetching(Protocol):
+    """A reader that makes fewer requests to a bucket if it knows what will be read."""
+
+    def expect(self, ranges: Iterable[tuple[Key, int, int]], *, twice: bool) -> None:
+        """These come next, in this order. With `twice`, all are verified before the first is read."""
+
+
+def announce(reader: Reader, ranges: Iterable[tuple[Key, int, int]], *, twice: bool) -> None:
+    if isinstance(reader, Prefetching):
+        reader.expect(((key, start, stop) for key, start, stop in ranges if start < stop), twice=twice)
+
+
 class Format(Protocol):
-    def write(self, folder: Path, contents: Contents, host_group: HostGroup) -> None:
-        """Collective. Replace the checkpoint in `folder`, by way of `staging.replacing`.
+    def write(self, folder: AnyPath, contents: Contents, host_group: HostGroup) -> None:
+        """Collective. Replace the checkpoint in `folder`, by way of `storage.replacing`.
 
         Raise `CheckpointError` for contents that the format cannot hold; never drop them silently.
         """
 
-    def open_reader(self, folder: Path, host_group: HostGroup, target: Metadata | None) -> Reader:
+    def open_reader(self, folder: AnyPath, host_group: HostGroup, target: Metadata | None) -> Reader:
         """Collective. `target` lists the weights and buffers of the models being loaded, for a format that needs their
         shapes or config to undo its renaming. On the command line it is None, or has a config and no specs."""
 
 
 def by_name(name: str) -> Format:
-    if name not in MARKERS:
+    if name not in (*MARKERS, deepspeed.NAME):
         raise CheckpointError(f"There is no checkpoint format {name!r}. Choose from {', '.join(sorted(MARKERS))}.")
     return cast(Format, import_module(f"shardwise.checkpoint.formats.{name}"))
 
 
-def format_in(folder: Path) -> str | None:
+def format_in(folder: AnyPath) -> str | None:
     """The name of the format of the checkpoint in `folder`, or None if it holds none."""
     finish_interrupted(folder)
     return next((name for name, markers in MARKERS.items() if _all_in(folder, markers)), None)
 
 
-def detect(folder: Path) -> str:
-    """As `format_in`, but a folder with no checkpoint is an error."""
-    if name := format_in(folder):
+def readable_format_in(folder: AnyPath) -> str | None:
+    """As `format_in`, and also DeepSpeed's, which nothing here may take for a save of ours to replace or prune."""
+    return format_in(folder) or (deepspeed.NAME if deepspeed.holds_deepspeed(folder) else None)
+
+
+def detect(folder: AnyPath) -> str:
+    """As `readable_format_in`, but a folder with no checkpoint is an error."""
+    if name := readable_format_in(folder):
         return name
     if folder.is_file() and _holds_checkpoint(folder.parent):
         raise CheckpointError(f"{folder} is a file in a checkpoint. Give its folder, {folder.parent}")
     if not folder.is_dir():
-        raise CheckpointError(f"There is no checkpoint at {folder}: it is not a folder. Give the path passed to save.")
+        what = "nothing has that prefix" if isinstance(folder, ObjectPath) else "it is not a folder"
+        raise CheckpointError(f"There is no checkpoint at {folder}: {what}. Give the path passed to save.")
     if any(folder.glob("model*.safetensors")):
         raise CheckpointError(
             f"{folder} holds Hugging Face weights, not a checkpoint. Open it with from_pretrained, or make one "
@@ -96,20 +118,39 @@ def detect(folder: Path) -> str:
     )
 
 
-def refuse_other_format(folder: Path, name: str) -> None:
+def refuse_other_format(folder: AnyPath, name: str) -> None:
     """A folder holds one format: the files of a second would leave some program reading the older checkpoint."""
-    if folder.exists() and not folder.is_dir():
+    if name == deepspeed.NAME:
+        raise CheckpointError(deepspeed.READ_ONLY)
+    if folder.is_file() or (isinstance(folder, Path) and folder.exists() and not folder.is_dir()):
         raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
-    if (found := format_in(folder)) not in (None, name):
+    if (found := readable_format_in(folder)) not in (None, name):
         raise CheckpointError(
             f"{folder} holds a checkpoint in the {found} format, which one in the {name} format will not replace. "
             "Choose another folder, or delete that checkpoint."
         )
 
 
-def _holds_checkpoint(folder: Path) -> bool:
-    return any(os.path.exists(folder / markers[0]) for markers in MARKERS.values())
+def remove_from_bucket(folder: ObjectPath, confirm: Callable[[], None] = lambda: None) -> None:
+    """Delete a checkpoint's folder. A kill leaves it whole, or as a save that was cut short, and never as damaged."""
+    begun = f"{STAGING_PREFIX}removal/.begun"
+    confirm()
+    (folder / begun).write_bytes(b"\n")
+    names, uploads = folder.files(recursive=True).keys(), folder.unfinished_uploads()
+    confirm()  # So this job held the folder after it had listed all that it deletes.
+    markers = names & {markers[0] for markers in MARKERS.values()}
+    folder.delete(markers)
+    folder.abort(uploads)
+    folder.delete(names - markers - {begun})
+    folder.delete([begun])
 
 
-def _all_in(folder: Path, names: Iterable[str]) -> bool:
-    return all((folder / name).exists() for name in names)
+def _holds_checkpoint(folder: AnyPath) -> bool:
+    with suppress(OSError):
+        return any(_all_in(folder, markers[:1]) for markers in MARKERS.values()) or deepspeed.holds_deepspeed(folder)
+    return False
+
+
+def _all_in(folder: AnyPath, names: Iterable[str]) -> bool:
+    paths = (folder / name for name in names)
+    return all(path.is_file() if isinstance(path, ObjectPath) else path.exists() for path in paths)

@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -17,6 +16,7 @@ from shardwise.checkpoint.schema.contents import Key, Part
 from shardwise.comm import download, host_empty
 from shardwise.engine import kept_for, register_reader
 from shardwise.errors import CheckpointError
+from shardwise.object_store import AnyPath
 
 _ALIGNMENT = 64
 _logger = logging.getLogger("shardwise")
@@ -93,7 +93,7 @@ def _host_copies(owner: nn.Module, tensors: list[torch.Tensor]) -> list[torch.Te
 class SaveFuture(Future[None]):
     """A future that knows whether its failure has been seen. It cannot be cancelled, as other ranks depend on it."""
 
-    def __init__(self, folder: Path, work: Callable[[], None]) -> None:
+    def __init__(self, folder: AnyPath, work: Callable[[], None]) -> None:
         super().__init__()
         self._folder = folder
         self._seen = False

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from shardwise.checkpoint.formats import Reader
+from shardwise.checkpoint.formats import Reader, announce
 from shardwise.checkpoint.live.statefuls import Statefuls
 from shardwise.checkpoint.schema.contents import Key, Plain, bytes_of, checksum
 from shardwise.checkpoint.schema.rank_names import parse_rank_name, shared_name, with_aliases
@@ -90,6 +90,9 @@ class RankReader:
             renamed = ((self._name_here(section, name), state) for name, state in data.scalars.items())
             data.scalars = {name: state for name, state in renamed if name is not None}
         return plain
+
+    def expect(self, ranges: Iterable[tuple[Key, int, int]], *, twice: bool) -> None:
+        announce(self._reader, ((self._stored[key], start, stop) for key, start, stop in ranges), twice=twice)
 
     def verify(self, key: Key, start: int, stop: int) -> None:
         self._reader.verify(self._stored[key], start, stop)

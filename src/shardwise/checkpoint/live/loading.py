@@ -1,11 +1,9 @@
 """`load`: match, verify and allocate; agree that all ranks could; and only then change anything."""
 
 import copy
-import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +19,6 @@ from shardwise.checkpoint.live.statefuls import Models, Optimizers, Stateful, St
 from shardwise.checkpoint.live.whole_state import adopt_owners, choose_owners, prepare_whole_state
 from shardwise.checkpoint.schema.contents import Key, Metadata
 from shardwise.checkpoint.schema.rank_names import refuse_rank_names
-from shardwise.checkpoint.storage.disk import local_path
 from shardwise.comm import joining
 from shardwise.engine import (
     Ownership,
@@ -37,6 +34,7 @@ from shardwise.engine import (
 )
 from shardwise.errors import CheckpointError
 from shardwise.layout.flat import blocks_in
+from shardwise.object_store import AnyPath, PathLike, locate
 from shardwise.optim import MOMENTS, AdamW, MomentPlacement, segments_of
 
 _SCRATCH_BYTES = 32 << 20
@@ -56,7 +54,7 @@ class Loaded:
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: PathLike,
     model: Models,
     optimizer: Optimizers = None,
     *,
@@ -77,7 +75,7 @@ def load(
     return load_with(open_folder, path, model, optimizer, state=state, strict=strict, trainable_only=trainable_only)
 
 
-def open_folder(folder: Path, statefuls: Statefuls) -> formats.Reader:
+def open_folder(folder: AnyPath, statefuls: Statefuls) -> formats.Reader:
     """Collective."""
     host_group, found = statefuls.host_group, None
     with host_group.raise_on_all_ranks(CheckpointError, f"Could not load {folder}"):
@@ -89,8 +87,8 @@ def open_folder(folder: Path, statefuls: Statefuls) -> formats.Reader:
 
 
 def load_with(
-    open_reader: Callable[[Path, Statefuls], formats.Reader],
-    path: str | os.PathLike[str],
+    open_reader: Callable[[AnyPath, Statefuls], formats.Reader],
+    path: PathLike,
     model: Models,
     optimizer: Optimizers,
     *,
@@ -99,7 +97,7 @@ def load_with(
     trainable_only: bool = False,
 ) -> Loaded:
     """`load`, from whatever `open_reader` makes of `path`."""
-    folder, statefuls = local_path(path), Statefuls(model, optimizer, state)
+    folder, statefuls = locate(path), Statefuls(model, optimizer, state)
     host_group, doing = statefuls.host_group, f"Could not load {folder}"
     sync_point(statefuls.modules, "load")
     forget_past_steps(statefuls.modules)
@@ -123,10 +121,13 @@ def load_with(
                 _require_complete(folder, match)
             owners = choose_owners(match)
             new_states = _prepare_states(match, reader, owners)
-            for key, start, values, _ in match.fills:
-                if values.numel():
-                    reader.verify(key, start, start + values.numel())
-            for fill, other in match.ties if strict else ():
+            ranges = [(key, start, start + values.numel()) for key, start, values, _ in match.fills if values.numel()]
+            ties = match.ties if strict else ()
+            tied = [(other, fill.start, fill.start + fill.values.numel()) for fill, other in ties]
+            reader.expect(ranges + tied, twice=True)
+            for each in ranges:
+                reader.verify(*each)
+            for fill, other in ties:
                 _require_same_values(fill, other, reader)
         _load_objects(statefuls, match, doing)
         doing = f"Loading {folder} failed after it was verified, so load again before training"
@@ -155,7 +156,7 @@ def _give_masters(statefuls: Statefuls, saved: Metadata) -> bool:
     return bool(frozen)
 
 
-def _require_complete(folder: Path, match: Match) -> None:
+def _require_complete(folder: AnyPath, match: Match) -> None:
     advice = "Load it on as many ranks, with the same ignore=, or pass strict=False to load the rest."
     refuse_rank_names(match.unexpected, advice)
     problems = [

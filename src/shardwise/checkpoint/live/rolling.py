@@ -1,16 +1,9 @@
 """`Checkpoints`: a folder of numbered checkpoints, of which the newest few stay."""
 
 import logging
-import os
-import re
-import secrets
-import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
-from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -21,16 +14,13 @@ from shardwise.checkpoint.live.finite import Finiteness, finiteness
 from shardwise.checkpoint.live.loading import Loaded, load
 from shardwise.checkpoint.live.saving import require_agreement, save_statefuls
 from shardwise.checkpoint.live.statefuls import Models, Optimizers, Stateful, Statefuls
-from shardwise.checkpoint.storage.disk import local_path, sync
-from shardwise.checkpoint.storage.lock import FolderLock
-from shardwise.checkpoint.storage.staging import TOKEN
+from shardwise.checkpoint.live.step_folders import BucketSteps, DiskSteps, StepFolders
+from shardwise.checkpoint.storage import lock_for
 from shardwise.comm import HostGroup, joining
 from shardwise.engine import sync_point
 from shardwise.errors import CheckpointError, DamagedError
+from shardwise.object_store import AnyPath, ObjectPath, PathLike, locate
 
-_DRAFT = ".draft-"
-# A save that does not prune may be the last of ranks that a partition has cut off. The others must let it finish.
-_SPARED_DRAFT = ".spared-draft-"
 _logger = logging.getLogger("shardwise")
 
 
@@ -42,28 +32,27 @@ class Resumed(Loaded):
 
 
 class Checkpoints:
-    """The checkpoints `step-NNNNNNNN` in `folder`. See docs/checkpoints.md.
+    """The checkpoints `step-NNNNNNNN` in `folder`, which may be a URL. See docs/checkpoints.md.
 
     From its first `resume` or `save` until `close`, it keeps other jobs out of the folder. Rank 0 alone lists, renames
-    and deletes. Each checkpoint is written under a name of its own and then renamed, so it is complete or absent.
+    and deletes. Each checkpoint is complete or absent.
 
     Args:
         keep: How many of the newest stay. So does the newest from which training is known to have gone on soundly.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, keep: int = 3) -> None:
+    def __init__(self, folder: PathLike, *, keep: int = 3) -> None:
         if isinstance(keep, bool) or not isinstance(keep, int) or keep < 1:
             raise CheckpointError(f"keep is a whole number, 1 or more, not {keep!r}.")
-        self.folder, self.keep = local_path(folder), keep
-        self.fence: Callable[[], None] = lambda: None
-        """Called before each rename or deletion. `Elastic` stops a rank there that the others have dropped."""
-        self._lock = FolderLock(self.folder)
+        self.folder, self.keep = locate(folder), keep
+        self._guard = _Guard(self.folder)
+        kind: Any = BucketSteps if isinstance(self.folder, ObjectPath) else DiskSteps
+        self._folders: StepFolders[Any] = kind(self.folder, self._guard.confirm)
         self._found: list[int] | None = None
         """The steps that were there before this object saved any."""
         self._latest = self._sound = -1
         self._is_told = self._was_finite = False
-        self._leftovers: list[Path] = []
-        self._diverged: Path | None = None
+        self._diverged: AnyPath | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -80,15 +69,19 @@ class Checkpoints:
 
     def release(self) -> None:
         """Let other jobs have the folder at once. Local."""
-        self._lock.close()
-        self._found, self.fence = None, lambda: None
+        self._guard.lock.close()
+        self._found, self._guard.fence = None, lambda: None
 
-    def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+    def set_fence(self, fence: Callable[[], None]) -> None:
+        """It is called before each rename or deletion. `Elastic` stops a rank there that the others have dropped."""
+        self._guard.fence = fence
+
+    def path(self, step: int) -> AnyPath:
+        return self._folders.path(step)
 
     def steps(self) -> list[int]:
         """Those of the complete checkpoints, newest first. Local."""
-        return [step for step in self._numbered() if format_in(self.path(step))]
+        return [step for step in self._folders.numbered() if format_in(self.path(step))]
 
     def resume(
         self,
@@ -111,7 +104,11 @@ class Checkpoints:
             finish_earlier_saves()
         self.claim(host_group)
         with host_group.raise_on_all_ranks(CheckpointError, doing):
-            begun = [step for step in self._numbered() if self._is_ours(step)] if host_group.rank == 0 else []
+            begun = (
+                [step for step in self._folders.numbered() if self._folders.is_ours(step)]
+                if host_group.rank == 0
+                else []
+            )
             complete = self.steps() if host_group.rank == 0 else []
         begun, complete = host_group.exchange([begun, complete])[0]
         damaged: dict[int, str] = {}
@@ -128,7 +125,7 @@ class Checkpoints:
                 continue
             with host_group.raise_on_all_ranks(CheckpointError, doing):
                 for each, reason in damaged.items() if host_group.rank == 0 and not joining() else ():
-                    aside = self._set_aside(self.path(each), each, "damaged")
+                    aside = self._folders.set_aside(self.path(each), each, "damaged")
                     _logger.warning("The checkpoint of step %d is damaged, and is now %s: %s", each, aside.name, reason)
             self._found = [each for each in complete if each <= step]
             self._was_finite = max(host_group.exchange(_finiteness_of(statefuls)[0])) == Finiteness.FINITE
@@ -175,15 +172,20 @@ class Checkpoints:
             if host_group.rank == 0:
                 self._check_step(step)
             if host_group.rank == 0 and prune:
-                self._delete_drafts(step, host_group)
+                # With a plain model each rank of a job saves alone, so a draft of this step may be another rank's.
+                is_shared = host_group.size == 1 and dist.is_initialized() and dist.get_world_size() > 1
+                self._folders.delete_drafts(step if is_shared else None)
             is_saved = host_group.rank == 0 and format_in(self.path(step)) is not None
-        reports = host_group.exchange([*own, is_saved, secrets.token_hex(8)])
+        reports = host_group.exchange([*own, is_saved])
         weights, buffers, is_saved = (max(report[index] for report in reports) for index in range(3))
         # A weight that has been infinite from the start is meant to be so.
         has_diverged = weights == Finiteness.NAN or (weights == Finiteness.INFINITE and self._was_finite)
         in_place = is_saved and not has_diverged  # `save` replaces a checkpoint at one instant.
-        draft = self.folder / f"{_DRAFT if prune else _SPARED_DRAFT}{step}-{reports[0][3]}"
-        written = self.path(step) if in_place else draft
+        with host_group.raise_on_all_ranks(CheckpointError, doing):
+            name = self.path(step).name
+            if host_group.rank == 0 and not in_place:
+                name = self._folders.draft(step, has_diverged=has_diverged, is_spared=not prune)
+        written = self.folder / host_group.exchange(name)[0]
         self._was_finite |= weights == Finiteness.FINITE
         if weights == Finiteness.FINITE and buffers != Finiteness.NAN and not self._is_told:
             self._sound = step - 1
@@ -194,11 +196,12 @@ class Checkpoints:
                 self._keep_diverged(written, step)
                 return
             if not in_place:
-                self._publish(written, step)
+                self._folders.publish(written, step)
             if prune:
                 self.prune()
 
-        return save_statefuls(written, statefuls, format=format, wait=wait, then=publish, **options)
+        # Under the lock, a quicker save is this job's own: that of a rank that saves alone, or that is cut off.
+        return save_statefuls(written, statefuls, format=format, wait=wait, then=publish, may_lose=True, **options)
 
     def mark_sound(self, step: int) -> None:
         """Say that training went on soundly from `step`. Local; call it on every rank.
@@ -212,11 +215,12 @@ class Checkpoints:
         """Collective. Take the folder, or keep it after the ranks have changed. `resume` and `save` call this."""
         if joining():
             return
-        self._lock.acquire(host_group)
+        self._guard.lock.acquire(host_group)
         with host_group.raise_on_all_ranks(CheckpointError, f"Could not use {self.folder} for checkpoints"):
             found = self._found
             if host_group.rank == 0 and found is None:
-                found, self._leftovers = self.steps(), list(self.folder.glob(f"{_SPARED_DRAFT}*"))
+                found = self.steps()
+                self._folders.note_leftovers()
         self._found, latest = host_group.exchange([found, self._latest])[0]
         self._latest = max([latest, *(self._found or ())])
 
@@ -226,14 +230,15 @@ class Checkpoints:
         kept = {*steps[: self.keep], *[step for step in steps if step <= self._sound][:1]}
         if self._sound < max(found, default=-1):  # An earlier job knew which of these is sound, and this one does not.
             kept.update(found)
-        cut_short = [step for step in self._numbered() if step < max(steps, default=0) and not self._files_in(step)]
-        self._delete(map(self.path, {*steps, *cut_short} - kept))
+        earlier = [step for step in self._folders.numbered() if step < max(steps, default=0) and step not in steps]
+        cut_short = filter(self._folders.is_cut_short, earlier)
+        self._folders.delete(map(self.path, {*steps, *cut_short} - kept))
 
-    def retire_unproven(self) -> list[Path]:
+    def retire_unproven(self) -> list[AnyPath]:
         """For rank 0, once training has diverged. Set aside what this job saved after its last sound step."""
         found = self._found or []
         unproven = [step for step in self.steps() if step > self._sound and step not in found]
-        return [self._set_aside(self.path(step), step, "diverged") for step in unproven]
+        return [self._folders.set_aside(self.path(step), step, "diverged") for step in unproven]
 
     def _check_step(self, step: int) -> None:
         if isinstance(step, bool) or not isinstance(step, int) or step < 0:
@@ -243,69 +248,27 @@ class Checkpoints:
                 f"{self.folder} holds step {later[0]}, so step {step} would be pruned first and never resumed. "
                 "Call resume and count on from its step, or save to another folder."
             )
-        if self._files_in(step) and not self._is_ours(step):
+        if self._folders.files_in(step) and not self._folders.is_ours(step):
             raise CheckpointError(f"{self.path(step)} holds files that are no checkpoint. Move them away.")
 
-    def _delete_drafts(self, step: int, host_group: HostGroup) -> None:
-        """A dropped rank that wakes then has nothing left to rename."""
-        # With a plain model each rank of a job saves alone, so a draft of this step may be another rank's.
-        is_shared = host_group.size == 1 and dist.is_initialized() and dist.get_world_size() > 1
-        drafts = self.folder.glob(f"{_DRAFT}*")
-        self._delete(path for path in drafts if not (is_shared and path.name.startswith(f"{_DRAFT}{step}-")))
-        self._delete(self._leftovers)
-        self._leftovers = []
-
-    def _numbered(self) -> list[int]:
-        names = os.listdir(self.folder) if self.folder.exists() else []
-        steps = (int(name[5:]) for name in names if re.fullmatch("step-([0-9]{8}|[1-9][0-9]{8,})", name))
-        return sorted(steps, reverse=True)
-
-    def _files_in(self, step: int) -> list[str]:
-        """A save straight to that name that was cut short has left only hidden files, which do not count."""
-        with suppress(FileNotFoundError):
-            return [name for name in os.listdir(self.path(step)) if not name.startswith(".shardwise-")]
-        return []
-
-    def _is_ours(self, step: int) -> bool:
-        """Whether it is a checkpoint, complete or not. Anything else under such a name is left alone."""
-        return bool(format_in(self.path(step))) or any(re.search(TOKEN, name) for name in self._files_in(step))
-
-    def _confirm(self) -> None:
-        self.fence()
-        self._lock.confirm()
-
-    def _publish(self, draft: Path, step: int) -> None:
-        path = self.path(step)
-        if path.exists() and not format_in(path):
-            self._set_aside(path, step, "damaged") if self._files_in(step) else self._delete([path])
-        self._confirm()
-        try:
-            draft.rename(path)
-        except OSError:
-            if not format_in(path):
-                raise
-            self._delete([draft])  # Another rank that saves alone, or the other side of a partition, was quicker.
-        sync(self.folder)
-
-    def _keep_diverged(self, draft: Path, step: int) -> None:
-        earlier, self._diverged = self._diverged, self._set_aside(draft, step, "diverged")
-        self._delete([earlier] if earlier else [])
+    def _keep_diverged(self, draft: AnyPath, step: int) -> None:
+        earlier, self._diverged = self._diverged, self._folders.set_aside(draft, step, "diverged")
+        self._folders.delete([earlier] if earlier else [])
         _logger.error(
             "The weights of step %d are not finite. They are in %s, which is never resumed.", step, self._diverged
         )
 
-    def _set_aside(self, path: Path, step: int, why: str) -> Path:
-        self._confirm()
-        names = (self.path(step).with_suffix(f".{why}{f'-{number}' if number > 1 else ''}") for number in count(1))
-        return path.rename(next(name for name in names if not name.exists()))
 
-    def _delete(self, paths: Iterable[Path]) -> None:
-        for path in list(paths):
-            self._confirm()
-            # Renamed first, so that a kill leaves no half of it under a checkpoint's name. One that will not go is no
-            # reason to fail a save that is committed: the next tries again.
-            with suppress(OSError):
-                shutil.rmtree(path.rename(self.folder / f"{_DRAFT}{secrets.token_hex(8)}"))
+class _Guard:
+    """What must agree before a rename or a deletion."""
+
+    def __init__(self, folder: AnyPath) -> None:
+        self.lock = lock_for(folder)
+        self.fence: Callable[[], None] = lambda: None
+
+    def confirm(self) -> None:
+        self.fence()
+        self.lock.confirm()
 
 
 def _finiteness_of(statefuls: Statefuls) -> tuple[Finiteness, Finiteness]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from pathlib import Path
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from shardwise.checkpoint import formats
@@ -11,14 +11,14 @@ from shardwise.checkpoint.live.background import SaveFuture, Snapshot, finish_ea
 from shardwise.checkpoint.live.collect import Collected, Collector
 from shardwise.checkpoint.live.statefuls import Models, Optimizers, Stateful, Statefuls
 from shardwise.checkpoint.schema.contents import Contents
-from shardwise.checkpoint.storage.disk import local_path
 from shardwise.comm import HostGroup, joining
 from shardwise.engine import forget_past_steps, sync_point
-from shardwise.errors import CheckpointError
+from shardwise.errors import CheckpointError, ConflictError
+from shardwise.object_store import AnyPath, ObjectPath, PathLike, locate
 
 
 def save(
-    path: str | os.PathLike[str],
+    path: PathLike,
     model: Models,
     optimizer: Optimizers = None,
     *,
@@ -29,7 +29,7 @@ def save(
     format: str = "native",
     wait: bool = True,
 ) -> Future[None] | None:
-    """Save a checkpoint to the folder `path`, replacing the one there only once this one is whole and on disk.
+    """Save a checkpoint to the folder or URL `path`, replacing the one there only once this one is whole and durable.
 
     Collective over the model's mesh; local for a plain model. A failure raises `CheckpointError` on every rank.
 
@@ -51,7 +51,7 @@ def save(
 
 
 def save_statefuls(
-    path: str | os.PathLike[str],
+    path: PathLike,
     statefuls: Statefuls,
     *,
     extra: Any,
@@ -60,9 +60,13 @@ def save_statefuls(
     format: str,
     wait: bool,
     then: Callable[[], None] = lambda: None,
+    may_lose: bool = False,
 ) -> Future[None] | None:
-    """`save`, for a caller that may have taken tensors out of `statefuls`. Rank 0 calls `then` after the commit."""
-    folder = local_path(path)
+    """`save`, for a caller that may have taken tensors out of `statefuls`. Rank 0 calls `then` after the commit.
+
+    With `may_lose`, it is no error if another process has saved to the same place in a bucket first.
+    """
+    folder = locate(path)
     if joining():  # It has none of the job's state yet, and must not replace what the job wrote.
         done: Future[None] = Future()
         done.set_result(None)
@@ -81,7 +85,8 @@ def save_statefuls(
         collected = collector.agree()
 
     def write(contents: Callable[[], Contents], host_group: HostGroup) -> None:
-        with host_group.raise_on_all_ranks(CheckpointError, doing):
+        losing = suppress(ConflictError) if may_lose else nullcontext()
+        with host_group.raise_on_all_ranks(CheckpointError, doing), losing:
             writer.write(folder, contents(), host_group)
             if host_group.rank == 0:
                 then()
@@ -92,9 +97,11 @@ def save_statefuls(
     return None
 
 
-def require_agreement(host_group: HostGroup, call: str, path: str | os.PathLike[str], **options: Any) -> None:
+def require_agreement(host_group: HostGroup, call: str, path: PathLike, **options: Any) -> None:
     """Collective. Ranks that disagree on these would wait for each other's files or messages until they time out."""
-    calls = host_group.exchange([os.fspath(path), os.path.realpath(path), repr(options)])
+    place = locate(path)
+    names = [str(place)] * 2 if isinstance(place, ObjectPath) else [str(path), os.path.realpath(place)]
+    calls = host_group.exchange([*names, repr(options)])
     for rank, (given, resolved, chosen) in enumerate(calls):
         if chosen != calls[0][2] or (given != calls[0][0] and resolved != calls[0][1]):
             raise CheckpointError(
@@ -104,7 +111,10 @@ def require_agreement(host_group: HostGroup, call: str, path: str | os.PathLike[
 
 
 def _save_in_background(
-    folder: Path, write: Callable[[Callable[[], Contents], HostGroup], None], collected: Collected, statefuls: Statefuls
+    folder: AnyPath,
+    write: Callable[[Callable[[], Contents], HostGroup], None],
+    collected: Collected,
+    statefuls: Statefuls,
 ) -> SaveFuture:
     host_group, doing = statefuls.host_group.fork("checkpoint"), f"Could not save to {folder}"
     snapshot = None

@@ -1,5 +1,15 @@
-"""Files on a shared file system: durable writes, locks, and atomic replacement of a folder's files."""
+"""Files on a shared file system or in a bucket: durable writes, locks, and atomic replacement of a folder's files."""
 
+from shardwise.checkpoint.storage.lease import Lease
 from shardwise.checkpoint.storage.lock import FolderLock, exclusively
+from shardwise.object_store import AnyPath, ObjectPath
 
-__all__ = ["FolderLock", "exclusively"]
+Lock = FolderLock | Lease
+
+
+def lock_for(folder: AnyPath) -> Lock:
+    """What keeps other jobs out of `folder`, once it is taken."""
+    return Lease(folder) if isinstance(folder, ObjectPath) else FolderLock(folder)
+
+
+__all__ = ["Lock", "exclusively", "lock_for"]

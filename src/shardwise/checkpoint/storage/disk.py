@@ -2,20 +2,12 @@
 
 import errno
 import os
-import re
 import time
 from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
 
 from shardwise.errors import CheckpointError
-
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """A URL would become a local folder named after its scheme, and be lost with the machine."""
-    if scheme := re.match(r"[A-Za-z][\w+.-]*://", os.fspath(path)):
-        raise CheckpointError(f"A URL ({scheme[0]}...) is not a folder. Give a path on a mounted file system.")
-    return Path(path).expanduser().absolute()
 
 
 def files_under(folder: Path, *, within: Container[str] | None = None) -> list[str]:

@@ -62,10 +62,7 @@ class FolderLock:
         while self._own is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             if holder := self._live_rival():
-                raise FolderInUseError(
-                    f"{self._folder} is in use by a job that is still going (process {holder['pid']} on "
-                    f"{holder['host']}). End that job or let it end, or choose another folder."
-                )
+                raise in_use(self._folder, holder)
             self._hold()
             if self._rivals():  # Two jobs came at the same moment. Both step back, and one is first next time.
                 self.close()
@@ -90,8 +87,7 @@ class FolderLock:
 
     def _hold(self) -> None:
         path = self._folder / f"{self._prefix}{self._job or job_id()}-{secrets.token_hex(4)}"
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "path": str(path.absolute())}
-        holder |= {"processes": namespace("pid"), "started": start_time(os.getpid())}
+        holder = this_process() | {"path": str(path.absolute())}
         ended = threading.Event()
         try:
             _write(path, holder, "xb")
@@ -130,14 +126,33 @@ class FolderLock:
         return None
 
 
-def _is_running(holder: dict[str, Any] | None, path: Path) -> bool | None:
-    """None if only its beats can tell: it is on another host, or its file came along in a copy of the folder."""
-    if not holder or not namespace("pid") or holder["processes"] != namespace("pid"):
+def this_process() -> dict[str, Any]:
+    pid = os.getpid()
+    return {"host": socket.gethostname(), "pid": pid, "processes": namespace("pid"), "started": start_time(pid)}
+
+
+def is_alive(holder: dict[str, Any]) -> bool | None:
+    """Of what `this_process` gave. None if that cannot be told, as of a process on another host."""
+    if not namespace("pid") or holder["processes"] != namespace("pid"):
         return None
     if (started := start_time(holder["pid"])) is None and _exists(holder["pid"]):
         return None
-    if started != holder["started"]:
-        return False
+    return started == holder["started"]
+
+
+def in_use(folder: object, holder: dict[str, Any]) -> FolderInUseError:
+    return FolderInUseError(
+        f"{folder} is in use by a job that is still going (process {holder['pid']} on {holder['host']}). End that job "
+        "or let it end, or choose another folder."
+    )
+
+
+def _is_running(holder: dict[str, Any] | None, path: Path) -> bool | None:
+    """None if only its beats can tell: it is on another host, or its file came along in a copy of the folder."""
+    if not holder:
+        return None
+    if not (alive := is_alive(holder)):
+        return alive
     with suppress(OSError):
         return path.samefile(holder["path"])
     return None

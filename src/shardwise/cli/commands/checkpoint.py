@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardwise.cli import values
@@ -21,16 +20,18 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "checkpoint",
         help="inspect, verify or convert a checkpoint",
-        description="Work on a native, DCP or Megatron-Core checkpoint, or on Hugging Face weights, in one process.",
+        description="Work on a native, DCP, Megatron-Core or DeepSpeed checkpoint, or on Hugging Face weights.",
     )
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     def add_action(name: str, summary: str, handler: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        action.add_argument("path", type=Path, metavar="CHECKPOINT", help="its folder; the format is detected")
+        action.add_argument(
+            "path", type=values.location, metavar="CHECKPOINT", help="its folder or URL; the format is detected"
+        )
         action.add_argument(
             "--config",
-            type=Path,
+            type=values.location,
             metavar="PATH",
             help="the model's config.json or its folder, if the checkpoint lacks it",
         )
@@ -41,7 +42,9 @@ def add_parser(subparsers: Any) -> None:
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
     add_action("verify", "read all of a checkpoint and check it; the exit status is 1 if it is damaged", _verify)
     convert = add_action("convert", "write a checkpoint in another format", _convert)
-    convert.add_argument("out", type=Path, metavar="OUT", help="the folder to write, or with --to lightning the file")
+    convert.add_argument(
+        "out", type=values.location, metavar="OUT", help="the folder or URL to write, or with --to lightning the file"
+    )
     convert.add_argument(
         "--to",
         "--format",

@@ -13,7 +13,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, cast
 
 import torch.distributed as dist
@@ -25,10 +24,12 @@ from shardwise.comm.monitoring import job_store
 from shardwise.comm.regrouping import regroup, uses_nccl
 from shardwise.comm.startup import prepare_process
 from shardwise.elastic.membership.admission import Admission
+from shardwise.elastic.membership.bucket_store import BucketStore
 from shardwise.elastic.membership.watchdog import HeartbeatMonitor, Member, Watchdog, alarm_key, exit_now
 from shardwise.errors import RemoteRankError, ShardwiseError
 from shardwise.launch import keys, rendezvous
 from shardwise.launch.rendezvous import ADDRESS_VARIABLE
+from shardwise.object_store import AnyPath, ObjectPath
 
 RESTARTING = "restarting"
 """The report of a rank that has no state; see `restarting`."""
@@ -243,11 +244,14 @@ class Membership:
             raise ShardwiseError(f"The job refuses this joiner, as {refusal}.")
         raise SystemExit(0)  # The rest of the script must not take this rank's first weights for the result.
 
-    def move_to_files(self, folder: Path) -> None:
+    def move_to_files(self, folder: AnyPath) -> None:
         """Form quorums in a shared folder. Only for an emergency checkpoint, as each side of a partition may do so."""
-        folder.mkdir(parents=True, exist_ok=True)
-        self._prefix = self._token
-        self._use(dist.FileStore(str(folder / f".rendezvous-{self._token}-{self.generation}"), -1))
+        self._prefix, name = self._token, f".rendezvous-{self._token}-{self.generation}"
+        if isinstance(folder, ObjectPath):
+            self._use(BucketStore(folder / name, self._timeout))
+        else:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._use(dist.FileStore(str(folder / name), -1))
         self._start_watchdog()
 
 

@@ -4,8 +4,6 @@
 `tree` and `foreign` know the names.
 """
 
-from pathlib import Path
-
 from shardwise.checkpoint.formats.dcp.foreign import open_foreign
 from shardwise.checkpoint.formats.dcp.reader import StoreReader
 from shardwise.checkpoint.formats.dcp.store import Store
@@ -13,12 +11,13 @@ from shardwise.checkpoint.formats.dcp.tree import name_items
 from shardwise.checkpoint.formats.dcp.writer import write_folder
 from shardwise.checkpoint.schema.contents import Contents, Metadata
 from shardwise.comm import HostGroup
+from shardwise.object_store import AnyPath
 
 
-def write(folder: Path, contents: Contents, host_group: HostGroup) -> None:
+def write(folder: AnyPath, contents: Contents, host_group: HostGroup) -> None:
     write_folder(folder, contents, host_group, name_items)
 
 
-def open_reader(folder: Path, host_group: HostGroup, target: Metadata | None) -> StoreReader:
+def open_reader(folder: AnyPath, host_group: HostGroup, target: Metadata | None) -> StoreReader:
     store = Store(folder, host_group)
     return StoreReader.from_sidecar(store) if store.sidecar else open_foreign(store, target)

@@ -8,7 +8,7 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, cast
 
 import torch
@@ -17,6 +17,7 @@ import xxhash
 from shardwise.checkpoint.formats.dcp.index import Extent
 from shardwise.checkpoint.schema.contents import bytes_of
 from shardwise.layout.boxes import Box
+from shardwise.object_store import Upload
 
 _BLOCK_BYTES = 1 << 22
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -25,7 +26,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 class ArchiveWriter:
     """Appends archives to one data file, and keeps their checksums by offset."""
 
-    def __init__(self, file: IO[bytes], name: str) -> None:
+    def __init__(self, file: IO[bytes] | Upload, name: str) -> None:
         self.checksums: dict[int, str] = {}
         self._file, self._name = file, name
         self._hash = xxhash.xxh3_64()
@@ -70,8 +71,9 @@ class StoredTensor(NamedTuple):
 class Archive(io.RawIOBase):
     """One archive as a file of its own. Its methods raise `ValueError`, among others, if it is damaged."""
 
-    def __init__(self, descriptor: int, extent: Extent) -> None:
-        self._descriptor, self._extent, self._position = descriptor, extent, 0
+    def __init__(self, read_at: Callable[[memoryview, int], int], extent: Extent) -> None:
+        """`read_at` fills a buffer from an offset in the data file, and returns the count of bytes."""
+        self._read_at, self._extent, self._position = read_at, extent, 0
 
     def readable(self) -> bool:
         return True
@@ -87,7 +89,7 @@ class Archive(io.RawIOBase):
         view = memoryview(buffer).cast("B")[: max(0, self._extent.length - self._position)]
         done = 0
         while done < len(view):
-            count = os.preadv(self._descriptor, [view[done:]], self._extent.offset + self._position + done)
+            count = self._read_at(view[done:], self._extent.offset + self._position + done)
             if not count:
                 raise ValueError("the file is cut short")
             done += count

@@ -1,6 +1,6 @@
 """A store's items under Shardwise's names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +38,10 @@ class StoreReader:
 
     def plain(self) -> Plain:
         return self.read_plain()
+
+    def expect(self, ranges: Iterable[tuple[Key, int, int]], *, twice: bool) -> None:
+        placed = ((*self._first_element(key), start, stop) for key, start, stop in ranges)
+        self.store.expect(((item, first + start, first + stop) for item, first, start, stop in placed), twice=twice)
 
     def verify(self, key: Key, start: int, stop: int) -> None:
         if start < stop:

@@ -1,55 +1,50 @@
 """Reads a DCP folder by item name: ranges of its tensors, its other items and its small files."""
 
-import os
-import stat
-import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
-from pathlib import Path
 
 import torch
 
 from shardwise.checkpoint.formats.dcp.archive import Archive, StoredTensor
+from shardwise.checkpoint.formats.dcp.files import InBucket, OnDisk
 from shardwise.checkpoint.formats.dcp.index import METADATA, Chunk, Extent, TensorItem, decode_index
 from shardwise.checkpoint.formats.dcp.sidecar import Sidecar, sidecar_name, token_of
 from shardwise.checkpoint.schema.contents import checksum
-from shardwise.checkpoint.storage.disk import file_timeout, raise_if_transient, size_seen, wait_until
+from shardwise.checkpoint.storage.disk import raise_if_transient
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError, DamagedError
 from shardwise.layout.boxes import Box, boxes_of
-
-_MAX_OPEN_FILES = 256
+from shardwise.object_store import AnyPath, ObjectPath
 
 
 class Store:
     """Opening it is collective. `sidecar` is None unless Shardwise wrote the checkpoint."""
 
-    def __init__(self, folder: Path, host_group: HostGroup) -> None:
+    def __init__(self, folder: AnyPath, host_group: HostGroup) -> None:
         self.folder = folder
         self.sidecar: Sidecar | None = None
         self.token: str | None = None
-        self._descriptors: dict[str, int] = {}
         self._finders: dict[str, _ChunkFinder] = {}
         self._located: dict[Chunk, StoredTensor] = {}
         self._verified: set[Extent] = set()
         self._sizes: dict[str, int] = {}
         # Rank 0 says which save this is and that its files are there; the others give them time to show up.
         self._leads = host_group.rank == 0
+        self._files = InBucket(folder, self._leads) if isinstance(folder, ObjectPath) else OnDisk(folder, self._leads)
         data = None
         with host_group.raise_on_all_ranks(CheckpointError, f"Could not read {folder}"):
             if host_group.rank == 0:
                 data = self.read_file(METADATA)
                 self._parse(data)
-                self._check_sizes()
+                self._files.check(self._sizes)
         data = host_group.broadcast_bytes(data)
         if host_group.rank != 0:
             self._parse(data)
 
     def read_file(self, name: str) -> bytes:
-        with open(self._open(name), "rb") as file:
-            data = file.read()
+        data = self._files.read_whole(name)
         self._check_file(name, data)
         return data
 
@@ -65,6 +60,13 @@ class Store:
         self.verify(name, 0, full.numel())
         self.read(name, 0, full.view(-1))
         return full
+
+    def expect(self, ranges: Iterable[tuple[str, int, int]], *, twice: bool) -> None:
+        """As `Prefetching.expect`. A chunk is verified whole, so all of it is fetched."""
+        if isinstance(self._files, InBucket):
+            boxes = ((name, box) for name, *span in ranges for box in boxes_of(self.index.tensors[name].shape, *span))
+            extents = (chunk.extent for name, box in boxes for chunk, _ in self._overlaps(name, box))
+            self._files.expect(((file, offset, offset + length) for file, offset, length in extents), twice=twice)
 
     def verify(self, name: str, start: int, stop: int) -> None:
         for box in boxes_of(self.index.tensors[name].shape, start, stop):
@@ -99,8 +101,7 @@ class Store:
                     archive.read_box(self._located[chunk], chunk.box, shared, destination)
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        self._files.close()
 
     def _parse(self, data: bytes) -> None:
         self.index = decode_index(data, str(self.folder / METADATA))
@@ -116,37 +117,11 @@ class Store:
         if self.sidecar and self.sidecar.files.get(name) != checksum(data):
             raise DamagedError(f"{self.folder / name} is damaged: its checksum is wrong. Use another checkpoint.")
 
-    def _check_sizes(self) -> None:
-        for name in self._sizes:
-            os.close(self._open(name))
-
-    def _open(self, name: str) -> int:
-        path, needed = self.folder / name, self._sizes.get(name, 0)
-        absent = DamagedError if self._leads else CheckpointError  # Another rank's file system may only be behind.
-        if not self._leads:
-            wait_until(lambda: (size_seen(path) or 0) >= max(needed, 1), time.monotonic() + file_timeout())
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except FileNotFoundError:
-            raise absent(f"{path} is missing. Copy the whole folder, or use another checkpoint.") from None
-        found = os.fstat(descriptor)
-        if stat.S_ISREG(found.st_mode) and found.st_size >= needed:
-            return descriptor
-        os.close(descriptor)
-        fault = (
-            f"is cut short: it has {found.st_size} bytes of {needed}" if stat.S_ISREG(found.st_mode) else "is no file"
-        )
-        raise absent(f"{path} {fault}. Copy it again, or use another checkpoint.")
-
     @contextmanager
     def _archive(self, name: str, extent: Extent) -> Iterator[Archive]:
-        # Files stay open, so that a save which replaces them between verifying and reading does no harm.
-        if extent.file not in self._descriptors:
-            if len(self._descriptors) >= _MAX_OPEN_FILES:
-                os.close(self._descriptors.pop(next(iter(self._descriptors))))
-            self._descriptors[extent.file] = self._open(extent.file)
+        read_at = self._files.reader_of(extent.file, self._sizes[extent.file])
         try:
-            yield Archive(self._descriptors[extent.file], extent)
+            yield Archive(read_at, extent)
         except Exception as error:
             raise_if_transient(error)
             raise DamagedError(

@@ -7,7 +7,6 @@ the end, and overwrites files in place.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,10 +24,12 @@ from shardwise.checkpoint.formats.dcp.index import (
 from shardwise.checkpoint.formats.dcp.sidecar import OWNED, ItemRef, Sidecar, data_name, plain_name, sidecar_name
 from shardwise.checkpoint.schema import plain
 from shardwise.checkpoint.schema.contents import Contents, Key, Part, Spec, checksum
-from shardwise.checkpoint.storage.staging import Staging, replacing
+from shardwise.checkpoint.storage.replacing import replacing
+from shardwise.checkpoint.storage.staging import Staging
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError
 from shardwise.layout.boxes import Box, boxes_of, tiles
+from shardwise.object_store import AnyPath
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Naming:
 
 
 def write_folder(
-    folder: Path, contents: Contents, host_group: HostGroup, name: Callable[[Contents, bool], Naming]
+    folder: AnyPath, contents: Contents, host_group: HostGroup, name: Callable[[Contents, bool], Naming]
 ) -> None:
     """Collective. `name` is told whether this is rank 0, the one whose plain data counts."""
     with replacing(folder, host_group, marker=METADATA, owns=OWNED) as staging:
@@ -83,7 +84,8 @@ def _write_data(staging: Staging, file_name: str, contents: Contents, naming: Na
     """Write this rank's file, and return what rank 0 has to know of it."""
     chunks: list[tuple[str, Chunk]] = []
     values: dict[str, Extent] = {}
-    with open(staging.file(file_name), "wb") as file:
+    size = sum((part.stop - part.start) * contents.metadata.specs[part.key].dtype.itemsize for part in contents.parts)
+    with staging.create(file_name, size) as file:
         archives = ArchiveWriter(file, file_name)
         for name, value in naming.values.items():
             if not _is_dense(value):
@@ -129,4 +131,4 @@ def _write_small_files(
         archives={report["file"]: report["checksums"] for report in reports},
     )
     for name, data in (files | {sidecar_name(staging.token): sidecar.encode()}).items():
-        staging.file(name).write_bytes(data)
+        staging.write(name, data)

@@ -2,12 +2,9 @@
 
 import ctypes
 import json
-import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from functools import cache
-from io import FileIO
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,17 +13,19 @@ import torch
 from shardwise.checkpoint.formats.native import manifest
 from shardwise.checkpoint.schema import plain
 from shardwise.checkpoint.schema.contents import Contents, Key, Part, Spec, bytes_of, checksum
-from shardwise.checkpoint.storage.staging import replacing
+from shardwise.checkpoint.storage.replacing import replacing
+from shardwise.checkpoint.storage.staging import Staging
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError
 from shardwise.layout.flat import Placement
+from shardwise.object_store import AnyPath
 from shardwise.weights.files import DTYPES, encode_header
 
 _WRITEBACK_BYTES = 16 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 
 
-def write(folder: Path, contents: Contents, host_group: HostGroup) -> None:
+def write(folder: AnyPath, contents: Contents, host_group: HostGroup) -> None:
     for key, spec in contents.metadata.specs.items():
         if spec.dtype not in DTYPES:
             raise CheckpointError(f"{key} has the dtype {spec.dtype}, which a checkpoint cannot hold. Cast it first.")
@@ -37,49 +36,55 @@ def write(folder: Path, contents: Contents, host_group: HostGroup) -> None:
             if host_group.rank == 0:
                 _refuse_foreign_manifest(folder / manifest.NAME)
             if contents.parts:
-                path = staging.file(f"shardwise-{staging.token}-rank{host_group.rank}.safetensors")
-                entry = _write_ranges(path, contents, placements)
+                name = f"shardwise-{staging.token}-rank{host_group.rank}.safetensors"
+                entry = _write_ranges(staging, name, contents, placements)
         reports = host_group.gather_bytes(json.dumps(entry).encode())
         if reports is not None:
             data, name = plain.encode(contents.plain), f"shardwise-{staging.token}-plain.pt"
-            staging.file(name).write_bytes(data)
+            staging.write(name, data)
             files = [file for file in map(json.loads, reports) if file]
             plain_file = {"name": name, "size": len(data), "checksum": checksum(data)}
             document = manifest.render(contents.metadata, placements, files, plain_file)
             # A save that would not load must not replace one that does.
             manifest.parse(document, f"The new manifest for {folder}")
-            staging.file(manifest.NAME).write_bytes(document)
+            staging.write(manifest.NAME, document)
 
 
-def _refuse_foreign_manifest(path: Path) -> None:
+def _refuse_foreign_manifest(path: AnyPath) -> None:
     """A damaged manifest may be replaced. It is told from a user's file of that name by the data files beside it."""
-    if not path.exists() or any(re.fullmatch(manifest.DATA_FILE, name) for name in os.listdir(path.parent)):
+    if not path.exists() or any(re.fullmatch(manifest.DATA_FILE, each.name) for each in path.parent.iterdir()):
         return
     with path.open("rb") as file:
         if file.read(len(manifest.OPENING)) != manifest.OPENING:
             raise CheckpointError(f"{path} is not a checkpoint's, and a save would replace it. Choose another folder.")
 
 
-def _write_ranges(path: Path, contents: Contents, placements: Container[Key]) -> dict[str, Any]:
+def _write_ranges(staging: Staging, name: str, contents: Contents, placements: Container[Key]) -> dict[str, Any]:
     """Write this rank's file, and return its entry in the manifest."""
     specs = contents.metadata.specs
     indices = {key: index for index, key in enumerate(specs)}
     parts = sorted(contents.parts, key=lambda part: -specs[part.key].dtype.itemsize)  # See `encode_header`.
     described = [(part, specs[part.key]) for part in parts]
     ranges = [[indices[part.key], part.start, part.stop] for part in parts]
-    # The header holds the checksums, so it is written last. Its length is known, as theirs are.
-    chunks = [-(-(part.stop - part.start) * spec.dtype.itemsize // manifest.CHUNK_BYTES) for part, spec in described]
-    blank = _header(described, ranges, ["0" * manifest.CHECKSUM_CHARS * count for count in chunks])
-    with FileIO(path, "x") as file:
-        output = _Output(file)
-        output.append(memoryview(blank))
-        header = _header(described, ranges, [output.append_part(part) for part in parts])
-        assert len(header) == len(blank)
-        file.seek(0)
-        _write_all(file, memoryview(header))
+    sizes = [(part.stop - part.start) * spec.dtype.itemsize for part, spec in described]
+    with staging.create(name, sum(sizes)) as file:
+        if staging.can_rewrite:
+            # The header holds the checksums, so it is written last. Its length is known, as theirs are.
+            blanks = ["0" * manifest.CHECKSUM_CHARS * -(-size // manifest.CHUNK_BYTES) for size in sizes]
+            output = _Output(file)
+            output.append(memoryview(blank := _header(described, ranges, blanks)))
+            header = _header(described, ranges, ["".join(map(output.append, _chunks_of(part))) for part in parts])
+            assert len(header) == len(blank)
+            file.seek(0)
+            file.write(header)
+        else:
+            checksums = ["".join(map(checksum, _chunks_of(part))) for part in parts]
+            file.write(header := _header(described, ranges, checksums))
+            for part, expected in zip(parts, checksums, strict=True):
+                _write_checked(file, part, expected)
     return {
-        "name": path.name,
-        "size": output.size,
+        "name": name,
+        "size": len(header) + sum(sizes),
         "header_bytes": len(header),
         "header_checksum": checksum(header),
         "ranges": [stored for stored, part in zip(ranges, parts, strict=True) if part.key not in placements],
@@ -96,30 +101,38 @@ def _header(parts: list[tuple[Part, Spec]], ranges: list[list[int]], checksums: 
     return encode_header(tensors, {"ranges": json.dumps(table, separators=(",", ":"))}, alignment=64)[0]
 
 
-def _write_all(file: FileIO, data: memoryview) -> None:
-    while data:
-        data = data[file.write(data) :]
+def _chunks_of(part: Part) -> Iterator[memoryview]:
+    data, step = bytes_of(part.fetch()), manifest.CHUNK_BYTES
+    return (data[start : start + step] for start in range(0, len(data), step))
+
+
+def _write_checked(file: Any, part: Part, expected: str) -> None:
+    """The part is fetched a second time, after its checksums have been sent."""
+    found = []
+    for chunk in _chunks_of(part):
+        found.append(checksum(chunk))
+        file.write(chunk)
+    if "".join(found) != expected:
+        raise CheckpointError(
+            f"{part.key} changed while it was being saved. Let no other thread edit it during a save."
+        )
 
 
 class _Output:
     """Appends to a file, and keeps the disk busy meanwhile so that little is left for the final fsync."""
 
-    def __init__(self, file: FileIO) -> None:
+    def __init__(self, file: Any) -> None:
         self._file = file
         self._written_back = 0
-        self.size = 0
-
-    def append_part(self, part: Part) -> str:
-        data, step = bytes_of(part.fetch()), manifest.CHUNK_BYTES
-        return "".join(self.append(data[start : start + step]) for start in range(0, len(data), step))
+        self._size = 0
 
     def append(self, data: memoryview) -> str:
         digest = checksum(data)
-        self.size += len(data)
-        _write_all(self._file, data)
-        if self.size - self._written_back >= _WRITEBACK_BYTES and (start_writeback := _sync_file_range()):
+        self._size += len(data)
+        self._file.write(data)
+        if self._size - self._written_back >= _WRITEBACK_BYTES and (start_writeback := _sync_file_range()):
             # Whole pages only: appending to a page that is on its way to the disk may have to wait for it.
-            length = (self.size - self._written_back) & -(2 << 20)
+            length = (self._size - self._written_back) & -(2 << 20)
             start_writeback(self._file.fileno(), self._written_back, length, _SYNC_FILE_RANGE_WRITE)
             self._written_back += length
         return digest
