@@ -2,14 +2,13 @@
 
 import io
 import pickle
-import pickletools
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.checkpoint.formats.stand_ins import stand_in
+from shardwise.checkpoint.formats.stand_ins import check_memo, stand_in
 from shardwise.checkpoint.storage.disk import raise_if_transient
 from shardwise.errors import DamagedError
 from shardwise.layout.boxes import Box, tiles
@@ -100,10 +99,7 @@ def encode_index(index: Index) -> bytes:
 def decode_index(data: bytes, source: str) -> Index:
     """Parse and check `.metadata`. `source` names it in errors."""
     try:
-        for opcode, argument, _ in pickletools.genops(data):
-            # The unpickler would allocate a table as long as this number.
-            if opcode.name in ("PUT", "LONG_BINPUT") and isinstance(argument, int) and argument > len(data):
-                raise ValueError("it refers to more objects than it can hold")
+        check_memo(data)
         return _index_of(_RestrictedUnpickler(io.BytesIO(data)).load().state)
     except Exception as error:
         raise_if_transient(error)

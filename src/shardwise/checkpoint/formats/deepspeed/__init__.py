@@ -5,13 +5,12 @@ again for each moment. A model file names the parameters and holds the rest. Ope
 through `archive` and `pickles` (what one file holds) and `partitions` (where a parameter lies) to `reader`.
 """
 
-from pathlib import Path
-
 from shardwise.checkpoint.formats.deepspeed.folder import holds_deepspeed
 from shardwise.checkpoint.formats.deepspeed.reader import ZeroReader
 from shardwise.checkpoint.schema.contents import Contents, Metadata
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError
+from shardwise.object_store import AnyPath
 
 __all__ = ["NAME", "READ_ONLY", "holds_deepspeed", "open_reader", "write"]
 
@@ -22,9 +21,9 @@ READ_ONLY = (
 )
 
 
-def write(folder: Path, contents: Contents, host_group: HostGroup) -> None:
+def write(folder: AnyPath, contents: Contents, host_group: HostGroup) -> None:
     raise CheckpointError(READ_ONLY)
 
 
-def open_reader(folder: Path, host_group: HostGroup, target: Metadata | None) -> ZeroReader:
+def open_reader(folder: AnyPath, host_group: HostGroup, target: Metadata | None) -> ZeroReader:
     return ZeroReader(folder, host_group)

@@ -10,8 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -19,8 +18,10 @@ from shardwise.checkpoint.formats.deepspeed.pickles import SavedTensor, decode, 
 from shardwise.checkpoint.schema.contents import bytes_of
 from shardwise.checkpoint.storage.disk import raise_if_transient
 from shardwise.errors import CheckpointError, DamagedError
+from shardwise.object_store import AnyPath
 
 _BLOCK_BYTES = 16 << 20
+_BUFFER_BYTES = 16 << 10
 _MAX_OPEN_FILES = 256
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
@@ -45,7 +46,7 @@ class Span(NamedTuple):
 class Files:
     """Keeps the files of a folder open, and remembers where their members begin and which are sound."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         self.folder = folder
         self.starts: dict[Member, int] = {}
         self.faults: dict[Member, str | None] = {}
@@ -156,7 +157,7 @@ class Files:
         if name not in self._open:
             if len(self._open) >= _MAX_OPEN_FILES:
                 self._open.pop(next(iter(self._open))).close()
-            self._open[name] = (self.folder / name).open("rb")
+            self._open[name] = cast(io.BufferedReader, (self.folder / name).open("rb", _BUFFER_BYTES))
         return self._open[name]
 
 

@@ -2,12 +2,12 @@
 
 import json
 import warnings
-from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.formats.deepspeed.archive import Archive, Files
 from shardwise.checkpoint.formats.deepspeed.pickles import unknown_in
 from shardwise.checkpoint.schema.contents import MODEL, Plain
+from shardwise.object_store import AnyPath
 
 EXTRA_STATE = "_extra_state"
 
@@ -33,7 +33,7 @@ _SCHEDULER_FILES = ("scheduler.pt", "scheduler.bin")
 class Surroundings:
     """The folder above the tag's, if the Trainer or Accelerate made it for this one save."""
 
-    def __init__(self, tag_folder: Path) -> None:
+    def __init__(self, tag_folder: AnyPath) -> None:
         self._files, tag = Files(tag_folder.parent), tag_folder.name
         is_own = tag == "pytorch_model" or (self._files.folder / "trainer_state.json").is_file()
         self._names = {path.name for path in self._files.folder.iterdir()} if is_own else set()

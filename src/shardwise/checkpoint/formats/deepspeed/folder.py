@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from shardwise.errors import CheckpointError, DamagedError
+from shardwise.object_store import AnyPath
 
 PARALLEL_CURE = (
     "Only data-parallel checkpoints are read. Load it in DeepSpeed with the layout that saved it, gather the weights "
@@ -28,7 +28,7 @@ _REFUSED = {
 class Listing:
     """The files of one save, by saving rank. Below stage 3, only rank 0 has a model file."""
 
-    folder: Path
+    folder: AnyPath
     """The tag's folder."""
     tag: str
     """The way to it from the folder that was given, which is empty if that is the same."""
@@ -45,12 +45,12 @@ class Listing:
                 raise _missing(self.folder, f"{name}, and has that file for only {len(files)} of {wanted} ranks")
 
 
-def holds_deepspeed(folder: Path) -> bool:
+def holds_deepspeed(folder: AnyPath) -> bool:
     """Whether `folder` is a tag's folder, or has a `latest` that names one."""
     return _tag_folder(folder) is not None
 
 
-def list_files(given: Path) -> Listing:
+def list_files(given: AnyPath) -> Listing:
     if (found := _tag_folder(given)) is None:
         raise CheckpointError(f"{given} no longer holds a DeepSpeed checkpoint. Load it when nothing is saving there.")
     tag, names = found
@@ -70,21 +70,21 @@ def list_files(given: Path) -> Listing:
     return listing
 
 
-def mixed(folder: Path, evidence: str) -> DamagedError:
+def mixed(folder: AnyPath, evidence: str) -> DamagedError:
     return DamagedError(
         f"{folder} has files from different saves: {evidence}. DeepSpeed overwrites a tag in place and deletes "
         "nothing. Put back the files of one save alone, or use another checkpoint."
     )
 
 
-def _missing(folder: Path, what: str) -> DamagedError:
+def _missing(folder: AnyPath, what: str) -> DamagedError:
     return DamagedError(
         f"{folder} lacks {what}. If each host saved to its own disk, copy the files of all of them into one folder. "
         "Otherwise the save did not finish, so use another checkpoint."
     )
 
 
-def _tag_folder(folder: Path) -> tuple[str, list[str]] | None:
+def _tag_folder(folder: AnyPath) -> tuple[str, list[str]] | None:
     """The tag and its files. Published models often keep `latest` alone, and those are no checkpoints."""
     tag, names = "", _names_in(folder)
     if not any(map(_ANY_FILE.fullmatch, names)):
@@ -98,5 +98,5 @@ def _tag_folder(folder: Path) -> tuple[str, list[str]] | None:
     return (tag, names) if any(map(_ANY_FILE.fullmatch, names)) else None
 
 
-def _names_in(folder: Path) -> list[str]:
+def _names_in(folder: AnyPath) -> list[str]:
     return sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []

@@ -21,7 +21,7 @@ _KINDS = {
     "centered": "RMSprop",
 }
 # Failing that, its state does.
-_KINDS_BY_STATE = {("exp_avg",): "Lion", ("exp_avg_sq",): "DeepSpeedCPUAdagrad"}
+_KINDS_BY_STATE: dict[tuple[str, ...], str] = {("exp_avg",): "Lion", ("exp_avg_sq",): "DeepSpeedCPUAdagrad"}
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import heapq
 import warnings
 from collections import defaultdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from shardwise.checkpoint.formats.deepspeed.provenance import compare_steps, com
 from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Key, Metadata, Plain, Spec
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError
+from shardwise.object_store import AnyPath
 
 
 class _Source(NamedTuple):
@@ -35,7 +35,7 @@ class ZeroReader:
     covers a whole partition, of which every loading rank may need a little.
     """
 
-    def __init__(self, folder: Path, host_group: HostGroup) -> None:
+    def __init__(self, folder: AnyPath, host_group: HostGroup) -> None:
         self.metadata = Metadata({})
         self._sources: dict[Key, _Source] = {}
         self._files = Files(folder)
@@ -91,7 +91,7 @@ class ZeroReader:
     def close(self) -> None:
         self._files.close()
 
-    def _open(self, folder: Path, host_group: HostGroup) -> None:
+    def _open(self, folder: AnyPath, host_group: HostGroup) -> None:
         doing = f"Could not read {folder}"
         with host_group.raise_on_all_ranks(CheckpointError, doing):
             listing = list_files(folder) if host_group.rank == 0 else None
@@ -188,7 +188,7 @@ class ZeroReader:
                 self._files.starts[Member(*fields)] = start
 
 
-def _refuse_model_parallelism(tree: dict[str, Any], folder: Path) -> None:
+def _refuse_model_parallelism(tree: dict[str, Any], folder: AnyPath) -> None:
     """The files' names show it too, unless some are on another host."""
     degrees = tree.get("checkpoint_parallel_dimensions") or {"tp_degree": tree.get("mp_world_size", 1)}
     kinds = {
@@ -206,7 +206,8 @@ def _aliases(module: dict[str, SavedTensor], partitioned: dict[str, Any], tree: 
     Its names share a storage, even the empty one of stage 3. `shared_params` comes second: early releases lack it, and
     it misses a module that is used twice.
     """
-    names_of, first_names = defaultdict(list), {}
+    names_of = defaultdict(list)
+    first_names: dict[str, str] = {}
     for name, saved in module.items():
         names_of[saved].append(name)
     for saved, names in names_of.items():
