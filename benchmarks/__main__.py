@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.catalogue import BENCHMARKS, lacking
+from benchmarks.catalogue import BENCHMARKS, BY_NAME_ONLY, lacking
 from benchmarks.contenders import CONTENDERS
 from benchmarks.processes import BenchmarkError
 from benchmarks.settings import TINY, Settings
@@ -31,7 +31,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "python -m benchmarks", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("benchmark", nargs="?", choices=["all", *BENCHMARKS], default="all", help="what to measure")
+    add("benchmark", nargs="?", choices=["all", *BENCHMARKS, *BY_NAME_ONLY], default="all", help="what to measure")
     add("--model", help=f"a causal LM's hub name or folder, or '{TINY}' for a small random one")
     add("--random-weights", action="store_true", help="read only the model's config")
     add("--device", choices=["cpu", "cuda"], help="where the ranks compute")
@@ -67,7 +67,7 @@ def main(argv: list[str] | None = None) -> int:
 
     tables, failures = [], []
     for name in BENCHMARKS if args.benchmark == "all" else [args.benchmark]:
-        if reason := lacking(BENCHMARKS[name].needs):
+        if reason := lacking((BENCHMARKS | BY_NAME_ONLY)[name].needs):
             print(f"Skipped {name}: it {reason}\n", flush=True)
             continue
         try:

@@ -34,6 +34,8 @@ BENCHMARKS = {
     "scale": Benchmark(160, alone=False),
     "convergence": Benchmark(160, alone=False, needs=_TRAINING),
 }
+BY_NAME_ONLY = {"bucket": Benchmark(0, needs=("transformers", "obstore", "s3fs"))}
+"""These start a server that pip does not install, so neither `all` nor `python -m tests.gpu` runs them."""
 
 
 def lacking(modules: Iterable[str]) -> str:

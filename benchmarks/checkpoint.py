@@ -162,7 +162,7 @@ def _cycle(settings: Settings, device: torch.device, name: str, folder: Path) ->
     saver, watch = SAVERS[name](build_model(settings), device), Stopwatch(device)
     inputs = batch(min(settings.tokens), 0, dist.get_rank(), device)
     saver.step(inputs)
-    saved = _fingerprint(saver)
+    saved = fingerprint(saver)
     for cycle in range(settings.warmup + settings.steps):
         paths = folder / f"foreground-{cycle}", folder / f"background-{cycle}"
         with watch.time("save"):
@@ -175,11 +175,11 @@ def _cycle(settings: Settings, device: torch.device, name: str, folder: Path) ->
                 saver.wait_for_copy()
             saver.update()
         future.result()
-        if _fingerprint(saver) == saved:
+        if fingerprint(saver) == saved:
             raise BenchmarkError("The step changed nothing, so the load cannot be checked.")
         with watch.time("load"):
             saver.load(paths[cycle % 2])
-        if _fingerprint(saver) != saved:
+        if fingerprint(saver) != saved:
             raise BenchmarkError(f"{paths[cycle % 2].name} did not load as it was saved.")
         with watch.time("gather"):
             for _ in saver.gather():
@@ -192,7 +192,7 @@ def _cycle(settings: Settings, device: torch.device, name: str, folder: Path) ->
     return {**watch.seconds, "held": held}
 
 
-def _fingerprint(saver: Native | Dcp) -> int:
+def fingerprint(saver: Native | Dcp) -> int:
     digest = xxhash.xxh3_64()
     for parameter in saver.model.parameters():
         state = saver.optimizer.state[parameter]

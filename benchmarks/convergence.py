@@ -17,7 +17,7 @@ from benchmarks.conversations import save_tokenizer, use_own_cache, write_conver
 from benchmarks.processes import run_ranks
 from benchmarks.settings import TINY, Settings, build_model
 from benchmarks.table import Table
-from shardwise.train.folder import RunFolder
+from shardwise.train.folder import LogFiles
 from shardwise.train.job import Job
 from shardwise.train.settings import Settings as Run
 from shardwise.train.start import run_rank
@@ -73,13 +73,13 @@ def _column(path: Path, name: str) -> list[float]:
 
 def _tabulate(runs: list[Run]) -> Table:
     table = Table("Held-out loss with 8-bit moments", ["`--optimizer`", "Before", "After", "Against AdamW's"])
-    table.samples = {each.optimizer: _column(RunFolder(each.out).evaluations, "loss") for each in runs}
+    table.samples = {each.optimizer: _column(LogFiles(Path(each.out)).evaluations, "loss") for each in runs}
     for name, (before, after) in table.samples.items():
         gap = after / table.samples["adamw"][-1] - 1
         table.rows.append([f"`{name}`", f"{before:.4f}", f"{after:.4f}", f"{gap:+.2%}" * (name != "adamw")])
         if not (after < before and abs(gap) <= _LIMIT):
             table.failures.append(f"{name} took the held-out loss from {before:.4f} to {after:.4f}, {gap:+.2%} off.")
-    tokens = sum(_column(RunFolder(runs[0].out).metrics, "tokens"))
+    tokens = sum(_column(LogFiles(Path(runs[0].out)).metrics, "tokens"))
     table.notes.append(
         f"{_STEPS} steps on {tokens:,} tokens in all, with {_HELD_OUT_ROWS} rows held out. The limit is {_LIMIT:.0%}."
     )

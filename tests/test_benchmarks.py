@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.catalogue import BENCHMARKS
+from benchmarks.catalogue import BENCHMARKS, BY_NAME_ONLY
 from benchmarks.step import check_losses, median_interval
 from benchmarks.table import Table
 from tests.cli.commands import Command
@@ -27,7 +27,7 @@ def test_a_step_is_timed_beside_fsdp2(tmp_path):
     assert "Losses agree" in printed
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", BENCHMARKS | BY_NAME_ONLY)
 def test_a_benchmark_finds_the_names_that_it_imports(name):
     assert callable(import_module(f"benchmarks.{name}").run)
 

@@ -8,6 +8,7 @@ import os
 import secrets
 import socket
 import threading
+import time
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -49,8 +50,13 @@ class Proxy(ThreadingHTTPServer):
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.requests, self.rule = upstream, [], lambda request: None
-        self.variables = s3_servers.variables(self.server_port)
+        self.variables, self.under_way = s3_servers.variables(self.server_port), set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def drain(self):
+        """Wait for the requests of killed clients, which the server may still be carrying out."""
+        while self.under_way:
+            time.sleep(0.01)
 
     def handle_error(self, request, client_address):
         """Clients get killed."""
@@ -65,6 +71,13 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
+        self.server.under_way.add(self)
+        try:
+            self.answer()
+        finally:
+            self.server.under_way.discard(self)
+
+    def answer(self):
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.command, self.path, headers, self.rfile.read(int(headers.get("content-length", 0))))
         if len(request.body) != int(headers.get("content-length", 0)):

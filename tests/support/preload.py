@@ -3,6 +3,7 @@
 Nothing here may read a variable that tells ranks apart, as Lightning does with RANK, since a fork would keep the value.
 """
 
+import botocore.session  # noqa: F401
 import matplotlib.backends.backend_agg
 import matplotlib.figure  # noqa: F401
 import pandas  # noqa: F401

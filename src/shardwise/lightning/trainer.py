@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from shardwise.engine import no_sync, strategy_of
 from shardwise.errors import ShardwiseError
-from shardwise.lightning import finetuning, megatron_state, pruning, registration
+from shardwise.lightning import finetuning, last_checkpoint, megatron_state, pruning, registration
 from shardwise.lightning.averaging import average_masters
 from shardwise.lightning.base import SharedStrategy
 from shardwise.lightning.fabric import ShardwiseFabricStrategy
@@ -154,3 +154,5 @@ class ShardwiseStrategy(SharedStrategy, Resuming, DDPStrategy):
 AnyFabricStrategy.register(ShardwiseStrategy)
 ShardwiseStrategy.register(ShardwiseFabricStrategy)
 registration.install()  # torch may have been told not to load entry points.
+
+last_checkpoint.install(ShardwiseStrategy)

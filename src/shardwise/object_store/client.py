@@ -107,7 +107,8 @@ class Client:
         from obstore.store import from_url
 
         patience = timedelta(seconds=self.timeout)
-        backoff = {"init_backoff": timedelta(milliseconds=20), "max_backoff": patience / 20, "base": 2}
+        shortest = min(timedelta(milliseconds=20), patience / 40)
+        backoff = {"init_backoff": shortest, "max_backoff": patience / 20, "base": 2}
         options: dict[str, Any] = {
             # Plain HTTP is used only for an endpoint that the user has spelt so.
             "client_options": {"allow_http": True, "timeout": timedelta(hours=1), "read_timeout": patience},
@@ -144,9 +145,9 @@ def _client_for(root: str, pid: int, variables: object) -> Client:
 def _store_timeout() -> float:
     given = os.environ.get("SHARDWISE_STORE_TIMEOUT") or "120"
     with suppress(ValueError):
-        if 0 < float(given) <= 86400:
+        if 0.01 <= float(given) <= 86400:
             return float(given)
-    raise CheckpointError(f"SHARDWISE_STORE_TIMEOUT is {given!r}. Set it to a number of seconds, above 0.")
+    raise CheckpointError(f"SHARDWISE_STORE_TIMEOUT is {given!r}. Set it to a number of seconds, up to a day's.")
 
 
 def _settings(root: str) -> str:

@@ -84,9 +84,9 @@ class ObjectPath:
             raise FileNotFoundError(errno.ENOENT, "No such object", str(self))
         return self._pinned or Stat.of(self.client.request(self, lambda store: store.head(self.key)))
 
-    def pinned(self) -> "ObjectPath":
-        """This object as it is now. Once it has been replaced, a read fails and does not mix the two."""
-        return replace(self, _pinned=self.stat())
+    def pinned(self, listed: Stat | None = None) -> "ObjectPath":
+        """This object as it is now, or was `listed`. Once it has been replaced, a read fails and mixes nothing."""
+        return replace(self, _pinned=listed or self.stat())
 
     def version(self) -> Version | None:
         """None if there is no such object."""

@@ -90,13 +90,14 @@ class BucketStaging(Staging):
     def commit(self, sizes: dict[str, int]) -> None:
         folder, fixed = self._folder, sorted(name for name in sizes if self.token not in name)
         present, uploads = self._listing(sizes), folder.unfinished_uploads()
-        with self.writing():
-            self._require_written(sizes, present)
         obsolete = sorted(name for name in present.keys() - sizes.keys() if re.fullmatch(self.owns, name))
         is_by_marker = fixed == [self._kind] and len(sizes) > 1 and all(re.search(TOKEN, name) for name in obsolete)
+        with self.writing():
+            self._require_written(sizes, present)
+            marker = (self._staged / self._kind).read_bytes() if is_by_marker else None
         try:
-            if is_by_marker:
-                self._put_if_unchanged(self._kind, (self._staged / self._kind).read_bytes())
+            if marker is not None:
+                self._put_if_unchanged(self._kind, marker)
             else:
                 self._commit_journal(fixed, obsolete, present)
         except ConflictError:
@@ -157,7 +158,12 @@ class BucketStaging(Staging):
             "obsolete": [name for name in obsolete if not re.search(TOKEN, name)],
         }
         (self._staged / JOURNAL).write_bytes(data := json.dumps(journal).encode())
-        self._put_if_unchanged(JOURNAL, data)
+        try:
+            self._put_if_unchanged(JOURNAL, data)
+        except ConflictError:
+            # The reply may have been lost, and another process may since have carried the journal out.
+            if (self._folder / JOURNAL).read_bytes() != _done(self._staged.name):
+                raise
         finish_interrupted(self._folder)
 
     def _put_if_unchanged(self, name: str, data: bytes) -> None:
@@ -204,7 +210,11 @@ def finish_interrupted(folder: ObjectPath) -> Version | None:
                 ) from None
             continue
         with suppress(ConflictError):
-            return path.put_if(json.dumps({"done": journal["staged"]}).encode(), stat.version)
+            return path.put_if(_done(journal["staged"]), stat.version)
+
+
+def _done(staged: str) -> bytes:
+    return json.dumps({"done": staged}).encode()
 
 
 def _parse(data: bytes, path: ObjectPath) -> dict[str, Any] | None:

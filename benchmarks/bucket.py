@@ -1,0 +1,87 @@
+"""Time to save and load a model with its AdamW state in a bucket: Shardwise against FSDP2 with DCP through s3fs.
+
+The server is SeaweedFS on loopback, whose `weed` must be on the PATH. It shares the machine's cores with the ranks.
+Each contender runs in fresh processes, takes a step, and then repeats: save to a new prefix, take a step, load. A
+figure is the median, over the cycles after the warm-up, of the slowest rank's time. DCP runs with cached plans, with
+one thread for writing and with four, and the faster counts.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
+from benchmarks.checkpoint import Dcp, Native, fingerprint
+from benchmarks.meters import Stopwatch, slowest
+from benchmarks.processes import BenchmarkError, run_ranks
+from benchmarks.settings import Settings, batch, build_model
+from benchmarks.table import Table, ratio, seconds
+from shardwise.object_store import locate
+from tests.support import s3_servers
+
+_LIMIT = 0.7
+
+
+class DcpThroughS3fs(Dcp):
+    threads = 1
+
+    def save(self, path: Any) -> None:
+        writer = FsspecWriter(path, sync_files=False, thread_count=self.threads)
+        dcp.save(self._state(), storage_writer=writer, planner=dcp.DefaultSavePlanner(enable_plan_caching=True))
+
+
+class ThreadedDcp(DcpThroughS3fs):
+    threads = 4
+
+
+SAVERS: dict[str, type[Native | Dcp]] = {"shardwise": Native, "dcp": DcpThroughS3fs, "dcp, 4 threads": ThreadedDcp}
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    if not shutil.which("weed"):
+        raise BenchmarkError("It needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs.")
+    times: dict[str, dict[str, list[float]]] = {name: {} for name in SAVERS}
+    for turn in range(settings.rounds):
+        for name in reversed(times) if turn % 2 else times:
+            with s3_servers.seaweedfs(settings.folder) as port:
+                by_rank = run_ranks(f"{name} in a bucket", _cycle, settings, name, s3_servers.variables(port))
+            for job in by_rank[0]:
+                times[name].setdefault(job, []).extend(slowest([each[job][settings.warmup :] for each in by_rank]))
+
+    table = Table("Checkpoints in a bucket", ["", "FSDP2 + DCP + s3fs", "Shardwise", "Ratio"], samples=dict(times))
+    for job in ("save", "load"):
+        ours, *theirs = (median(times[name][job]) for name in SAVERS)
+        compared = ratio(ours, min(theirs), _LIMIT if settings.has_limits else None)
+        table.rows.append([job.capitalize(), seconds(min(theirs)), seconds(ours), compared])
+    table.notes.append("Every load gave back the saved weights and optimizer state, bit for bit.")
+    yield table
+
+
+def _cycle(settings: Settings, device: torch.device, name: str, variables: dict[str, str]) -> dict[str, list[float]]:
+    os.environ.update(variables)
+    saver: Any = SAVERS[name](build_model(settings), device)
+    watch, inputs = Stopwatch(device), batch(min(settings.tokens), 0, dist.get_rank(), device)
+    saver.step(inputs)
+    saved = fingerprint(saver)
+    for cycle in range(settings.warmup + settings.steps):
+        url = f"s3://first/{cycle}"
+        with watch.time("save"):
+            saver.save(url)
+        saver.step(inputs)
+        if fingerprint(saver) == saved:
+            raise BenchmarkError("The step changed nothing, so the load cannot be checked.")
+        with watch.time("load"):
+            saver.load(url)
+        if fingerprint(saver) != saved:
+            raise BenchmarkError(f"{url} did not load as it was saved.")
+        dist.barrier()
+        if dist.get_rank() == 0:
+            folder: Any = locate(url)
+            folder.delete(folder.files())
+    return watch.seconds

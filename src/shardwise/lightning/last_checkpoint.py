@@ -1,0 +1,50 @@
+"""`ckpt_path="last"` where the checkpoints' folder is a URL.
+
+Lightning lists that folder, drops the scheme from what it finds, and looks for those paths on the local disk. So it
+would start the run again from its first step. It chooses before a strategy is given the Trainer, hence the patch.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import wraps
+from typing import Any
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+
+from shardwise.checkpoint import formats
+from shardwise.object_store import is_url, locate
+
+
+def install(strategy_type: type) -> None:
+    """Trainers with other strategies stay as they are."""
+    choose = _CheckpointConnector._parse_ckpt_path
+
+    @wraps(choose)
+    def choose_among_urls_too(self: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if ckpt_path == "last" and isinstance(self.trainer.strategy, strategy_type):
+            ckpt_path = max(_last_checkpoints(self.trainer), default=(0, ckpt_path))[1]
+        return choose(self, state_fn, ckpt_path, *args, **kwargs)
+
+    _CheckpointConnector._parse_ckpt_path = choose_among_urls_too
+
+
+def _last_checkpoints(trainer: Any) -> Iterator[tuple[float, str]]:
+    """The time and the URL of each."""
+    for saver in trainer.checkpoint_callbacks:
+        if not isinstance(saver, ModelCheckpoint):
+            continue
+        folder = str(saver._ModelCheckpoint__resolve_ckpt_dir(trainer)).rstrip("/")
+        if not is_url(folder):
+            continue
+        (filesystem := get_filesystem(folder)).invalidate_cache()
+        last = rf"{re.escape(saver.CHECKPOINT_NAME_LAST)}(-v\d+)?{re.escape(saver.FILE_EXTENSION)}"
+        for entry in filesystem.ls(folder, detail=True) if filesystem.exists(folder) else ():
+            if not re.fullmatch(last, name := entry["name"].rstrip("/").rpartition("/")[2]):
+                continue
+            url = f"{folder}/{name}"
+            if entry["type"] == "file":
+                yield filesystem.modified(url).timestamp(), url
+            elif format := formats.format_in(locate(url)):
+                yield (locate(url) / formats.MARKERS[format][0]).stat().st_mtime, url
