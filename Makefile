@@ -3,9 +3,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 export VENV ?= .venv
 WORKERS ?= 3
+MEGATRON ?= 0.21.0
 BIN := $(VENV)/bin
 
-.PHONY: demo demo-recovery demo-grpo test durations test-slow test-gpu test-vllm test-install install-vllm lint bench gpu
+.PHONY: demo demo-recovery demo-grpo test durations test-slow test-gpu test-vllm test-install install-vllm install-megatron lint bench gpu
 
 demo: $(VENV)/has-train
 	$(BIN)/python examples/demo.py
@@ -16,13 +17,13 @@ demo-recovery: $(VENV)/has-train
 demo-grpo: $(VENV)/has-train
 	$(BIN)/python examples/grpo_demo.py
 
-test: $(VENV)/has-dev
+test: $(VENV)/has-dev install-megatron
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "not slow and not gpu" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 durations:
 	$(MAKE) test ARGS='--record-durations $(ARGS)'
 
-test-slow: $(VENV)/has-dev
+test-slow: $(VENV)/has-dev install-megatron
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m "slow and not gpu" --timeout 3600 $(ARGS)
 
 test-gpu: $(VENV)/has-dev
@@ -35,6 +36,8 @@ test-vllm: install-vllm
 		tests/grpo/test_command.py::test_on_vllm
 
 install-vllm: $(VENV)/vllm/has-vllm
+
+install-megatron: $(VENV)/megatron/has-$(MEGATRON)
 
 test-install: $(VENV)/has-dev
 	bash .ci/check-install
@@ -59,6 +62,13 @@ $(VENV)/has-torch:
 
 $(VENV)/has-%: pyproject.toml | $(VENV)/has-torch
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+# A second megatron-core, beside the venv's own. It has wheels only from Python 3.12 on; the tests use none of its C++.
+$(VENV)/megatron/has-$(MEGATRON): | $(VENV)/has-torch
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.12 \
+		--ignore-requires-python --target $(@D) megatron-core==$(MEGATRON)
 	touch $@
 
 $(VENV)/vllm/has-vllm: tests/rollout/install-vllm | $(VENV)/has-dev

@@ -11,17 +11,15 @@ import shardwise as sw
 from shardwise.lightning import ShardwiseStrategy
 from tests.checkpoint.test_megatron import megatron_save
 from tests.lightning.support import plain_trainer, sharded_trainer
-from tests.support.megatron import LENGTH, VOCAB, WITH_MEGATRON, gpt, megatron_on_cpu
+from tests.support.megatron import LENGTH, VOCAB, gpt, megatron_on_cpu, megatron_ranks, megatron_version
 from tests.support.parity import sgd
-from tests.support.pool import RankPool
 
 
-@pytest.fixture(scope="module")
-def ranks():
+@pytest.fixture(scope="module", params=["new", pytest.param("old", marks=pytest.mark.slow)])
+def ranks(request):
     """Not the session's, into which Megatron must not be imported."""
-    pool = RankPool(WITH_MEGATRON)
-    yield pool
-    pool.close()
+    with megatron_ranks(request.param) as pool:
+        yield pool
 
 
 class Tuned(L.LightningModule):
@@ -79,6 +77,11 @@ def refusals():
             sizes = {"num_layers": 2, "hidden_size": 8, "num_attention_heads": 2, name: 2}
             config = TransformerConfig(**sizes, pipeline_dtype=torch.float32)
             with pytest.raises(sw.ShardwiseError, match=f"The TransformerConfig of Tuned has {name}=2"):
+                sharded_trainer().fit(Tuned(0, config), [])
+        if megatron_version() >= (0, 19):
+            config = TransformerConfig(num_layers=2, hidden_size=8, num_attention_heads=2)
+            config.gtp_weight_remat_size = 2  # To derive it from the public option takes Transformer Engine.
+            with pytest.raises(sw.ShardwiseError, match="has gtp_weight_remat_size=2"):
                 sharded_trainer().fit(Tuned(0, config), [])
 
 

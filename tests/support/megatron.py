@@ -1,25 +1,51 @@
 """The real megatron-core on CPU ranks.
 
 Import it only in ranks of their own: it adds to the classes that `torch.load(weights_only=True)` accepts, for good.
+The new version also makes a pickled tensor name one of its functions, so those ranks must return no tensor.
 """
 
+import os
 import queue
+import sys
 import warnings
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 
 from tests.support.forkserver import PRELOAD
+from tests.support.pool import RankPool
 
 WITH_MEGATRON = PRELOAD, "megatron.core.models.gpt"
+NEW_MEGATRON = Path(os.environ.get("NEW_MEGATRON") or Path(sys.prefix, "megatron")).absolute()
+"""The folder of a second version, beside the venv's own."""
 VOCAB, LENGTH = 38, 6
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies"
 
 
 @contextmanager
-def megatron_on_cpu(tensor_parallel=1, pipeline_parallel=1):
+def megatron_ranks(version):
+    """Ranks with the "old" version, which is the venv's, or the "new" one."""
+    if version == "new" and not (NEW_MEGATRON / "megatron").is_dir():
+        pytest.skip(f"{NEW_MEGATRON} has no megatron-core; run `make install-megatron`")
+    pool = RankPool({"old": WITH_MEGATRON, "new": (PRELOAD, "tests.support.new_megatron")}[version])
+    try:
+        yield pool
+    finally:
+        pool.close()
+
+
+def megatron_version():
+    from megatron.core import package_info
+
+    return package_info.MAJOR, package_info.MINOR
+
+
+@contextmanager
+def megatron_on_cpu(tensor_parallel=1, pipeline_parallel=1, expert_parallel=1):
     """Set up Megatron's parallel state and redirect its CUDA calls; undo both, as the ranks are reused."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It lists the GPU libraries that it misses.
@@ -32,9 +58,13 @@ def megatron_on_cpu(tensor_parallel=1, pipeline_parallel=1):
             mock.patch("torch.cuda.synchronize", lambda: None),
             mock.patch("megatron.core.tensor_parallel.get_cuda_rng_tracker", lambda: tracker),
             # Its save would start a manager that outlives the rank.
-            mock.patch(f"{_STRATEGIES}.filesystem_async._get_write_results_queue", queue.Queue),
+            mock.patch(f"{_STRATEGIES}.filesystem_async._get_write_results_queue", queue.Queue)
+            if megatron_version() < (0, 17)
+            else nullcontext(),
         ):
-            parallel_state.initialize_model_parallel(tensor_parallel, pipeline_parallel)
+            parallel_state.initialize_model_parallel(
+                tensor_parallel, pipeline_parallel, expert_model_parallel_size=expert_parallel
+            )
             try:
                 yield
             finally:
@@ -59,6 +89,7 @@ def gpt(seed, *, tied=False, **options):
         tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
         pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
         pipeline_dtype=torch.float32,
+        moe_token_dispatcher_type="allgather",  # The other makes a CUDA stream.
         **options,
     )
     spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=config.normalization)
@@ -92,13 +123,14 @@ def optimizers_on_cpu():
 
     with (
         mock.patch("torch.tensor", tensor),
+        mock.patch("torch.cuda.current_stream", torch.cpu.current_stream),
         mock.patch.object(torch.Tensor, "type", cuda_type),
         mock.patch.object(torch.Tensor, "cuda", lambda self: self),
     ):
         yield
 
 
-def megatron_optimizer(model, *, lr, distributed=False):
+def megatron_optimizer(model, *, lr, distributed=False, **options):
     """AdamW as Megatron-LM builds it, with its two groups. The model's dtype and `distributed` choose the class."""
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -112,18 +144,49 @@ def megatron_optimizer(model, *, lr, distributed=False):
         bf16=model.config.bf16,
         params_dtype=model.config.params_dtype,
         use_distributed_optimizer=distributed,
+        **options,
     )
     optimizer = get_megatron_optimizer(config, [wrapped])
+    optimizer.wrapped_model = wrapped
     if distributed:
         _allow_torch_adamw(*optimizer.chained_optimizers)
     return optimizer
 
 
+def megatron_scheduler(optimizer, steps):
+    """A cosine from the config's `lr` to its `min_lr`."""
+    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+    config = optimizer.config
+    rate = {"init_lr": 0.0, "max_lr": config.lr, "min_lr": config.min_lr}
+    decay = {"start_wd": config.weight_decay, "end_wd": config.weight_decay, "wd_incr_style": "constant"}
+    lengths = {"lr_warmup_steps": 0, "lr_decay_steps": steps, "wd_incr_steps": steps}
+    return OptimizerParamScheduler(optimizer, lr_decay_style="cosine", **rate, **decay, **lengths)
+
+
+def megatron_step(optimizer, compute_loss):
+    wrapped = optimizer.wrapped_model
+    wrapped.zero_grad_buffer()
+    optimizer.zero_grad()
+    compute_loss().backward()
+    wrapped.finish_grad_sync()
+    # `step`, less the gradient's norm, which needs a GPU.
+    assert not optimizer.prepare_grads()
+    assert optimizer.step_with_ready_grads()
+
+
 def _allow_torch_adamw(optimizer):
-    """The distributed optimizer expects Apex's Adam. With torch's, it needs help in two places."""
+    """The distributed optimizer expects Apex's Adam. With torch's, it needs help in three places."""
     # It cannot describe its state before it has any. The gradients are zero.
     optimizer.prepare_grads()
     optimizer.optimizer.step()
     # It restores `step` from the groups, and then looks for it again among the tensors.
     get, put = optimizer._get_main_param_and_optimizer_states, optimizer._set_main_param_and_optimizer_states
     optimizer._set_main_param_and_optimizer_states = lambda p, tensors: put(p, tensors | {"step": get(p)["step"]})
+
+    # It gives all parameters one tensor for `step`, to which torch would add 1 for each of them.
+    def part_steps(inner):
+        for state in inner.state.values():
+            state["step"] = state["step"].clone()
+
+    optimizer.optimizer.register_load_state_dict_post_hook(part_steps)

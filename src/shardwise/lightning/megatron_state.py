@@ -14,6 +14,8 @@ SIZES = (
     "pipeline_model_parallel_size",
     "context_parallel_size",
     "expert_model_parallel_size",
+    "gtp_weight_remat_size",
+    "expert_gtp_weight_remat_size",
     "tensor_parallel_size",
 )
 """What Megatron's configs and NeMo's strategies call the ways of splitting a model that Shardwise lacks."""
@@ -43,7 +45,9 @@ def set_up(device: torch.device) -> None:
     if (state := sys.modules.get("megatron.core.parallel_state")) is None:
         return
     if state.model_parallel_is_initialized():
-        sizes = {name: getattr(state, f"get_{name.removesuffix('size')}world_size")() for name in SIZES[:4]}
+        # Not every version has every size.
+        getters = {name: getattr(state, f"get_{name.removesuffix('size')}world_size", None) for name in SIZES}
+        sizes = {name: get() for name, get in getters.items() if get}
         require_data_parallel(sizes, "Megatron's parallel state")
         return
     state.initialize_model_parallel()

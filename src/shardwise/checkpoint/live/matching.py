@@ -1,5 +1,6 @@
 """Match what a checkpoint holds with the live models, optimizers and objects, by name. Nothing is changed here."""
 
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from shardwise.checkpoint.live.group_pairing import saved_options
 from shardwise.checkpoint.live.statefuls import OwnedParam, Statefuls, is_sharded, kind_of
 from shardwise.checkpoint.schema.contents import MODEL, Key, Metadata, OptimizerData, Plain
 from shardwise.checkpoint.schema.rank_names import shared_name
+from shardwise.checkpoint.schema.unlisted_groups import shared_options, unlisted_in
 from shardwise.engine import ShardedState, innermost, is_per_block, is_per_tensor
 from shardwise.errors import CheckpointError
 from shardwise.optim import CODED, AdamW
@@ -145,9 +148,18 @@ class Matcher:
             key.state_key in CODED for own in tensors.values() for key in own
         ):
             raise CheckpointError(f"{section} has 8-bit moments, which only shardwise.AdamW reads. Build one of those.")
+        if isinstance(innermost(optimizer), AdamW) and any(
+            group.get("decoupled_weight_decay") is False and group.get("weight_decay") for group in saved.groups
+        ):
+            warnings.warn(
+                f"{section} added weight decay to the gradient, and shardwise.AdamW always decouples it. To go on as "
+                "before, build torch.optim.Adam.",
+                stacklevel=2,
+            )
         group_of = {name: index for index, group in enumerate(saved.groups) for name in group["params"]}
         with_state = dict.fromkeys([*tensors, *(name for name, param_state in saved.scalars.items() if param_state)])
         known, claimed = with_state.keys() | group_of.keys(), set()
+        unlisted, to_pair = unlisted_in(saved.groups), {}
         for position, group in enumerate(optimizer.param_groups):
             origins = set()
             for param in group["params"]:
@@ -164,7 +176,13 @@ class Matcher:
                 match.states.append(ParameterState(*entry, self._is_whole(optimizer, owned, tensors[name])))
             if not group["params"] and position < len(saved.groups) and not saved.groups[position]["params"]:
                 origins.add(position)
-            self._match_group(f"{section}/param_groups/{position}", group, [saved.groups[i] for i in sorted(origins)])
+            label = f"{section}/param_groups/{position}"
+            if unlisted and origins:
+                to_pair[label] = group
+            else:
+                self._match_group(label, group, [saved.groups[i] for i in sorted(origins)])
+        if to_pair:
+            self._pair_groups(section, to_pair, unlisted)
         match.unexpected += [f"{section}/{name}" for name in with_state if name not in claimed]
 
     def _is_whole(self, optimizer: Optimizer, owned: OwnedParam, keys: list[Key]) -> bool:
@@ -194,6 +212,14 @@ class Matcher:
             )
         elif options:
             self._match.missing.append(label)
+
+    def _pair_groups(self, section: str, groups: dict[str, dict[str, Any]], saved: list[dict[str, Any]]) -> None:
+        paired = saved_options(self._statefuls, section, list(groups.values()), saved, self._strict)
+        if paired is None:
+            self._match.missing += groups
+            paired = [shared_options(saved)] * len(groups)
+        for (label, group), options in zip(groups.items(), paired, strict=True):
+            self._match_group(label, group, [options])
 
     def _require_fit(self, key: Key, shape: torch.Size, dtype: torch.dtype | None) -> None:
         spec = self._specs[key]

@@ -1,4 +1,8 @@
-"""The two small files of a Megatron checkpoint: `metadata.json` names the back end, `common.pt` holds plain data."""
+"""What a Megatron checkpoint has beside tensors: `metadata.json`, which names the back end, and the *common state*.
+
+Up to megatron-core 0.18 the common state is the file `common.pt`. From 0.19 on it is an item, but the file is still
+read. We write only the file, as a strict load in an older version would refuse the item.
+"""
 
 import io
 import json
@@ -17,6 +21,7 @@ from shardwise.checkpoint.storage.disk import raise_if_transient
 from shardwise.errors import CheckpointError, DamagedError
 
 BACKENDS, COMMON = "metadata.json", "common.pt"
+COMMON_ITEM = "common_state/shard_0_1"
 
 _TORCH_DIST = {
     "sharded_backend": "torch_dist",
@@ -24,13 +29,13 @@ _TORCH_DIST = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-# What Megatron-LM and NeMo put in common.pt beside plain data: arguments, configs, enums, paths and generator states.
+# What Megatron-LM and NeMo put there beside plain data: arguments, configs, enums, paths and generator states.
 # None of it is imported. Each class gets a stand-in that only records what it is given.
 _STOOD_IN_FOR = re.compile(
     r"(megatron|nemo|lightning|pytorch_lightning|lightning_fabric|transformer_engine)\..+"
     r"|argparse\.Namespace|types\.SimpleNamespace|signal\.Signals|datetime\.(datetime|timedelta)|_io\.BytesIO"
     r"|pathlib\.(_local\.)?(Pure)?PosixPath|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))"
-    r"|torch\.nn\.(functional|init)\.\w+|torch\._C\._nn\.gelu|functools\.partial"
+    r"|torch\.nn\.(functional|init)\.\w+|torch\._C\._nn\.gelu|functools\.partial|builtins\.frozenset"
 )
 
 
@@ -38,7 +43,7 @@ def small_files(data: Plain) -> dict[str, bytes]:
     """Megatron merges `common.pt` into the state dict that it loads, so it holds no more than Megatron would put."""
     common = {key: value for key, value in data.extra.items() if key != MODEL} if isinstance(data.extra, dict) else {}
     if OPTIMIZER in data.optimizers:
-        common |= common_entries(data.optimizers[OPTIMIZER])
+        common |= common_entries(data)
     return {BACKENDS: json.dumps(_TORCH_DIST).encode(), COMMON: plain.dumps(common)}
 
 
@@ -52,7 +57,20 @@ def check_backend(store: Store) -> None:
 
 
 def read_common(store: Store) -> dict[Any, Any]:
-    data, source = store.read_file(COMMON), str(store.folder / COMMON)
+    # The item comes first: a file beside it is left over from a checkpoint that this one overwrote.
+    if COMMON_ITEM in store.index.values:
+        source = f"{COMMON_ITEM} in {store.folder}"
+        shards = _decode(store.read_value(COMMON_ITEM), source)
+        common = shards[0] if isinstance(shards, list) and len(shards) == 1 else None
+    else:
+        source = str(store.folder / COMMON)
+        common = _decode(store.read_file(COMMON), source)
+    if not isinstance(common, dict):
+        raise CheckpointError(f"{source} does not hold a dict. Use another checkpoint.")
+    return common
+
+
+def _decode(data: bytes, source: str) -> Any:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
@@ -64,7 +82,4 @@ def read_common(store: Store) -> dict[Any, Any]:
         raise_if_transient(error)
         raise DamagedError(f"{source} is damaged or unsafe to load: {error}. Use another checkpoint.") from error
     with torch.serialization.safe_globals([(stand_in(name), name) for name in needed if _STOOD_IN_FOR.fullmatch(name)]):
-        common = as_plain(plain.loads(data, source))
-    if not isinstance(common, dict):
-        raise CheckpointError(f"{source} does not hold a dict. Use another checkpoint.")
-    return common
+        return as_plain(plain.loads(data, source))

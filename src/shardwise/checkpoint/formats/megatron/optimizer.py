@@ -1,4 +1,4 @@
-"""An optimizer's groups and count of steps, as Megatron's optimizers keep them in `common.pt`."""
+"""An optimizer's groups and count of steps, as Megatron's optimizers keep them in the common state."""
 
 import warnings
 from collections.abc import Iterator
@@ -6,18 +6,22 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.schema.contents import OPTIMIZER, OptimizerData
+from shardwise.checkpoint.formats.megatron.groups import megatron_groups
+from shardwise.checkpoint.schema.contents import OPTIMIZER, OptimizerData, Plain
+from shardwise.checkpoint.schema.unlisted_groups import as_one_group
 
 MASTER_STATE_KEYS = ("fp32_param", "param")
 """What Megatron's mixed-precision optimizer and its distributed one call the fp32 master of a weight."""
 SHARDING = "fully_reshardable"
 """The one layout of the distributed optimizer that is cut by parameter."""
 
-_UPDATE_OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum")
+# The halves of a chain of optimizers, as expert parallelism has, differ in the last, and are one optimizer here.
+_NOT_OPTIONS = ("params", "step", "is_expert_parallel")
 
 
-def common_entries(data: OptimizerData) -> dict[str, Any]:
+def common_entries(plain: Plain) -> dict[str, Any]:
     """Each of Megatron's three optimizers finds what it needs here, and ignores what is for the other two."""
+    data, groups = plain.optimizers[OPTIMIZER], megatron_groups(plain)
     steps = {float(param_state["step"]) for param_state in data.scalars.values() if "step" in param_state}
     if len(steps) > 1:
         warnings.warn(
@@ -30,10 +34,9 @@ def common_entries(data: OptimizerData) -> dict[str, Any]:
 
     def state_dict() -> dict[str, Any]:
         # Built afresh each time, as Megatron merges its own entries into these in place.
-        groups = [_identity(group, data.groups) | group | counted for group in data.groups]
         return {
             "state": {"common_step": torch.tensor(max(steps))} if steps else {},
-            "param_groups": [{key: group[key] for key in group if key != "params"} for group in groups],
+            "param_groups": [group | counted for group in groups],
         }
 
     return {
@@ -53,18 +56,8 @@ def take_optimizer(common: dict[Any, Any], names: list[str], source: str) -> Opt
         step = next((common[key] for key in ("iteration", "global_step") if key in common), 0)
         warnings.warn(f"{source} does not give the optimizer's step, so it is taken as {step}.", stacklevel=2)
     scalars = {name: {} if step is None else {"step": torch.tensor(float(step))} for name in names}
-    return OptimizerData([_shared_options(groups, source) | {"params": names}] if groups else [], scalars)
-
-
-def _identity(group: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
-    """The four options by which Megatron pairs a saved group with a live one."""
-
-    def share_of_largest(option: str) -> float:
-        largest = max(float(other.get(option, 0)) for other in groups)
-        return float(group.get(option, 0)) / largest if largest else 1.0
-
-    multipliers = {"wd_mult": share_of_largest("weight_decay"), "lr_mult": share_of_largest("lr")}
-    return multipliers | {"is_expert_parallel": False, "is_decoupled_lr": False}
+    options = [{key: group[key] for key in group if key not in _NOT_OPTIONS} for group in groups]
+    return OptimizerData([as_one_group(options, names)] if groups else [], scalars)
 
 
 def _state_dicts(node: Any) -> Iterator[dict[str, Any]]:
@@ -74,16 +67,3 @@ def _state_dicts(node: Any) -> Iterator[dict[str, Any]]:
     elif isinstance(node, dict | list):
         for child in node.values() if isinstance(node, dict) else node:
             yield from _state_dicts(child)
-
-
-def _shared_options(groups: list[dict[str, Any]], source: str) -> dict[str, Any]:
-    """Megatron does not record which parameters a group has, so only what holds for all groups can be restored."""
-    options = dict.fromkeys(key for group in groups for key in group if key != "step")
-    shared = {key: groups[0][key] for key in options if len({repr(group.get(key, ...)) for group in groups}) == 1}
-    if differing := [key for key in _UPDATE_OPTIONS if key in options and key not in shared]:
-        warnings.warn(
-            f"The optimizer's groups in {source} differ in {' and '.join(differing)}, and Megatron does not record "
-            "which parameters are in which group. For that, the values that you built the optimizer with stay.",
-            stacklevel=2,
-        )
-    return shared
