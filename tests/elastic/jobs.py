@@ -26,7 +26,7 @@ _INSIDE = {
     "exchange": ("shardwise.engine.model.per_tensor.exchange", "_send_results"),
     "committed": ("shardwise.elastic.stepper", "make_update"),
     "save": ("shardwise.checkpoint.formats.native.writer", "_write_ranges"),
-    "publishing": ("shardwise.checkpoint.live.rolling", "Checkpoints._publish"),
+    "publishing": ("shardwise.checkpoint.live.step_folders", "DiskSteps.publish"),
     "awaiting a quorum": ("shardwise.elastic.membership.quorum", "Membership.await_quorum"),
     "quorum formed": ("shardwise.comm.regrouping", "destroy_groups"),
     "connecting the default group": ("shardwise.comm.regrouping", "warm_up_p2p"),
