@@ -65,11 +65,11 @@ def _rank(settings, fault):
     sys.exit(train(settings))
 
 
-def run_struck(settings, size, victim, phase, number):
+def run_struck(settings, size, victim, phase, number, fired=None, variables=None):
     """The ranks' exit codes. This does a launcher's part."""
-    store, fired = open_store(), f"{settings.out}.fired"
+    store, fired = open_store(), fired or f"{settings.out}.fired"
     job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "HF_DATASETS_CACHE": os.environ["HF_DATASETS_CACHE"]}
-    job[ADDRESS_VARIABLE] = f"127.0.0.1:{store.port}"
+    job |= {ADDRESS_VARIABLE: f"127.0.0.1:{store.port}", **(variables or {})}
     faults = [(phase, number, fired) if rank == victim else None for rank in range(size)]
     ranks = [
         processes.start(_rank, settings, fault, variables=job | {"RANK": rank}) for rank, fault in enumerate(faults)

@@ -3,13 +3,13 @@
 import argparse
 import difflib
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from shardwise.errors import ShardwiseError
 from shardwise.train.data_source import sources_of
+from shardwise.train.locations import location
 
 _TRUTHS = {**dict.fromkeys(("true", "yes", "on"), True), **dict.fromkeys(("false", "no", "off"), False)}
 _NOT_KEYS = ("help", "config")
@@ -57,7 +57,7 @@ def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
 
 def _load(path: str) -> dict[Any, Any]:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with location(path).open("rb") as file:
             loaded = yaml.load(file, _Loader)
     except OSError as error:
         raise ShardwiseError(f"--config: cannot read {path}: {error.strerror}.") from error

@@ -2,6 +2,7 @@
 
 import argparse
 import pkgutil
+import re
 import signal
 import traceback
 from collections.abc import Sequence
@@ -13,9 +14,12 @@ from shardwise.cli import commands
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import TRACEBACK_VARIABLE, describe, say, wants_tracebacks
 
+_SECRETS_OF_A_URL = re.compile(r"(?<=://)\S*(?=@)|(?<=\?)\S*=\S*")
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = _SECRETS_OF_A_URL.sub("...", message) if "://" in message else message  # It quotes what it refuses.
         say(f"{self.prog}: {message} (see `{self.prog} --help`)")
         raise SystemExit(2)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from shardwise.cli import values
 from shardwise.errors import ShardwiseError, require_extra
 from shardwise.train.data_source import DataSource, sources_of
+from shardwise.train.locations import checked
 from shardwise.train.settings import OPTIMIZERS, QUANTIZATIONS, Settings
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -45,9 +46,13 @@ def add_inputs(parser: argparse.ArgumentParser, data: str) -> None:
     parser.set_defaults(parser=parser)
     add = partial(parser.add_argument, default=argparse.SUPPRESS)
     # A config file may give these instead.
-    add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder").required = False
-    add("data", nargs="+", metavar=data, help="files, folders of files, or data sets on the hub").required = False
-    add("--out", metavar="DIR", help="where the model, metrics and checkpoints go")
+    add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder or its URL").required = False
+    add("data", nargs="+", metavar=data, help="files or folders, their URLs, or data sets on the hub").required = False
+    add(
+        "--out",
+        metavar="DIR",
+        help="where the model, metrics and checkpoints go: a folder, or an s3://, gs:// or az:// URL",
+    )
     add(
         "--config",
         metavar="FILE",
@@ -166,6 +171,7 @@ def settings_from(args: argparse.Namespace, kind: type[AnySettings]) -> AnySetti
     _require(args.parser, given, [field.name for field in fields(kind) if field.default is MISSING])
 
     given["report_to"] = tuple(dict.fromkeys(given.get("report_to", ())))
+    given.update({name: checked(given[name]) for name in given.keys() & {"model", "out", "chat_template"}})
     for name in given.keys() & {"data", "eval_data"}:
         sources = sources_of(given[name])
         given[name] = sources[0].path if sources == (DataSource(sources[0].path),) else sources

@@ -5,12 +5,12 @@ import math
 import re
 from collections.abc import Callable
 from datetime import date
-from pathlib import Path
 from typing import TypeVar
 
 from shardwise.errors import ShardwiseError
 from shardwise.layout.strategies import strategy_named
-from shardwise.object_store import AnyPath, ObjectPath, locate
+from shardwise.object_store import AnyPath
+from shardwise.train import locations
 
 Number = TypeVar("Number", int, float)
 
@@ -80,6 +80,5 @@ fraction = _checked(float, lambda value: 0 <= value < 1, "a number from 0 up to,
 
 
 def location(text: str) -> AnyPath:
-    """A path as it was typed, or a URL. argparse would quote one that it refuses, password and all."""
-    found = locate(text)
-    return found if isinstance(found, ObjectPath) or "://" in text else Path(text).expanduser()
+    """Its error is no `ArgumentTypeError`, as argparse would quote a URL that it refuses, password and all."""
+    return locations.location(text)

@@ -1,13 +1,18 @@
 """The weights that had the lowest held-out loss so far. They lie apart from the rolling checkpoints."""
 
-import json
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 import shardwise as sw
 from shardwise import comm
+from shardwise.checkpoint.formats import MARKERS, remove_from_bucket
 from shardwise.errors import DamagedError
-from shardwise.train.folder import RunFolder, is_complete, replace_text
+from shardwise.object_store import AnyPath, ObjectPath
+from shardwise.train.folder import is_complete, put_fenced
 from shardwise.train.history import held_out_losses
+from shardwise.train.logs import Logs
 from shardwise.train.train_state import TrainState
 
 
@@ -17,8 +22,8 @@ class Best:
     So a step that a resume takes back, and one whose save was cut short, drop out by themselves.
     """
 
-    def __init__(self, folder: RunFolder, train_state: TrainState, *, trainable_only: bool) -> None:
-        self._folder = folder
+    def __init__(self, logs: Logs, train_state: TrainState, *, trainable_only: bool) -> None:
+        self._logs, self._folder = logs, logs.folder
         self._train_state = train_state
         self._trainable_only = trainable_only
 
@@ -44,27 +49,56 @@ class Best:
 
     def adopt(self) -> None:
         """For rank 0, at the start. The best step may lie among the checkpoints from before --keep-best was given."""
-        folder, losses = self._folder, held_out_losses(self._folder)
-        steps = [n for n in losses if any(map(is_complete, (folder.best_checkpoint(n), folder.checkpoint(n))))]
-        if steps and not is_complete(target := folder.best_checkpoint(step := min(steps, key=losses.__getitem__))):
-            draft = target.with_suffix(".draft")
-            for leftover in (draft, target):
-                shutil.rmtree(leftover, ignore_errors=True)
-            shutil.copytree(folder.checkpoint(step), draft)
-            draft.rename(target)
+        folder, losses = self._folder, held_out_losses(self._logs.files)
+        steps = [*self._whole_steps(losses), *(step for step in folder.checkpoint_steps() if step in losses)]
+        step = min(sorted(steps), key=losses.__getitem__, default=None)
+        if step is not None and not is_complete(target := folder.best_checkpoint(step)):
+            self._remove(target)
+            self._copy(folder.checkpoint(step), target)
 
     def prune(self) -> None:
         """For rank 0. Until a checkpoint has passed the best step, a resume would need the best before it."""
-        folder, losses = self._folder, held_out_losses(self._folder)
-        ranked = [step for step in sorted(losses, key=losses.__getitem__) if is_complete(folder.best_checkpoint(step))]
+        folder, losses = self._folder, held_out_losses(self._logs.files)
+        ranked = sorted(self._whole_steps(losses), key=losses.__getitem__)
         resumable = max(folder.checkpoint_steps(), default=0)
         needed = ranked[:1] + [step for step in ranked if step <= resumable][:1]
         if ranked:
-            replace_text(folder.best_record, json.dumps({"step": ranked[0], "loss": losses[ranked[0]]}) + "\n")
-        else:
+            folder.write_json(folder.best_record, {"step": ranked[0], "loss": losses[ranked[0]]})
+        elif folder.best_record.exists():
+            folder.confirm()
             folder.best_record.unlink(missing_ok=True)
-        for path in set(folder.best.glob("step-*")) - set(map(folder.best_checkpoint, needed)):
+        for path in self._present() - set(map(folder.best_checkpoint, needed)):
+            with suppress(OSError):  # The next prune tries again.
+                self._remove(path)
+
+    def _present(self) -> set[AnyPath]:
+        return set(self._folder.best.glob("step-*"))
+
+    def _whole_steps(self, evaluated: Iterable[int]) -> list[int]:
+        """The folder is listed first, as a bucket would be asked about every step that was ever evaluated."""
+        present = self._present()
+        return [
+            step for step in evaluated if (path := self._folder.best_checkpoint(step)) in present and is_complete(path)
+        ]
+
+    def _remove(self, path: AnyPath) -> None:
+        if isinstance(path, ObjectPath):
+            remove_from_bucket(path, self._folder.confirm)
+        else:
             shutil.rmtree(path, ignore_errors=True)
+
+    def _copy(self, source: AnyPath, target: AnyPath) -> None:
+        """The copy is a checkpoint only once it is whole."""
+        if isinstance(source, Path) and isinstance(target, Path):
+            self._remove(draft := target.with_suffix(".draft"))
+            shutil.copytree(source, draft)
+            draft.rename(target)
+            return
+        assert isinstance(source, ObjectPath) and isinstance(target, ObjectPath)
+        (manifest,) = MARKERS["native"]
+        for name in source.files().keys() - {manifest}:
+            (source / name).copy_to(target / name)
+        put_fenced(target / manifest, (source / manifest).read_bytes(), self._folder.confirm)
 
     def _kept(self) -> tuple[int, float] | None:
         host_group = comm.world()

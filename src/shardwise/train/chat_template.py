@@ -1,6 +1,5 @@
 """The chat template that a run trains with and exports: the model's own, or the one that --chat-template names."""
 
-import os
 import re
 from copy import copy
 from datetime import date
@@ -10,15 +9,18 @@ from typing import Any
 import transformers
 
 from shardwise.errors import ShardwiseError
+from shardwise.object_store import AnyPath
 from shardwise.train.data import PLAIN_CHAT_TEMPLATE
 from shardwise.train.data.decoding import open_text
+from shardwise.train.data.downloads import on_this_host
 from shardwise.train.data.examples import Conversation
 from shardwise.train.data.files import unreadable
 from shardwise.train.data.json_reader import DECODER
 from shardwise.train.data.rows import Origin, listed, quoted
 from shardwise.train.data.template import Template
 from shardwise.train.data.turn_ends import TurnEnds
-from shardwise.train.model_files import ModelFiles
+from shardwise.train.locations import location
+from shardwise.train.model_files import model_files
 
 Templates = str | dict[str, str]
 
@@ -57,7 +59,7 @@ def choose_template(tokenizer: Any, name: str | None, *, offline: bool) -> tuple
 
 def _named(tokenizer: Any, name: str, offline: bool) -> Templates:
     own = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
-    path = Path(os.path.expanduser(name))
+    path = location(name)
     if path.is_file():
         return _from_file(path)
     if name in own:
@@ -66,10 +68,10 @@ def _named(tokenizer: Any, name: str, offline: bool) -> Templates:
         # A template has to write the token that the tokenizer would put at the start of other text.
         starts = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
         return "{{ bos_token }}" * starts + _BUILT_IN[name]
-    if path.is_dir():
+    if isinstance(path, Path) and path.is_dir():
         folder = path
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.jinja)(?<!\.json)", name):
-        files = ModelFiles(name, None, offline=offline)
+    elif path.is_dir() or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.jinja)(?<!\.json)", name):
+        files = model_files(name, None, offline=offline)
         files.fetch_tokenizer()
         folder = files.folder()
     else:
@@ -82,9 +84,9 @@ def _named(tokenizer: Any, name: str, offline: bool) -> Templates:
     return borrowed
 
 
-def _from_file(path: Path) -> Templates:
+def _from_file(path: AnyPath) -> Templates:
     try:
-        with open_text(path, None) as file:
+        with open_text(on_this_host(path), None, str(path)) as file:
             text = "".join(file.blocks())
         found = DECODER.decode(text.strip())["chat_template"] if path.suffix.lower() == ".json" else text
         return found if isinstance(found, str) else {each["name"]: each["template"] for each in found}

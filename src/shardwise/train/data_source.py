@@ -9,6 +9,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from shardwise.errors import ShardwiseError
+from shardwise.object_store import is_url
+from shardwise.train.locations import checked
+
+HUB_SCHEME = "hf://"
+"""Not refused as unknown: `open_source` says how to name a data set on the hub."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +45,25 @@ def weights_of(sources: Iterable[DataSource]) -> list[float] | None:
     return [weight or 1.0 for weight in weights] if any(weights) and len(weights) > 1 else None
 
 
+def is_bucket_url(path: str) -> bool:
+    return is_url(path) and not path.startswith(HUB_SCHEME)
+
+
+def _path(given: str | os.PathLike[str]) -> str:
+    return path if (path := os.fspath(given)).startswith(HUB_SCHEME) else checked(path)
+
+
 def _source(given: Any) -> DataSource:
     if isinstance(given, DataSource):
         return given
     if isinstance(given, str | os.PathLike):
-        return DataSource(os.fspath(given))
+        return DataSource(_path(given))
     keys = [each.name for each in fields(DataSource)]
     if not (isinstance(given, Mapping) and isinstance(given.get("path"), str | os.PathLike)):
         raise ShardwiseError(
             f"The source {reprlib.repr(given)} is neither a path nor a mapping with `path`. Write it as one."
         )
-    path = os.fspath(given["path"])
+    path = _path(given["path"])
     if unknown := [key for key in given if key not in keys]:
         raise ShardwiseError(f"The source {path!r} has the unknown key {unknown[0]!r}. The keys are {', '.join(keys)}.")
     weight, columns, encoding = map(given.get, keys[1:])

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from shardwise.errors import ShardwiseError
+from shardwise.object_store import AnyPath
 
 
 @dataclass
@@ -27,12 +27,14 @@ def loss_limit(vocabulary: int, first_loss: float | None) -> float:
     return max(0.9 * guessing, 2 * (guessing if first_loss is None else first_loss))
 
 
-def diverged(symptom: str, *, retired: list[Path], left: list[Path], suspect: bool, fp16: bool) -> ShardwiseError:
+def diverged(symptom: str, *, retired: list[AnyPath], left: list[AnyPath], suspect: bool, fp16: bool) -> ShardwiseError:
     """`left` are the checkpoints that remain, newest first. The first is `suspect` if no sound step has followed it."""
     cure = f"Run the command again with a lower --lr{', or with --precision bf16' if fp16 else ''}."
     sentences = [f"Training diverged {symptom}. Nothing was exported."]
     if retired:
-        sentences.append(f"No sound step followed what is now {', '.join(path.name for path in retired)}.")
+        # In a bucket only a checkpoint's manifest is renamed.
+        names = (path.name if path.name.startswith("step-") else f"{path.parent.name}/{path.name}" for path in retired)
+        sentences.append(f"No sound step followed what is now {', '.join(names)}.")
     sentences += [cure, f"It resumes from {left[0].name}." if left else "It starts from the first step."]
     if left and suspect:
         sentences.append(f"If it is refused or diverges at once, that checkpoint is ruined: first delete {left[0]}")

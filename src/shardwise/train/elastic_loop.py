@@ -1,22 +1,25 @@
 """The loop of a run with `--copies`, which goes on when ranks are lost."""
 
 import time
+from collections import deque
 from contextlib import ExitStack, suppress
 
 import shardwise as sw
 from shardwise.elastic import Step
 from shardwise.train.loop import Loop
 
+_REMEMBERED_STEPS = 20_000  # Far more than lie between two uploads of the logs.
+
 
 class ElasticLoop(Loop):
     """Whichever rank is rank 0 keeps the records. `Elastic` counts steps from 0, and a run from 1."""
 
-    _taken: tuple[int, dict[str, float]] | None = None
-    """The last step that this rank has seen committed, with its figures."""
     _step_began = 0.0
 
     def _prepare(self) -> None:
         settings, train_state = self._settings, self._train_state
+        self._taken: deque[tuple[int, dict[str, float], float, int]] = deque(maxlen=_REMEMBERED_STEPS)
+        """What `_report` takes, for the last steps that this rank has seen committed."""
         # With --keep 0, `Elastic` gets no folder to save to, and so none to resume from.
         self._first_step = None if settings.keep or sw.joining() else self._resume()
         self._elastic = sw.Elastic(
@@ -69,17 +72,22 @@ class ElasticLoop(Loop):
     def _resize(self, step: Step) -> None:
         assert step.change is not None
         self._lock.acquire(self._host_group)
+        while self._taken and self._taken[-1][0] > step.index:
+            self._taken.pop()
         if step.rank == 0 and (self._history is None or step.change.from_checkpoint):
             self._take_over(step.index)
-            if self._taken and self._taken[0] == step.index and not step.change.from_checkpoint:
-                self._figures = self._taken[1]  # The last rank 0 may have missed that step.
-                self._report(step.index, time.perf_counter() - self._step_began)
+            for taken in self._taken:  # The last rank 0 may have missed a step, or not uploaded its last lines.
+                self._baseline.add(*taken[:2])
+                self._report(*taken)
+        if self._history is not None:
+            self._logs.publish()  # A rank that has just joined remembers no steps.
         if step.change.from_checkpoint:
             self._mark_sound(step.index - 1)
             self._is_out_of_patience = False
         self._judge(step, step.index)  # The last rank 0 may have died before it wrote that evaluation down.
 
     def _take_over(self, step: int) -> None:
+        self._lock.take()  # In a bucket only rank 0 holds it, and this rank may have just become that.
         self._reports.close()
         self._record_start()
         self._open_reports(step, self._reports)
@@ -95,8 +103,8 @@ class ElasticLoop(Loop):
 
     def _after(self, step: Step) -> None:
         number = step.index + 1
-        self._taken = number, self._figures
-        self._report(number, time.perf_counter() - self._step_began)
+        self._taken.append((number, self._figures, time.perf_counter() - self._step_began, self._host_group.size))
+        self._report(*self._taken[-1])
         if self._history is not None and self._is_save_due(number):
             self._history.sync()
             self._saved_at = number, self._step_began

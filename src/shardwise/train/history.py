@@ -10,7 +10,8 @@ from typing import Any
 
 from shardwise.launch.console import describe, say
 from shardwise.train.divergence import Baseline
-from shardwise.train.folder import RunFolder
+from shardwise.train.folder import LogFiles
+from shardwise.train.logs import Logs
 from shardwise.train.settings import Settings
 from shardwise.train.trackers import Trackers
 
@@ -18,45 +19,47 @@ _AXES = {"loss": "loss per token", "reward": "mean reward"}
 
 
 class History:
-    def __init__(self, folder: RunFolder, resumed_step: int, headline: str, settings: Settings) -> None:
+    def __init__(self, logs: Logs, resumed_step: int, headline: str, settings: Settings) -> None:
         """What an earlier attempt recorded past `resumed_step` is dropped, since those steps will be taken again."""
-        self._folder = folder
+        self._logs, self._files = logs, (files := logs.files)
         self._headline = headline
-        self._last_evaluated = _truncate(folder.evaluations, resumed_step if resumed_step else -1)
-        self._last_step = _truncate(folder.metrics, resumed_step)
+        self._last_evaluated = _truncate(files.evaluations, resumed_step if resumed_step else -1)
+        self._last_step = _truncate(files.metrics, resumed_step)
         self._board: Any = None
-        self._trackers = Trackers(folder, settings, resumed=bool(resumed_step)) if settings.report_to else None
+        name = logs.folder.path.resolve().name
+        self._trackers = Trackers(files, name, settings, resumed=bool(resumed_step)) if settings.report_to else None
         if settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(folder.tensorboard, purge_step=resumed_step + 1 if resumed_step else 0)
+            self._board = SummaryWriter(files.tensorboard, purge_step=resumed_step + 1 if resumed_step else 0)
 
     def has_step(self, step: int) -> bool:
-        return self._last_step == step
+        return step <= (self._last_step or 0)
 
     def has_evaluation(self, step: int) -> bool:
         return self._last_evaluated == step
 
     def add_step(self, step: int, **values: float) -> None:
-        self._add(self._folder.metrics, "train", step, values, {})
+        self._add(self._files.metrics, "train", step, values, {})
         self._last_step = step
 
     def add_evaluation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
-        self._add(self._folder.evaluations, "eval", step, {"loss": loss}, by_source if len(by_source) > 1 else {})
+        self._add(self._files.evaluations, "eval", step, {"loss": loss}, by_source if len(by_source) > 1 else {})
         self._last_evaluated = step
 
     def evaluations_since_best(self) -> int:
-        losses = list(held_out_losses(self._folder).values())
+        losses = list(held_out_losses(self._files).values())
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
     def sync(self) -> None:
         """Call before a save: a checkpoint that outlived the lines of its steps would leave a gap in them."""
-        for path in (self._folder.metrics, self._folder.evaluations):
+        for path in (self._files.metrics, self._files.evaluations):
             if path.exists():
                 with path.open("ab") as file:
                     os.fsync(file.fileno())
         if self._board is not None:
             self._board.flush()
+        self._logs.publish()
 
     def close(self) -> None:
         """A full disk here must not hide the error that ended the run, nor stand between it and its export."""
@@ -65,9 +68,9 @@ class History:
         try:
             if self._board is not None:
                 self._board.close()
-            _plot(self._folder, self._headline)
+            _plot(self._files, self._headline)
         except OSError as error:
-            say(f"Could not finish the logs and the plot in {self._folder.path}: {describe(error)}")
+            say(f"Could not finish the logs and the plot in {self._files.path}: {describe(error)}")
 
     def _add(self, path: Path, section: str, step: int, values: dict[str, float], by_source: dict[str, float]) -> None:
         row = {"step": step, **_for_json(values)} | ({"losses": _for_json(by_source)} if by_source else {})
@@ -85,16 +88,16 @@ class History:
                 self._board.add_scalar(name, value, step)
 
 
-def recorded_baseline(folder: RunFolder) -> Baseline:
+def recorded_baseline(files: LogFiles) -> Baseline:
     baseline = Baseline()
-    for row, _ in _rows(folder.metrics):
+    for row, _ in _rows(files.metrics):
         baseline.add(row["step"], row)
     return baseline
 
 
-def held_out_losses(folder: RunFolder) -> dict[int, float]:
+def held_out_losses(files: LogFiles) -> dict[int, float]:
     """By step, without that of the model that the run began with."""
-    rows = (row for row, _ in _rows(folder.evaluations) if row["step"])
+    rows = (row for row, _ in _rows(files.evaluations) if row["step"])
     return {row["step"]: math.inf if row["loss"] is None else row["loss"] for row in rows}
 
 
@@ -132,13 +135,13 @@ def _truncate(path: Path, last_step: int) -> int | None:
     return kept
 
 
-def _plot(folder: RunFolder, name: str) -> None:
+def _plot(files: LogFiles, name: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    for path, label, marker in ((folder.metrics, "training", ""), (folder.evaluations, "held out", "o")):
+    for path, label, marker in ((files.metrics, "training", ""), (files.evaluations, "held out", "o")):
         if points := [(row["step"], row[name]) for row, _ in _rows(path) if row[name] is not None]:
             axes.plot(*zip(*points, strict=True), label=label, marker=marker if len(points) > 1 else "o", linewidth=1.2)
     if axes.lines:
@@ -146,4 +149,4 @@ def _plot(folder: RunFolder, name: str) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         axes.legend()
-        figure.savefig(folder.plots[name], dpi=120)
+        figure.savefig(files.plots[name], dpi=120)

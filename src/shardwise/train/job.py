@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,9 +12,10 @@ import transformers
 
 from shardwise.errors import ShardwiseError
 from shardwise.train.chat_template import choose_template
-from shardwise.train.data import Corpus, Prompts, Sample, prepare
-from shardwise.train.data_source import weights_of
+from shardwise.train.data import Corpus, Prompts, Sample, prepare, with_patterns_expanded
+from shardwise.train.data_source import HUB_SCHEME, weights_of
 from shardwise.train.folder import Recipe, Record, RunFolder
+from shardwise.train.locations import lies_in, location
 from shardwise.train.objective import Objective, SupervisedObjective
 from shardwise.train.order import SampleOrder, TokenOrder
 from shardwise.train.pretrained import Pretrained, position_limit, sequence_length
@@ -60,6 +60,8 @@ class BaseJob(ABC):
         """Slow the first time, which fills the caches of the model and the data, and quick after that."""
         if quiet or not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
+        held_out = settings.eval_data and with_patterns_expanded(settings.eval_data)
+        settings = replace(settings, data=with_patterns_expanded(settings.data), eval_data=held_out)
         record = _earlier_record(settings)
         before = record.recipe if record else None
         revision = settings.revision or (before.revision if before and before.model == settings.model else None)
@@ -144,9 +146,9 @@ def _earlier_record(settings: Settings) -> Record | None:
         return None
     folder = RunFolder(settings.out)
     for source in settings.sources + settings.eval_sources:
-        if source.path and folder.path.resolve().is_relative_to(Path(source.path).expanduser().resolve()):
+        if source.path and not source.path.startswith(HUB_SCHEME) and lies_in(folder.path, location(source.path)):
             raise ShardwiseError(f"--out lies inside {source.path}, which is read as data. Choose another.")
-    if Path(settings.model).expanduser().resolve() in (folder.model.resolve(), folder.adapter.resolve()):
+    if location(settings.model).resolve() in (folder.model.resolve(), folder.adapter.resolve()):
         raise ShardwiseError(f"The run would replace MODEL, {settings.model}, by its export. Choose another --out.")
     return folder.binding_record()
 

@@ -20,9 +20,10 @@ from shardwise.launch.signals import STOP_SIGNALS, StopRequest
 from shardwise.train.best import Best
 from shardwise.train.divergence import Baseline, diverged
 from shardwise.train.exporting import write_export
-from shardwise.train.folder import Recipe, RunFolder, replace_text
+from shardwise.train.folder import Recipe, RunFolder
 from shardwise.train.history import History, held_out_losses, recorded_baseline
 from shardwise.train.job import BaseJob
+from shardwise.train.logs import logs_of
 from shardwise.train.profiling import StepProfiler
 from shardwise.train.progress import Progress
 from shardwise.train.train_state import ReadFigures
@@ -36,7 +37,8 @@ class Loop:
         self._settings = job.settings
         self._device = device
         self._lock = lock
-        self._folder = RunFolder(job.settings.out)
+        self._folder = RunFolder(job.settings.out, lock.confirm)
+        self._logs = logs_of(self._folder)
         self._train_state, self._objective = job.start(device)
         scaler = self._train_state.scaler
         self._state = {**self._objective.state, **({"scaler": scaler} if scaler.is_enabled() else {})}
@@ -46,7 +48,7 @@ class Loop:
         """The step and the time of the last save."""
         self._baseline = Baseline()
         self._recipe = replace(recipe, precision=self._train_state.precision, export_dtype=job.settings.export_dtype)
-        self._best = Best(self._folder, self._train_state, trainable_only=bool(job.settings.lora_rank))
+        self._best = Best(self._logs, self._train_state, trainable_only=bool(job.settings.lora_rank))
         self._is_out_of_patience = False
         self._stop = StopRequest(on_second=_die)
         self._history: History | None = None
@@ -71,6 +73,7 @@ class Loop:
             if self._saving is not None:  # It must end while the folder is still this run's.
                 wait([self._saving])
             self._checkpoints.release()
+            self._logs.discard()
 
     def _prepare(self) -> None:
         """Collective."""
@@ -101,7 +104,7 @@ class Loop:
 
     def _record_start(self) -> None:
         self._folder.write_record(self._recipe)
-        replace_text(
+        self._folder.write_text(
             self._folder.config, yaml.safe_dump(self._settings.as_config(), sort_keys=False, allow_unicode=True)
         )
 
@@ -133,16 +136,19 @@ class Loop:
             say(f"Resuming from step {step}.")
 
     def _open_reports(self, step: int, reports: ExitStack) -> None:
-        self._history = History(self._folder, step, self._objective.headline, self._settings)
+        self._logs.open()
+        reports.callback(self._logs.close)
+        self._history = History(self._logs, step, self._objective.headline, self._settings)
         reports.callback(self._history.close)
+        self._logs.publish()  # The lines that were dropped must go before the weights that they stand for.
         if self._settings.keeps_best:
             self._best.adopt()
         self._best.prune()
-        self._baseline = recorded_baseline(self._folder)
+        self._baseline = recorded_baseline(self._logs.files)
         self._progress = Progress(step, self._recipe.steps, self._objective.headline, self._device)
         reports.callback(self._progress.close)
         if self._settings.profile:
-            self._profiler = StepProfiler(self._folder.trace, step, self._recipe.steps)
+            self._profiler = StepProfiler(self._logs.files.trace, self._folder.path, step, self._recipe.steps)
             reports.callback(self._profiler.close)
 
     def _train(self, step: int) -> tuple[int, int]:
@@ -188,7 +194,7 @@ class Loop:
         if self._unsettled is not None:
             (step, read, stopwatch), self._unsettled = self._unsettled, None
             self._check_figures(step, read())
-            self._report(step, stopwatch.seconds())
+            self._report(step, self._figures, stopwatch.seconds(), self._host_group.size)
 
     def _check_figures(self, step: int, figures: dict[str, float]) -> None:
         loss, grad_norm = figures.pop("loss"), figures.pop("grad_norm")
@@ -249,13 +255,13 @@ class Loop:
         if saving is not None:
             saving.result()
 
-    def _report(self, step: int, seconds: float) -> None:
+    def _report(self, step: int, figures: dict[str, float], seconds: float, world_size: int) -> None:
         if self._history is not None and self._progress is not None and not self._history.has_step(step):
-            self._lock.confirm()
-            figures = dict(self._figures)
+            self._logs.before_step()
+            figures = dict(figures)
             if "seconds_at_peak" in figures:
                 figures["mfu"] = figures.pop("seconds_at_peak") / seconds
-            self._history.add_step(step, **figures, seconds=seconds, world_size=self._host_group.size)
+            self._history.add_step(step, **figures, seconds=seconds, world_size=world_size)
             self._progress.advance(
                 step, figures[self._objective.headline], figures["tokens"] / seconds, figures.get("mfu")
             )
@@ -298,8 +304,9 @@ class Loop:
             self._best.offer(step, loss)
         if self._history is not None:
             self._history.add_evaluation(step, loss, by_source)
-            if self._settings.keeps_best:
+            if self._settings.keeps_best or self._settings.copies > 1:  # The next rank 0 goes by this line.
                 self._history.sync()
+            if self._settings.keeps_best:
                 self._best.prune()
         parts = ", ".join(f"{source} {value:.4f}" for source, value in by_source.items())
         self._say(f"Held-out loss at step {step}: {loss:.4f}" + (f" ({parts})" if len(by_source) > 1 else ""))
@@ -314,7 +321,7 @@ class Loop:
             self._give_up(f"by step {step}: {symptom}")
         if settings.keeps_best and (best := self._best.restore()):
             self._say(f"Exporting step {best[0]}, which of those kept has the lowest held-out loss, {best[1]:.4f}.")
-            if self._history is not None and (lowest := min(held_out_losses(folder).values())) < best[1]:
+            if self._history is not None and (lowest := min(held_out_losses(self._logs.files).values())) < best[1]:
                 self._say(f"A step from before --keep-best was given had {lowest:.4f}, and was not kept.")
         adapter = folder.adapter if settings.lora_rank else None
         write_export(
@@ -326,6 +333,7 @@ class Loop:
                     self._mark_sound(step)
                     self._checkpoints.prune()
                 self._best.prune()
+                self._history.sync()  # No later start would add the lines that a finished run lacks.
                 folder.write_record(self._recipe, finished_at=step)
 
     def _say(self, text: str) -> None:

@@ -1,4 +1,7 @@
-"""Which files a model has, and bringing those of a hub name to this host. Everything is then opened from one folder."""
+"""Which files a model has, and bringing those of a hub name or a URL to this host, where they lie in one folder.
+
+Only weights in a bucket stay where they are, to be read by range.
+"""
 
 import os
 from collections.abc import Callable
@@ -6,6 +9,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
+from shardwise.object_store import AnyPath, ObjectPath
+from shardwise.train.data.downloads import download, download_folder, objects_in
+from shardwise.train.locations import location
 from shardwise.weights.files import indexed_names
 from shardwise.weights.hub import Snapshot
 
@@ -39,6 +45,45 @@ OTHER_FILES = ("config.json", "generation_config.json", *_ADAPTER_FILES, *_TOKEN
 """Besides the weights, those that decide what a model computes and how its export chats."""
 
 
+def model_files(name: str, revision: str | None, *, offline: bool = False) -> "ModelFiles | BucketModelFiles":
+    if isinstance(path := location(name), ObjectPath):
+        return BucketModelFiles(path, revision)
+    return ModelFiles(name, revision, offline=offline)
+
+
+class BucketModelFiles:
+    """As `ModelFiles`, for a folder in a bucket as one listing found it."""
+
+    commit = None
+
+    def __init__(self, path: ObjectPath, revision: str | None) -> None:
+        self.name, self._objects = str(path), objects_in(path)
+        _check_folder(self.name, "config.json" in self._objects, revision)
+        self._objects |= {f"{_TEMPLATES}/{name}": file for name, file in objects_in(path / _TEMPLATES).items()}
+        self._folder = download_folder(self._objects.values())
+
+    def folder(self) -> Path:
+        self._fetch("config.json")
+        return self._folder
+
+    def fetch_tokenizer(self) -> None:
+        self._fetch(*_TOKENIZER_FILES, *_OTHER_TOKENIZER_FILES, f"{_TEMPLATES}/*")
+
+    def weights(self) -> list[AnyPath]:
+        self._fetch(*OTHER_FILES, *(name for name in _WEIGHT_FILES if name.endswith(".json")))
+        if (first := next((name for name in _WEIGHT_FILES if name in self._objects), None)) is None:
+            raise _no_weights(self.name)
+        names = indexed_names(self._folder / first) if first.endswith(".json") else [first]
+        if missing := [name for name in names if name not in self._objects]:
+            raise _lacks_part(self.name, missing[0])
+        return [self._objects[name] for name in names]
+
+    def _fetch(self, *patterns: str) -> None:
+        for name, file in self._objects.items():
+            if any(fnmatch(name, pattern) for pattern in patterns):
+                download(file, self._folder / name)
+
+
 class ModelFiles:
     """A folder, or one commit of a hub name."""
 
@@ -46,10 +91,7 @@ class ModelFiles:
         self.name = name = os.path.expanduser(name)
         self._snapshot: Snapshot | None = None
         if os.path.isdir(name):
-            if not Path(name, "config.json").exists():
-                raise ShardwiseError(f"{name} has no config.json. MODEL must be a folder written by save_pretrained.")
-            if revision is not None:
-                raise ShardwiseError(f"{name} is a folder, and only a hub name has revisions. Leave out --revision.")
+            _check_folder(name, Path(name, "config.json").exists(), revision)
         elif os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise ShardwiseError(f"There is no model folder {name}. MODEL must be a folder or a name on the hub.")
         else:
@@ -77,7 +119,7 @@ class ModelFiles:
         for file in _TOKENIZER_FILES:
             snapshot.optional(file)
 
-    def weights(self) -> list[Path]:
+    def weights(self) -> list[AnyPath]:
         """With them comes the generation config."""
         find: Callable[[str], Path | None] = self._snapshot.optional if self._snapshot else self._local
         find("generation_config.json")
@@ -85,7 +127,7 @@ class ModelFiles:
         if first is None:
             if self._snapshot and self._snapshot.offline:
                 raise self._snapshot.lacks("weights")
-            raise ShardwiseError(f"{self.name} has no weights: none of {', '.join(_WEIGHT_FILES)}.")
+            raise _no_weights(self.name)
         names = indexed_names(first) if first.suffix == ".json" else [first.name]
         return [self._required(name) for name in names]
 
@@ -95,5 +137,20 @@ class ModelFiles:
     def _required(self, file: str) -> Path:
         path = self._snapshot.required(file) if self._snapshot else self._local(file)
         if path is None:
-            raise ShardwiseError(f"{self.name} has no {file}, which its index names. Download or export it again.")
+            raise _lacks_part(self.name, file)
         return path
+
+
+def _check_folder(name: str, has_config: bool, revision: str | None) -> None:
+    if not has_config:
+        raise ShardwiseError(f"{name} has no config.json. MODEL must be a folder written by save_pretrained.")
+    if revision is not None:
+        raise ShardwiseError(f"{name} is a folder, and only a hub name has revisions. Leave out --revision.")
+
+
+def _no_weights(name: str) -> ShardwiseError:
+    return ShardwiseError(f"{name} has no weights: none of {', '.join(_WEIGHT_FILES)}.")
+
+
+def _lacks_part(name: str, file: str) -> ShardwiseError:
+    return ShardwiseError(f"{name} has no {file}, which its index names. Download or export it again.")

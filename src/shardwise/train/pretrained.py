@@ -14,14 +14,16 @@ from safetensors import safe_open
 from shardwise.engine import quantized_parameters
 from shardwise.errors import CheckpointError, ShardwiseError, require_extra
 from shardwise.launch.console import describe
+from shardwise.object_store import AnyPath, ObjectPath, StoreError
 from shardwise.optim import muon_parameters
 from shardwise.train.balancing import Balancing
 from shardwise.train.causality import check_causal
+from shardwise.train.data.downloads import download, reporting_store_failures, unchanged
 from shardwise.train.data.tokenizing import Lengths
 from shardwise.train.fingerprint import fingerprint, version_1_fingerprint
 from shardwise.train.float8 import float8_layers
 from shardwise.train.folder import Record
-from shardwise.train.model_files import OTHER_FILES, ModelFiles
+from shardwise.train.model_files import OTHER_FILES, BucketModelFiles, ModelFiles, model_files
 from shardwise.train.settings import Settings
 from shardwise.weights.files import CHUNK, read_entries
 from shardwise.weights.matching import kept_in_fp32, match
@@ -31,21 +33,22 @@ from shardwise.weights.sources import Tied
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A causal language model whose files are all on this host. Finding it reads no weights."""
+    """A causal language model whose files are in `folder`, but for weights in a bucket. Finding it reads no tensor."""
 
     name: str
     folder: Path
     config: Any
     tokenizer: Any
-    weight_files: list[Path]
+    weight_files: list[AnyPath]
     revision: str | None = None
     """The commit that all files are from, or None for a folder."""
 
     @staticmethod
     def find(name: str, *, revision: str | None = None, offline: bool = False) -> "Pretrained":
-        """`name` is a folder or a hub name; what is missing from the hub's cache is downloaded unless `offline`."""
+        """`name` is a folder, its URL or a hub name. What the hub's cache lacks is downloaded unless `offline`."""
         try:
-            return _open(ModelFiles(name, revision, offline=offline))
+            with reporting_store_failures():
+                return _open(model_files(name, revision, offline=offline))
         except ShardwiseError:
             raise
         except Exception as error:  # The hub client, the tokenizers and the file formats share no root.
@@ -93,7 +96,7 @@ class Pretrained:
         if settings.quantize and not quantized_parameters(model):
             raise ShardwiseError("--quantize would do nothing: this model has no frozen linear layer. Leave it out.")
 
-    def for_sharding(self, settings: Settings, dtype: torch.dtype | str) -> tuple[torch.nn.Module, Path | None]:
+    def for_sharding(self, settings: Settings, dtype: torch.dtype | str) -> tuple[torch.nn.Module, Path | str | None]:
         """The model and its `weights=`. It is on the meta device, unless only `from_pretrained` can open the files."""
         model = self._outline(dtype)
         if model is None:
@@ -105,14 +108,14 @@ class Pretrained:
         if settings.lora_rank:
             with as_if_on_cpu(model):  # The adapters get the same values as in `load`.
                 model = add_lora(model, settings)
-        return model, self.folder
+        return model, self.name if isinstance(self.weight_files[0], ObjectPath) else self.folder
 
     def _outline(self, dtype: torch.dtype | str) -> Any:
         is_quantized = getattr(self.config, "quantization_config", None) is not None
         has_adapter = (self.folder / "adapter_config.json").exists()
         if is_quantized or has_adapter or any(path.suffix != ".safetensors" for path in self.weight_files):
             return None
-        entries = read_entries(self.weight_files)
+        entries = read_entries(map(_readable, self.weight_files))
         if dtype == "auto":
             floats = (entry.dtype for _, entry in sorted(entries.items()) if entry.dtype.is_floating_point)
             dtype = self.config.dtype or next(floats, torch.float32)
@@ -124,12 +127,17 @@ class Pretrained:
             if isinstance(source, Tied):
                 try:
                     source.part(0, min(CHUNK, tensor.numel()), tensor.dtype)
-                except CheckpointError:  # The configuration claims a tie that the weights lack.
+                except CheckpointError as error:  # The configuration claims a tie that the weights lack.
+                    if isinstance(error.__cause__, StoreError):
+                        raise
                     return None
         return model
 
     def load(self, settings: Settings, dtype: torch.dtype | str) -> torch.nn.Module:
         """The whole model, on the host."""
+        for path in self.weight_files:
+            if isinstance(path, ObjectPath):
+                download(path, self.folder / path.name)
         # Seeded alike on every rank, so that LoRA starts from the same values at any world size.
         torch.manual_seed(settings.seed)
         # bitsandbytes would put all of it on this rank's GPU.
@@ -156,7 +164,12 @@ def _check_packed(name: str, settings: Settings) -> None:
     require_extra("bitsandbytes", "bitsandbytes")
 
 
-def _open(files: ModelFiles) -> Pretrained:
+def _readable(path: AnyPath) -> AnyPath:
+    with reporting_store_failures():
+        return unchanged(path) if isinstance(path, ObjectPath) else path
+
+
+def _open(files: ModelFiles | BucketModelFiles) -> Pretrained:
     name, folder = files.name, files.folder()
     # Left unset, trust_remote_code would have every rank ask at the terminal.
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -170,8 +183,8 @@ def _open(files: ModelFiles) -> Pretrained:
 
     weight_files = files.weights()
     for path in weight_files:
-        if path.suffix == ".safetensors":
-            safe_open(path, "pt")  # Refuses a file that was cut short.
+        if path.suffix == ".safetensors":  # Each refuses a file that was cut short.
+            safe_open(path, "pt") if isinstance(path, Path) else read_entries([_readable(path)])
     return Pretrained(name, folder, config, tokenizer, weight_files, files.commit)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from shardwise.launch.console import describe, say
+from shardwise.object_store import AnyPath
 
 _WARMUP_STEPS = 2
 _TRACED_STEPS = 3
@@ -13,8 +14,9 @@ _TRACED_STEPS = 3
 class StepProfiler:
     """Leaves out the first steps after `done`, which allocate and compile, unless the run is too short for that."""
 
-    def __init__(self, path: Path, done: int, total: int) -> None:
-        self._path = path
+    def __init__(self, path: Path, folder: AnyPath, done: int, total: int) -> None:
+        """The trace is written to `path`, and users find it in `folder`."""
+        self._path, self._folder = path, folder
         self._first = max(done + 1, min(done + _WARMUP_STEPS, total - _TRACED_STEPS) + 1)
         self._last = self._first - 1
         self._profiler: torch.profiler.profile | None = None
@@ -36,6 +38,6 @@ class StepProfiler:
         try:
             profiler.stop()
             profiler.export_chrome_trace(str(self._path))
-            say(f"A trace of steps {self._first} to {self._last} is in {self._path}")
+            say(f"A trace of steps {self._first} to {self._last} is in {self._folder / self._path.name}")
         except (OSError, RuntimeError) as error:
             say(f"Could not write {self._path}: {describe(error)}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from shardwise.errors import ShardwiseError
+from shardwise.object_store import is_url
 from shardwise.train.data_source import DataSource, Sources, sources_of
 
 OPTIMIZERS = {"adamw": "AdamW", "adamw-8bit": "8-bit AdamW", "muon": "Muon"}
@@ -114,7 +115,10 @@ class Settings:
     def as_config(self) -> dict[str, Any]:
         """As --config takes them, with paths that hold in any working folder."""
         config = {name: value for name, value in vars(self).items() if name not in self.not_options}
-        config |= {"lr": self.peak_lr, "out": os.path.abspath(os.path.expanduser(self.out))}
+        config |= {
+            "lr": self.peak_lr,
+            "out": self.out if is_url(self.out) else os.path.abspath(os.path.expanduser(self.out)),
+        }
         config |= {"model": anchored(self.model), "report_to": list(self.report_to)}
         config["chat_template"] = self.chat_template and anchored(self.chat_template)
         for name, sources in (("data", self.sources), ("eval_data", self.eval_sources)):
@@ -150,7 +154,7 @@ class Settings:
 
 
 def anchored(name: str) -> str:
-    """An absolute path, unless this is a name on the hub. A selector such as `@test` may follow it."""
+    """An absolute path, unless this is a URL or a name on the hub. A selector such as `@test` may follow it."""
     path = os.path.expanduser(name)
     is_here = os.path.lexists(path) or os.path.isdir(re.sub(r"[:@][^/]*$", "", path))
-    return os.path.abspath(path) if is_here else name
+    return os.path.abspath(path) if is_here and not is_url(name) else name

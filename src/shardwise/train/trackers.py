@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import describe, say
-from shardwise.train.folder import RunFolder, replace_text
+from shardwise.train.folder import LogFiles, replace_text
 from shardwise.train.settings import Settings
 
 _PROJECT = "shardwise"
@@ -19,7 +19,7 @@ _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORL
 class Trackers:
     """One that cannot start ends the run before its first step. One that fails later is only dropped."""
 
-    def __init__(self, folder: RunFolder, settings: Settings, *, resumed: bool) -> None:
+    def __init__(self, files: LogFiles, run_name: str, settings: Settings, *, resumed: bool) -> None:
         from accelerate import PartialState
         from accelerate.utils import patch_environment
 
@@ -27,19 +27,19 @@ class Trackers:
         # The trackers need Accelerate's state, and it must not try to meet the other ranks.
         with patch_environment(**dict.fromkeys(_WORLD_SIZES, 1), LOCAL_RANK=-1):
             PartialState(cpu=True)
-        self._folder = folder
+        self._files, self._run_name = files, run_name
         self._config = settings.as_config()
         self._trackers: dict[str, Any] = {}
         self._run_ids: dict[str, str] = {}
         with suppress(OSError, ValueError):
-            self._run_ids = json.loads(folder.tracker_ids.read_text()) if resumed else {}
+            self._run_ids = json.loads(files.tracker_ids.read_text()) if resumed else {}
         for name in settings.report_to:
             try:
                 self._trackers[name] = {"wandb": self._start_wandb, "mlflow": self._start_mlflow}[name]()
             except Exception as error:  # Each client raises its own.
                 self.close()
                 raise ShardwiseError(f"--report-to {name} could not start: {describe(error)}") from error
-        replace_text(folder.tracker_ids, json.dumps(self._run_ids) + "\n")
+        replace_text(files.tracker_ids, json.dumps(self._run_ids) + "\n")
 
     def log(self, values: dict[str, float], step: int) -> None:
         # MLflow would otherwise make each step wait for its server.
@@ -60,10 +60,10 @@ class Trackers:
     def _start_wandb(self) -> Any:
         from accelerate.tracking import WandBTracker
 
-        name = os.environ.get("WANDB_NAME", self._folder.path.resolve().name)
+        name = os.environ.get("WANDB_NAME", self._run_name)
         earlier = {"id": self._run_ids["wandb"], "resume": "allow"} if "wandb" in self._run_ids else {}
         project = os.environ.get("WANDB_PROJECT", _PROJECT)
-        tracker = WandBTracker(project, name=name, dir=self._folder.path, settings={"console": "off"}, **earlier)
+        tracker = WandBTracker(project, name=name, dir=self._files.path, settings={"console": "off"}, **earlier)
         tracker.start()
         tracker.store_init_configuration(self._config)
         self._run_ids["wandb"] = tracker.tracker.id
@@ -73,10 +73,11 @@ class Trackers:
         from accelerate.tracking import MLflowTracker
 
         if not os.environ.get("MLFLOW_TRACKING_URI"):
-            os.environ["MLFLOW_TRACKING_URI"] = self._folder.mlflow.resolve().as_uri()
+            os.environ["MLFLOW_TRACKING_URI"] = self._files.mlflow.resolve().as_uri()
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         earlier = self._run_ids.get("mlflow")
-        tracker = MLflowTracker(_PROJECT, run_id=earlier, run_name=self._folder.path.resolve().name)
+        self._keep_mlflow_folders()
+        tracker = MLflowTracker(_PROJECT, run_id=earlier, run_name=self._run_name)
         try:
             tracker.start()
         except Exception as error:
@@ -87,4 +88,12 @@ class Trackers:
         if not tracker.tracker.data.params:  # MLflow lets no parameter change.
             tracker.store_init_configuration({name: str(value) for name, value in self._config.items()})
         self._run_ids["mlflow"] = tracker.tracker.info.run_id
+        self._keep_mlflow_folders()
         return tracker
+
+    def _keep_mlflow_folders(self) -> None:
+        """MLflow passes over a run that lacks one of its folders, and a bucket keeps none that is empty."""
+        for run in self._files.mlflow.glob(f"*/{self._run_ids['mlflow']}") if "mlflow" in self._run_ids else ():
+            for name in ("metrics", "params", "artifacts"):
+                (run / name).mkdir(exist_ok=True)
+            (run / "artifacts" / ".keep").touch()

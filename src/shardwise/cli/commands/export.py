@@ -15,8 +15,8 @@ def add_parser(subparsers: Any) -> None:
         description="Write a kept step of a run as a Hugging Face model, with its tokenizer and chat template.",
     )
     add = parser.add_argument
-    add("run", metavar="RUN", help="the folder that was --out to the run")
-    add("--out", required=True, metavar="DIR", help="a new or empty folder")
+    add("run", metavar="RUN", help="the folder or URL that was --out to the run")
+    add("--out", required=True, metavar="DIR", help="a new or empty folder, or its URL")
     add("--step", metavar="N|best", help="which one (default: the newest)")
     add("--adapter", action="store_true", help="write LoRA's adapter alone, in place of merging it")
     add("--dtype", choices=DTYPE_NAMES, help="(default: as for the run's own export)")

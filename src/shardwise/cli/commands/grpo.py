@@ -7,6 +7,7 @@ from typing import Any
 from shardwise.cli import training, values
 from shardwise.errors import ShardwiseError, require_extra
 from shardwise.grpo.settings import GrpoSettings
+from shardwise.train.locations import refuse_url
 
 _option = partial(training.option, defaults=GrpoSettings)
 
@@ -48,6 +49,7 @@ def _generation(parser: argparse.ArgumentParser) -> None:
 
 def _grpo(args: argparse.Namespace) -> int:
     settings = training.settings_from(args, GrpoSettings)
+    refuse_url("--reward", settings.reward)
     if settings.generations < 2:
         raise ShardwiseError("--generations must be at least 2: a completion is judged against the others.")
     if settings.engine == "vllm":

@@ -9,6 +9,7 @@ from shardwise.cli import values
 from shardwise.errors import ShardwiseError, require_extra
 from shardwise.launch.console import printable
 from shardwise.plan.request import Request
+from shardwise.train.locations import refuse_url
 from shardwise.train.settings import OPTIMIZERS, QUANTIZATIONS
 
 
@@ -57,6 +58,7 @@ def _size(text: str) -> int:
 
 
 def _plan(args: argparse.Namespace) -> int:
+    refuse_url("MODEL of `shardwise plan`, which needs only its config.json,", args.model)
     require_extra("train", "transformers", *["peft"] * bool(args.lora_rank))
     request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
     request.settings.check_ranks(request.ranks)

@@ -7,6 +7,7 @@ from typing import Any
 from shardwise.cli import accelerating, values
 from shardwise.errors import ShardwiseError
 from shardwise.launch import MOST_RESPAWNS
+from shardwise.train.locations import refuse_url
 
 _TORCHRUN_PORT = 29500
 
@@ -60,6 +61,7 @@ def _spellings(flag: str) -> tuple[str, str]:
 
 def _run(args: argparse.Namespace) -> int:
     target, *arguments = args.command[1:] if args.command[0] == "--" else args.command
+    refuse_url("SCRIPT", target)
     if not args.module and not os.path.exists(target):
         raise ShardwiseError(f"There is no script {target}. To run a module, put -m before its name.")
     is_placed = args.nnodes is not None or args.node_rank is not None or args.standalone or args.join

@@ -5,6 +5,7 @@ answers in what a `template` renders, `tokenizing` makes samples and `store` cac
 as questions to answer.
 """
 
+from shardwise.train.data.buckets import with_patterns_expanded
 from shardwise.train.data.corpus import Corpus, prepare
 from shardwise.train.data.prompts import Prompt, Prompts, read_prompts
 from shardwise.train.data.rows import MAX_ROW_CHARS, DataWarnings, Row
@@ -27,4 +28,5 @@ __all__ = [
     "open_source",
     "prepare",
     "read_prompts",
+    "with_patterns_expanded",
 ]

@@ -20,9 +20,9 @@ _ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1", 
 _MOST_LINE_CHARS = MAX_ROW_CHARS * 5 // 4  # JSON spells a line break or a quote with two characters.
 
 
-def read_arrow(path: Path, columns: Columns) -> Iterator[Row]:
+def read_arrow(path: Path, name: str, columns: Columns) -> Iterator[Row]:
     command = [sys.executable, "-P", arrow_worker.__file__, str(path), str(_MOST_MIB << 20)]
-    pipe, origin = subprocess.PIPE, Origin(str(path), row=1)
+    pipe, origin = subprocess.PIPE, Origin(name, row=1)
     with (
         tempfile.TemporaryFile("w+", errors="replace") as errors,
         subprocess.Popen(
@@ -32,11 +32,11 @@ def read_arrow(path: Path, columns: Columns) -> Iterator[Row]:
         assert worker.stdin is not None and worker.stdout is not None
         try:
             if names := json.loads(worker.stdout.readline() or "[]"):
-                Row.of(origin, ((name, "") for name in names), columns)  # Refuses a repeated column.
+                Row.of(origin, ((column, "") for column in names), columns)  # Refuses a repeated column.
                 print(json.dumps(_request(names, columns)), file=worker.stdin, flush=True)
             worker.stdin.close()
             while (cells := _cells(origin, worker.stdout)) is not None:
-                yield Row.of(origin, ((name, cells.get(name)) for name in names), columns)
+                yield Row.of(origin, ((column, cells.get(column)) for column in names), columns)
                 origin = origin._replace(row=(origin.row or 0) + 1)
             code = worker.wait()
         finally:

@@ -65,7 +65,8 @@ class TextFile:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
+def open_text(path: Path, encoding: str | None, name: str | None = None) -> Iterator[TextFile]:
+    """`name` is what errors call the file, if not its path."""
     expected = f"valid {encoding or 'UTF-8 or UTF-16'}"
     if encoding is None:
         with xopen(path, "rb", threads=0) as binary:
@@ -73,4 +74,4 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
                 "encoding"
             ]
     with xopen(path, "rt", threads=0, encoding=encoding or "utf-8", errors="shardwise.mark") as stream:
-        yield TextFile(str(path), stream, expected)
+        yield TextFile(name or str(path), stream, expected)

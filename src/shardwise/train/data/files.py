@@ -7,9 +7,11 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 
 from shardwise.errors import ShardwiseError
+from shardwise.object_store import AnyPath
 from shardwise.train.data.arrow_reader import read_arrow
 from shardwise.train.data.columns import COLUMNS, Columns
 from shardwise.train.data.decoding import BYTE_ORDER_MARK, TextFile, open_text
+from shardwise.train.data.downloads import on_this_host
 from shardwise.train.data.json_reader import read_json
 from shardwise.train.data.rows import MAX_ROW_CHARS, DataWarnings, Document, Origin, Reading, Row, printable
 from shardwise.train.data.table_reader import parse_header, read_table
@@ -40,11 +42,11 @@ def format_by_name(path: PurePath) -> str | None:
     return FORMATS.get(uncompressed(path).suffix.lower())
 
 
-def read_file(path: Path, reading: Reading) -> Iterator[Row]:
-    return _guarded(path, _read_file(path, reading))
+def read_file(path: AnyPath, reading: Reading) -> Iterator[Row]:
+    return _guarded(str(path), _read_file(on_this_host(path), Origin(str(path)), reading))
 
 
-def _guarded(path: Path | str, items: Iterator[T]) -> Iterator[T]:
+def _guarded(path: str, items: Iterator[T]) -> Iterator[T]:
     try:
         yield from items
     except ShardwiseError:
@@ -53,13 +55,13 @@ def _guarded(path: Path | str, items: Iterator[T]) -> Iterator[T]:
         raise unreadable(path, error) from error
 
 
-def unreadable(path: Path | str, error: Exception) -> ShardwiseError:
+def unreadable(path: AnyPath | str, error: Exception) -> ShardwiseError:
     reason = printable(getattr(error, "strerror", None) or error).rstrip(".")
     return Origin(str(path)).error(f"cannot read this ({reason}). Check that it is complete and that you may read it.")
 
 
-def _read_file(path: Path, reading: Reading) -> Iterator[Row]:
-    origin, named = Origin(str(path)), format_by_name(path)
+def _read_file(path: Path, origin: Origin, reading: Reading) -> Iterator[Row]:
+    named = format_by_name(path)
     with path.open("rb") as binary:
         head = binary.read(64)
     if head.startswith(b"version https://git-lfs.github.com/spec/"):
@@ -67,19 +69,19 @@ def _read_file(path: Path, reading: Reading) -> Iterator[Row]:
     if kind := "a Rich Text file" if head.startswith(b"{\\rtf1") else _FOREIGN.get(uncompressed(path).suffix.lower()):
         raise origin.error(f"this is {kind}. Unpack it, or save it as text, CSV or JSON Lines.")
     if named == "Arrow" or head.startswith(b"PAR1\x15"):
-        yield from read_arrow(path, reading.columns)
+        yield from read_arrow(path, origin.file, reading.columns)
         return
-    found = named if named == "JSON" else _format_by_content(path, reading) or named or "text"
+    found = named if named == "JSON" else _format_by_content(path, origin, reading) or named or "text"
     if named not in (None, found):
         reading.warnings.count(f"Read {{}} as {found} rows, going by content rather than name", origin, noun="file")
-    with open_text(path, reading.encoding) as file:
+    with open_text(path, reading.encoding, origin.file) as file:
         read = {"JSON": read_json, "table": read_table, "text": _read_text}[found]
         yield from read(file, reading.columns, reading.warnings)
 
 
-def _format_by_content(path: Path, reading: Reading) -> str | None:
+def _format_by_content(path: Path, origin: Origin, reading: Reading) -> str | None:
     """Rows under another name would be trained on as prose. Notepad adds `.txt`, and so does Excel's "Unicode Text"."""
-    with open_text(path, reading.encoding) as file:
+    with open_text(path, reading.encoding, origin.file) as file:
         head = file.read(_SNIFFED_CHARS).lstrip(BYTE_ORDER_MARK + "\n")
     keys = [*COLUMNS, *map(re.escape, filter(None, reading.columns.renamed.values()))]
     if re.match(_JSON_KEY.format("|".join(keys)), head, re.IGNORECASE | re.DOTALL):

@@ -41,11 +41,12 @@ class Selection:
 
 def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Without what a run of ours wrote."""
-    real, run = folder.resolve(), RunFolder(str(folder))
-    if real in ancestors:  # a link back up the tree
+    if (real := folder.resolve()) in ancestors:  # a link back up the tree
         return
+    run = RunFolder(str(folder.absolute()))
+    written = run.names if run.holds_run() else set()
     for path in folder.iterdir():
-        if path.name.startswith(_HIDDEN_PREFIXES) or run.wrote(path.name):
+        if path.name.startswith(_HIDDEN_PREFIXES) or path.name in written:
             continue
         if path.is_dir():
             yield from walk(path, ancestors | {real})
@@ -91,10 +92,13 @@ def select(folder: str, names: list[PurePath], split: str | None, *, held_out: b
     return Selection(chosen, skipped | {name: outside for name in files if splits[name] not in taken})
 
 
+def is_hidden(name: PurePath) -> bool:
+    return any(part.startswith(_HIDDEN_PREFIXES) for part in name.parts)
+
+
 def _is_ignored(name: PurePath, everything: set[PurePath]) -> bool:
     is_state = name.name == "state.json" and name.with_name("dataset_info.json") in everything
-    is_hidden = any(part.startswith(_HIDDEN_PREFIXES) for part in name.parts)
-    return is_state or is_hidden or bool(_ABOUT_THE_DATA.fullmatch(name.name))
+    return is_state or is_hidden(name) or bool(_ABOUT_THE_DATA.fullmatch(name.name))
 
 
 def _splits_of(files: list[PurePath], requested: str | None) -> dict[PurePath, str | None]:

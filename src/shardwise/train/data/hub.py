@@ -13,12 +13,13 @@ import huggingface_hub
 import xxhash
 
 from shardwise.errors import ShardwiseError
-from shardwise.train.data.folders import select, walk
+from shardwise.object_store import AnyPath
+from shardwise.train.data.folders import Selection, select, walk
 from shardwise.train.data.rows import Origin, listed, printable, quoted
 from shardwise.train.data.store import cache_folder
 from shardwise.train.folder import replace_text
 
-Files = tuple[list[Path], dict[Path, str]]
+Files = tuple[list[AnyPath], dict[AnyPath, str]]
 """Those to read, and those that are skipped, with the reason."""
 
 _CARD_WITH_CONFIGS = re.compile(rb"\s*---\s*\n((?!---).*\n)*?configs:")
@@ -26,18 +27,30 @@ _ADDRESS = re.compile(r"hf://datasets/(?P<name>[^@]+)@(?P<commit>\w+)/?(?P<file>
 
 
 def folder_files(folder: Path, config: str | None, split: str | None, *, held_out: bool) -> Files:
-    if _declares_configs(card := folder / "README.md"):
-        with _quiet_datasets() as datasets:
-            try:
-                # An absolute path, because a folder called `json` or `text` would name one of the library's loaders.
-                builder = datasets.load_dataset_builder(str(folder.resolve()), config)
-            except Exception as error:
-                raise Origin(str(card)).error(f"{_reason(error)}. Choose a part with FOLDER:CONFIG@SPLIT.") from error
-        return [*map(Path, _declared(str(card), builder, split))], {}
-    if config:
-        raise Origin(str(folder)).error(f"it has no README.md that declares configs. Leave out {quoted(':' + config)}.")
-    chosen = select(str(folder), [path.relative_to(folder) for path in walk(folder)], split, held_out=held_out)
+    if declares_configs(card := folder / "README.md"):
+        return [*files_by_card(folder, str(card), config, split)], {}
+    names: list[PurePath] = [path.relative_to(folder) for path in walk(folder)]
+    chosen = files_by_name(str(folder), names, config, split, held_out=held_out)
     return [folder / name for name in chosen.files], {folder / name: why for name, why in chosen.skipped.items()}
+
+
+def files_by_card(folder: Path, card: str, config: str | None, split: str | None) -> list[Path]:
+    """`card` is what errors call the folder's README.md."""
+    with _quiet_datasets() as datasets:
+        try:
+            # An absolute path, because a folder called `json` or `text` would name one of the library's loaders.
+            builder = datasets.load_dataset_builder(str(folder.resolve()), config)
+        except Exception as error:
+            raise Origin(card).error(f"{_reason(error)}. Choose a part with FOLDER:CONFIG@SPLIT.") from error
+    return [*map(Path, _declared(card, builder, split))]
+
+
+def files_by_name(
+    folder: str, names: list[PurePath], config: str | None, split: str | None, *, held_out: bool
+) -> Selection:
+    if config:
+        raise Origin(folder).error(f"it has no README.md that declares configs. Leave out {quoted(':' + config)}.")
+    return select(folder, names, split, held_out=held_out)
 
 
 def hub_files(name: str, config: str | None, split: str | None, hint: str, *, held_out: bool) -> Files:
@@ -76,13 +89,13 @@ def _download(name: str, config: str | None, split: str | None, *, held_out: boo
         )
 
     names = huggingface_hub.list_repo_files(root["name"], repo_type="dataset", revision=root["commit"])
-    if "README.md" in names and _declares_configs(fetch("README.md")):
+    if "README.md" in names and declares_configs(fetch("README.md")):
         return [fetch(address.removeprefix(root[0]).lstrip("/")) for address in _declared(name, builder, split)], {}
     chosen = select(name, [*map(PurePath, names)], split, held_out=held_out)
     return [*map(fetch, chosen.files)], {Path(name, file): why for file, why in chosen.skipped.items()}
 
 
-def _declares_configs(card: Path) -> bool:
+def declares_configs(card: Path) -> bool:
     if not card.is_file():
         return False
     with card.open("rb") as file:

@@ -1,4 +1,4 @@
-"""What a DATA argument names: a file, a folder, or a data set on the Hugging Face hub."""
+"""What a DATA argument names: a file or a folder, here or in a bucket, or a data set on the Hugging Face hub."""
 
 import difflib
 import os
@@ -11,10 +11,14 @@ from pathlib import Path
 
 import xxhash
 
+from shardwise.object_store import AnyPath, ObjectPath, locate
+from shardwise.train.data.buckets import bucket_files, listing
 from shardwise.train.data.columns import Columns
+from shardwise.train.data.downloads import prefetch, reporting_store_failures, version_key
 from shardwise.train.data.files import format_by_name, read_file, unreadable
 from shardwise.train.data.hub import Files, folder_files, hub_files
 from shardwise.train.data.rows import DataWarnings, Origin, Reading, Row, quoted
+from shardwise.train.data_source import is_bucket_url
 
 # Up to this size in all, files are told apart by content. Past it every rank would spend long reading them at each
 # start, so the file system's change time, which an edit cannot keep or set, stands in.
@@ -22,6 +26,7 @@ _HASHED_BYTES = 128 << 20
 _TIMESTAMP_RESOLUTION_S = 2.0
 
 _SELECTOR = re.compile(r"(?P<name>.+?)(:(?P<config>[^:@/]+))?(@(?P<split>[^@/]+))?", re.DOTALL)
+_FILE_WITH_SELECTOR = "only a folder or a hub data set has configs and splits. Give the file alone."
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -29,19 +34,19 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 class _Part:
     """One split, or a slice of its rows as `datasets` spells it: `train[:1000]`."""
 
-    files: list[Path]
+    files: list[AnyPath]
     slice: str | None = None
 
 
 @dataclass(frozen=True)
 class RowSource:
     parts: list[_Part]
-    skipped: dict[Path, str] = field(default_factory=dict)  # with the reason
+    skipped: dict[AnyPath, str] = field(default_factory=dict)  # with the reason
     columns: Columns = field(default_factory=Columns)
     encoding: str | None = None
 
     @property
-    def files(self) -> list[Path]:
+    def files(self) -> list[AnyPath]:
         return [path for part in self.parts for path in part.files]
 
     def identity(self) -> str:
@@ -49,14 +54,16 @@ class RowSource:
         needed = self.columns.needed
         options = sorted(self.columns.renamed.items()), needed if needed is None else sorted(needed), self.encoding
         digest = xxhash.xxh3_128(ascii((self.parts, self.skipped, options)).encode())
+        digest.update(version_key(path for path in self.files if isinstance(path, ObjectPath)).encode())
+        files = [path for path in self.files if isinstance(path, Path)]
         try:
-            stats = [path.stat() for path in self.files]
+            stats = [path.stat() for path in files]
             by_content = sum(stat.st_size for stat in stats) <= _HASHED_BYTES
             if not by_content:
                 # An edit in the same clock tick as the last one would go unseen, so let that tick pass before reading.
                 age = time.time() - max(stat.st_ctime for stat in stats)
                 time.sleep(_TIMESTAMP_RESOLUTION_S - age if 0 <= age < _TIMESTAMP_RESOLUTION_S else 0)
-            for path, stat in zip(self.files, stats, strict=True):
+            for path, stat in zip(files, stats, strict=True):
                 if by_content:
                     digest.update(_content_digest(path))
                 else:
@@ -82,6 +89,8 @@ class RowSource:
             )
 
     def _read(self, part: _Part, warnings: DataWarnings) -> Iterator[Row]:
+        if not part.slice:  # A slice may need only the first.
+            prefetch(part.files)
         return chain.from_iterable(
             read_file(path, Reading(warnings, self.columns, self.encoding)) for path in part.files
         )
@@ -104,10 +113,14 @@ def without_held_out(source: RowSource, held_out: list[RowSource]) -> RowSource 
         return None
     if any(part.slice for part in source.parts):
         return source
-    reserved = {os.path.realpath(path) for each in held_out for path in each.files}
-    shared = {path: "held out for evaluation" for path in source.files if os.path.realpath(path) in reserved}
+    reserved = {_real(path) for each in held_out for path in each.files}
+    shared = {path: "held out for evaluation" for path in source.files if _real(path) in reserved}
     files = [path for path in source.files if path not in shared]
     return replace(source, parts=[_Part(files)], skipped=source.skipped | shared) if files else None
+
+
+def _real(path: AnyPath) -> str:
+    return os.path.realpath(path) if isinstance(path, Path) else str(path)
 
 
 def _content_digest(path: Path) -> bytes:
@@ -121,24 +134,19 @@ def _content_digest(path: Path) -> bytes:
 def open_source(
     source: str, *, columns: Columns = Columns(), encoding: str | None = None, held_out: bool = False
 ) -> RowSource:
-    """`source` is a path, or `NAME[:CONFIG][@SPLIT]` where NAME is a folder or a hub data set."""
+    """`source` is a path or a URL, or `NAME[:CONFIG][@SPLIT]` where NAME is a folder or a hub data set."""
     selector = _SELECTOR.fullmatch(source)
     if selector is None:
         raise Origin("DATA").error("the name is empty. Give a file, a folder or a hub data set.")
+    if is_bucket_url(source):
+        with reporting_store_failures():
+            return replace(_open_url(source, selector, held_out=held_out), columns=columns, encoding=encoding)
     is_path = os.path.lexists(os.path.expanduser(source))
     name, config, split = (source, None, None) if is_path else selector.group("name", "config", "split")
     path = Path(os.path.expanduser(name))
 
     def splits(find: Callable[[str | None], Files]) -> RowSource:
-        parts: list[_Part] = []
-        skipped: dict[Path, str] = {}
-        for spec in split.split("+") if split else [""]:
-            wanted, bracket, rest = spec.strip().partition("[")
-            files, passed_over = find(wanted or None)
-            parts.append(_Part(files, bracket + rest or None))
-            skipped |= passed_over
-        read = {path for part in parts for path in part.files}
-        return RowSource(parts, {path: why for path, why in skipped.items() if path not in read}, columns, encoding)
+        return replace(_splits(split, find), columns=columns, encoding=encoding)
 
     try:
         if path.is_dir():
@@ -146,7 +154,7 @@ def open_source(
         if path.is_file() and is_path:
             return RowSource([_Part([path])], {}, columns, encoding)
         if path.is_file():
-            raise Origin(source).error("only a folder or a hub data set has configs and splits. Give the file alone.")
+            raise Origin(source).error(_FILE_WITH_SELECTOR)
         if path.exists():
             raise Origin(source).error("this is a pipe or device, which can be read only once. Save it to a file.")
         similar = _similar_path(path)
@@ -156,6 +164,34 @@ def open_source(
     if _HUB_NAME.fullmatch(name) and format_by_name(path) is None:
         return splits(lambda wanted: hub_files(name, config, wanted, hint, held_out=held_out))
     raise Origin(source).error(f"no such file or folder.{hint or ' Check the path; a hub data set is OWNER/NAME.'}")
+
+
+def _open_url(source: str, selector: re.Match[str], *, held_out: bool) -> RowSource:
+    """Its objects are pinned, so what is read is what `identity` describes."""
+    path = locate(source)
+    name, config, split = (source, None, None) if path.exists() else selector.group("name", "config", "split")
+    path = locate(name)
+    assert isinstance(path, ObjectPath)
+    if path.is_file():
+        if name != source:
+            raise Origin(source).error(_FILE_WITH_SELECTOR)
+        return RowSource([_Part([path.pinned()])])
+    if not path.is_dir():
+        raise Origin(source).error("the bucket has no such object or folder. Check the URL.")
+    found = listing(path)
+    return _splits(split, lambda wanted: bucket_files(path, found, config, wanted, held_out=held_out))
+
+
+def _splits(split: str | None, find: Callable[[str | None], Files]) -> RowSource:
+    parts: list[_Part] = []
+    skipped: dict[AnyPath, str] = {}
+    for spec in split.split("+") if split else [""]:
+        wanted, bracket, rest = spec.strip().partition("[")
+        files, passed_over = find(wanted or None)
+        parts.append(_Part(files, bracket + rest or None))
+        skipped |= passed_over
+    read = {path for part in parts for path in part.files}
+    return RowSource(parts, {path: why for path, why in skipped.items() if path not in read})
 
 
 def _similar_path(path: Path) -> Path | None:
