@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardwise.errors import CheckpointError, ShardwiseError
+from shardwise.errors import CheckpointError, ConflictError, ShardwiseError
 
 if TYPE_CHECKING:
     from shardwise import hf as hf
@@ -39,6 +39,7 @@ __all__ = [
     "AdamW",
     "CheckpointError",
     "Checkpoints",
+    "ConflictError",
     "Elastic",
     "Muon",
     "Precision",

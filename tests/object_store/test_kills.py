@@ -41,9 +41,9 @@ def _write_and_die(variables, pids, *arguments, **sizes):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _exported_version(bucket, folder):
+def _exported_version(bucket, name, folder):
     """As another program sees it. None if that cannot open it."""
-    bucket.download("last", folder)
+    bucket.download(name, folder)
     with suppress(ValueError, SafetensorError):
         names = set(json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values())
         (version,) = torch.cat([t.flatten() for name in names for t in load_file(folder / name).values()]).unique()
@@ -52,12 +52,12 @@ def _exported_version(bucket, folder):
     return None
 
 
-def _version_left(bucket, kind, scratch, sizes):
-    url = bucket.url("last")
+def _version_left(bucket, name, kind, scratch, sizes):
+    url = bucket.url(name)
     if kind == "export":
-        seen = _exported_version(bucket, scratch / "before")
+        seen = _exported_version(bucket, name, scratch / "before")
         assert main(["checkpoint", "verify", url]) == 0
-        version = _exported_version(bucket, scratch / "after")
+        version = _exported_version(bucket, name, scratch / "after")
         assert seen in (None, version, version - 1)
         return version
     if kind == "rolling":
@@ -80,11 +80,13 @@ def _version_left(bucket, kind, scratch, sizes):
 def test_a_kill_at_any_request_leaves_the_old_checkpoint_or_the_new(ranks, bucket, tmp_path, kind, stride):
     """With a stride, only requests that write are counted: a kill at a read is one after the write before it."""
     sizes = {"width": PARTS_WIDTH} if kind == "native" else {}
-    proxies, url, mutex = [bucket.another_proxy() for _ in range(2)], bucket.url("last"), threading.Lock()
-    _write(kind, url, 1, **sizes)
-    tidy, version, outcomes, left_uploads = len(bucket.objects()), 1, [], False
+    proxies, mutex = [bucket.another_proxy() for _ in range(2)], threading.Lock()
+    outcomes, left_uploads = [], False
 
     for number in itertools.count(stride - 1, stride):
+        url = bucket.url(name := f"last-{number}")
+        _write(kind, url, 1, **sizes)
+        tidy = len(bucket.objects(f"{name}/"))
         count, fired = itertools.count(), []
 
         def kill(request, who, number=number, count=count, fired=fired):
@@ -96,18 +98,16 @@ def test_a_kill_at_any_request_leaves_the_old_checkpoint_or_the_new(ranks, bucke
         for who, proxy in enumerate(proxies):
             proxy.rule = lambda request, who=who, kill=kill: kill(request, who)
         variables = [proxy.variables for proxy in proxies]
-        ranks.run(2, _write_and_die, variables, tmp_path, kind, url, version + 1, dying=(0, 1), **sizes)
+        ranks.run(2, _write_and_die, variables, tmp_path, kind, url, 2, dying=(0, 1), **sizes)
         for proxy in proxies:
             proxy.drain()
-        left = _version_left(bucket, kind, tmp_path / f"copy-{number}", sizes)
-        assert left in (version, version + 1), fired
+        left = _version_left(bucket, name, kind, tmp_path / name, sizes)
+        assert left in ((1, 2) if fired else (2,)), fired
         if not fired:
-            assert left == version + 1
             break
-        outcomes.append(left - version)
+        outcomes.append(left)
         left_uploads |= bool(bucket.unfinished_uploads())
-        version = left + 1
-        _write(kind, url, version, **sizes)
-        assert len(bucket.objects()) == tidy and not bucket.unfinished_uploads(), fired
-    assert set(outcomes) == {0, 1} or (stride > 1 and outcomes)
+        _write(kind, url, 3, **sizes)
+        assert len(bucket.objects(f"{name}/")) == tidy and not bucket.unfinished_uploads(), fired
+    assert set(outcomes) == {1, 2} or (stride > 1 and outcomes)
     assert left_uploads == (kind == "native")

@@ -3,7 +3,6 @@
 import warnings
 from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
 
 from shardwise.checkpoint.formats.dcp.reader import StoreReader
 from shardwise.checkpoint.formats.dcp.sidecar import ItemRef
@@ -16,9 +15,10 @@ from shardwise.checkpoint.formats.megatron.names import ModelKeys, Spelling, ext
 from shardwise.checkpoint.formats.megatron.optimizer import MASTER_STATE_KEYS
 from shardwise.checkpoint.schema.contents import MODEL, Contents, Key, Metadata, Plain, Spec
 from shardwise.comm import HostGroup
+from shardwise.object_store import AnyPath
 
 
-def write(folder: Path, contents: Contents, host_group: HostGroup) -> None:
+def write(folder: AnyPath, contents: Contents, host_group: HostGroup) -> None:
     if host_group.rank == 0 and contents.metadata.config:
         warnings.warn(
             "This is a transformers model. Its tensors keep their names and layout, so Megatron's GPTModel will not "
@@ -28,7 +28,7 @@ def write(folder: Path, contents: Contents, host_group: HostGroup) -> None:
     write_folder(folder, contents, host_group, _name_items)
 
 
-def open_reader(folder: Path, host_group: HostGroup, target: Metadata | None) -> StoreReader:
+def open_reader(folder: AnyPath, host_group: HostGroup, target: Metadata | None) -> StoreReader:
     store = Store(folder, host_group)
     wanted = [
         name
