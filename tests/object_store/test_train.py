@@ -29,6 +29,7 @@ from shardwise.train.data import DataWarnings, open_source
 from shardwise.train.folder import RunFolder
 from shardwise.train.job import Job
 from shardwise.train.logs import logs_of
+from shardwise.train.pretrained import Pretrained
 from tests.cli.commands import SHARDWISE, TORCHRUN, Command, run
 from tests.grpo.conftest import REWARD
 from tests.support.buckets import with_variables
@@ -304,6 +305,34 @@ def test_a_job_that_is_replaced_in_mid_put_overwrites_nothing(bucket, name):
     assert refusals and bucket.get(f"run/{name}") == successors
     for close in (old.discard, new.discard, old_lock.close, new_lock.close):
         close()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_frozen_job_that_wakes_after_its_successor_changes_nothing(bucket, remote, fetched, tmp_path):
+    remote = replace(remote, save_every=2)
+    reached, released = hold_at(bucket, "checkpoints/step-00000004")
+    with Command(*SHARDWISE, *arguments(replace(remote, steps=10**6)), **host(tmp_path / "old")) as old:
+        old.wait_until(reached.is_set)
+        old.process.send_signal(signal.SIGSTOP)
+        new = run(*SHARDWISE, *arguments(remote), **host(tmp_path / "new"))
+        assert new.code == 0 and "Resuming from step 2." in new.stderr, new.stderr
+        left = {key: bucket.get(key) for key in bucket.objects("run/") if "/.shardwise-" not in key}
+        released.set()
+        old.process.send_signal(signal.SIGCONT)
+        assert old.finish().code == 1 and ("has lost" in old.stderr or "Another job" in old.stderr), old.stderr
+    assert left == {key: bucket.get(key) for key in left}
+    assert_matches_oracle(fetched())
+
+
+def test_a_model_in_several_files_has_the_fingerprint_of_its_copy_on_a_disk(bucket, local, tmp_path):
+    shutil.copytree(local.model, folder := tmp_path / "parts", ignore=shutil.ignore_patterns("*.safetensors"))
+    transformers.AutoModelForCausalLM.from_pretrained(local.model).save_pretrained(folder, max_shard_size="8KB")
+    model = Pretrained.find(bucket.upload(folder, "parts"))
+    assert len(model.weight_files) > 1 and model.fingerprint() == Pretrained.find(str(folder)).fingerprint()
+    bucket.delete(model.weight_files[0].key)
+    with pytest.raises(ShardwiseError, match="which its index names"):
+        Pretrained.find(model.name)
 
 
 def test_a_dropped_rank_0_leaves_the_logs_to_the_next(bucket):
