@@ -1,4 +1,4 @@
-"""Elastic jobs of real processes, which kill or freeze themselves at chosen moments. The test holds the store."""
+"""Elastic jobs of real processes, which kill or freeze themselves at chosen moments. The test holds the stores."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import signal
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
 
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.launch.rendezvous import ADDRESS_VARIABLE, open_store
+from shardwise.launch.rendezvous import ADDRESS_VARIABLE, STANDBY_VARIABLE, open_store
 from tests.elastic.training import elastic_run, plain_run
 from tests.support import processes
 from tests.support.forkserver import PRELOAD
@@ -49,6 +50,8 @@ class Fault:
     moment: str
     action: signal.Signals | Exception | Callable = signal.SIGKILL
     nth: int = 1
+    with_host: bool = False
+    """The signal goes to all processes of its host, and to the host's store. The job needs `standbys`."""
 
 
 class _Saboteur:
@@ -81,16 +84,33 @@ class _Saboteur:
                     (self._folder / f"fired-{number}").touch()
                     if isinstance(fault.action, Exception):
                         raise fault.action
+                    for pid in self._host_pids() if fault.with_host else ():
+                        with suppress(ProcessLookupError):
+                            os.kill(pid, fault.action)
                     fault.action() if callable(fault.action) else os.kill(os.getpid(), fault.action)
         if moment == "after_step" and self._index in self._joins:
             self._await_joiners(sum(index <= self._index for index in self._joins))
+
+    def _host_pids(self):
+        pids = (self._folder / f"host-{os.environ['GROUP_RANK']}").read_text().split()
+        return set(map(int, pids)) - {os.getpid()}
 
     def _await_joiners(self, count):
         from shardwise.elastic.membership import quorum
 
         (self._folder / f"join-{self._index}").touch()
-        while quorum._current[1].watchdog.joiners < count:
+        members = quorum._current[1]
+        if members._stores.address != os.environ[ADDRESS_VARIABLE]:  # A store that has moved counts anew.
+            count = members.admitted + self._joins.count(self._index)
+        deadline = time.monotonic() + (5 if STANDBY_VARIABLE in os.environ else DEADLINE)
+        while members.watchdog.joiners < count and time.monotonic() < deadline:
             time.sleep(0.005)
+
+
+def _serve_store(descriptor):
+    store = open_store()
+    os.write(descriptor, b"%d" % store.port)
+    signal.pause()
 
 
 def _rank(who, recipe, faults, joins, folder, waits_for):
@@ -115,9 +135,15 @@ class Job:
     `recipe` is a `Recipe`, or a program of the test's own: it has `run(folder, at)`, and may have `start(folder)`.
     """
 
-    def __init__(self, folder, size, recipe, faults=(), joins=(), hosts=None, timeout=60, preload=PRELOAD):
+    def __init__(
+        self, folder, size, recipe, faults=(), joins=(), hosts=None, timeout=60, preload=PRELOAD, standbys=False
+    ):
+        """With `standbys`, each of `hosts` has a store in a process of its own, as its launcher would be."""
         self.folder, self.recipe, self.faults = folder, recipe, faults
-        self.store = open_store()
+        self._hosts, self.launchers = hosts, {}
+        ports = {host: self._start_store(host, preload) for host in dict.fromkeys(hosts)} if standbys else {}
+        self.store = None if standbys else open_store()
+        port = ports[hosts[0]] if standbys else self.store.port
         self._own_stores = [open_store() for _ in joins]
         for stale in (*folder.glob("outcome-*"), *folder.glob("fired-*")):
             stale.unlink()
@@ -126,23 +152,49 @@ class Job:
             is_joiner = waits_for is not None
             environment = {
                 "MASTER_ADDR": "127.0.0.1",
-                "MASTER_PORT": str((self._own_stores[who - size] if is_joiner else self.store).port),
+                "MASTER_PORT": str(self._own_stores[who - size].port if is_joiner else port),
                 "RANK": "0" if is_joiner else str(who),
                 "WORLD_SIZE": "1" if is_joiner else str(size),
                 "GROUP_RANK": str(hosts[who] if hosts else 0),
                 "TORCHELASTIC_USE_AGENT_STORE": "True",
                 "SHARDWISE_JOIN": str(int(is_joiner)),
                 "SHARDWISE_TIMEOUT": str(timeout),
-                ADDRESS_VARIABLE: f"127.0.0.1:{self.store.port}",
+                ADDRESS_VARIABLE: f"127.0.0.1:{port}",
+                **({STANDBY_VARIABLE: f"127.0.0.1:{ports[hosts[who]]}"} if standbys else {}),
             }
             arguments = who, recipe, faults, joins, folder, waits_for
             self.processes.append(processes.start(_rank, *arguments, preload=preload, variables=environment))
+        for host in self.launchers:
+            (folder / f"host-{host}").write_text(" ".join(str(process.pid) for process in self._on(host)))
+
+    def _start_store(self, host, preload):
+        reading, writing = os.pipe()
+        self.launchers[host] = processes.start(_serve_store, writing, preload=preload, pass_fds=[writing])
+        os.close(writing)
+        with open(reading, "rb", buffering=0) as pipe:
+            return int(pipe.read(16))
+
+    def _on(self, host):
+        ranks = [process for who, process in enumerate(self.processes) if self._hosts[who] == host]
+        return [self.launchers[host], *ranks]
+
+    def struck_by(self, fault):
+        return (
+            {who for who, host in enumerate(self._hosts) if host == self._hosts[fault.who]}
+            if fault.with_host
+            else {fault.who}
+        )
+
+    def wake_host(self, host):
+        for process in self._on(host):
+            process.send_signal(signal.SIGCONT)
+        return [process.wait(DEADLINE) for process in self._on(host)[1:]]
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        processes.kill(self.processes)
+        processes.kill([*self.processes, *self.launchers.values()])
 
     def wake(self, who):
         os.kill(self.processes[who].pid, signal.SIGCONT)
@@ -163,13 +215,18 @@ class Job:
 
     def finish(self):
         """The outcomes of the processes that came to an end by themselves."""
-        frozen = {fault.who for fault in self.faults if fault.action == signal.SIGSTOP}
         deadline = time.monotonic() + DEADLINE
-        while running := [each for who, each in enumerate(self.processes) if who not in frozen and each.poll() is None]:
+        while running := [
+            each for who, each in enumerate(self.processes) if each.poll() is None and not self._is_frozen(who)
+        ]:
             if time.monotonic() > deadline:
                 pytest.fail(f"{len(running)} ranks missed the deadline:\n{self.log}")
             time.sleep(0.01)
         return self.outcomes()
+
+    def _is_frozen(self, who):
+        fired = (fault for number, fault in enumerate(self.faults) if self.has_fired(number))
+        return any(fault.action == signal.SIGSTOP and who in self.struck_by(fault) for fault in fired)
 
     def outcomes(self):
         paths = {who: self.folder / f"outcome-{who}" for who in range(len(self.processes))}

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from shardwise import comm
 from shardwise.comm import abort, regrouping
 from shardwise.elastic.membership.faults import FatalError, StateLostError, is_comm_error, may_be_fault, without_frames
-from shardwise.elastic.membership.quorum import RESTARTING, Membership, Quorum, StoreLostError
+from shardwise.elastic.membership.job_store import StoreLostError
+from shardwise.elastic.membership.quorum import RESTARTING, Membership, Quorum
 from shardwise.elastic.protocol import CommitProtocol
 from shardwise.elastic.state.checkpointer import Checkpointer
 from shardwise.elastic.state.recovery_point import Decays, RecoveryPoint
@@ -64,11 +65,14 @@ class Loop:
     def _run(self, step: int | None) -> Result:
         with ExitStack() as stack:
             stack.enter_context(abort.recovering(self._limits.timeout))
+            if self._checkpointer:
+                self._members.fence_in(self._checkpointer.checkpoints.folder)
             stack.enter_context(self._members.in_run(self._limits.timeout))
             stack.enter_context(self._recovery.tracking())
             if self._checkpointer:
-                self._checkpointer.checkpoints.set_fence(lambda: self._members.watchdog.fence())
+                self._checkpointer.checkpoints.set_fence(self._members.confirm)
                 stack.callback(self._checkpointer.checkpoints.release)
+                stack.callback(self._checkpointer.settle)
             self._recovery.capture()
             if comm.joining() and not self._members.await_invitation():
                 return Result(self._limits.steps or 0, "finished", 0, 1)
@@ -77,6 +81,8 @@ class Loop:
             try:
                 return self._train_through_faults(step)
             except BaseException as error:
+                if self._checkpointer and not isinstance(error, KeyboardInterrupt):
+                    self._checkpointer.settle()  # The next start can resume from it. The abort would cut it short.
                 if self._lost_store is None and not (self._members.restarts and isinstance(error, StateLostError)):
                     self._members.fail(f"Rank {self._members.rank} failed: {describe(error)}")
                 abort.abort_all()
@@ -97,6 +103,7 @@ class Loop:
                 elif comm.joining():
                     self._recover(self._no_decays, time.monotonic())
                 if not self._protocol.progress.has_begun:
+                    self._members.require_shared_folder(self._protocol.host_group)
                     self._stepper.begin(step, self._checkpointer)
                 return self._train()
             except FatalError as fatal:
@@ -114,7 +121,10 @@ class Loop:
             has_joiners = stepper.commit_callbacks(self._stop.signal)
             step, reason = self._protocol.progress.step, self._reason()
             if self._checkpointer and step and (reason or stepper.saves or (every and step % every == 0)):
-                self._checkpointer.save(step, prune=self._lost_store is None)
+                is_last = bool(reason or self._lost_store)
+                self._checkpointer.save(step, prune=self._lost_store is None, wait=is_last or has_joiners)
+            elif self._checkpointer:  # Taking in joiners would cut a save short.
+                self._checkpointer.poll(wait=has_joiners)
             stepper.saves = False
             if self._checkpointer and self._lost_store:
                 # An error, as the ranks that still reach the store may go on, and these must not pass for the job.
@@ -148,11 +158,11 @@ class Loop:
             with suppress(ShardwiseError):  # One of the ranks may hold the store, which the others still read.
                 protocol.host_group.barrier()
             return True
-        has_lost = bool(quorum.lost)
+        has_lost = bool(quorum.lost) or quorum.has_moved
         protocol.note_quorum(quorum)
         while (decays := self._reconcile(quorum)) is None:
             quorum = self._next_quorum(fault, leaving=False, admit=False)
-            has_lost |= bool(quorum.lost)
+            has_lost |= bool(quorum.lost) or quorum.has_moved
             protocol.note_quorum(quorum)
         stepper.signal = max(report["signal"] for report in quorum.reports)
         if fault is not None and not (has_lost or stepper.signal or self._lost_store):
@@ -189,6 +199,8 @@ class Loop:
         try:
             return members.await_quorum(report, alarm=is_fault, admit=admit, max_wait=max_wait)
         except StoreLostError as error:
+            if members.lacks_fence:
+                raise ShardwiseError(f"{error}. To outlive the store's host, give Elastic a checkpoint_dir.") from error
             if self._checkpointer is None or self._lost_store:
                 raise
             self._lost_store = error
@@ -224,6 +236,7 @@ class Loop:
         self._protocol.recover(decays, began, emergency=emergency, then=self._announce)
         if self._checkpointer:
             self._checkpointer.checkpoints.claim(self._protocol.host_group)
+            self._stepper.saves |= self._checkpointer.has_lost_a_save()
 
     def _announce(self, change: Change) -> None:
         if change.from_checkpoint:  # The step that asked to stop has been taken back.

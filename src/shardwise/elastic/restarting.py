@@ -17,6 +17,7 @@ from shardwise.elastic.membership.faults import StateLostError, may_be_fault, wi
 from shardwise.elastic.membership.quorum import RESTARTING, Membership, membership
 from shardwise.launch import keys, rendezvous
 from shardwise.launch.console import describe
+from shardwise.object_store import AnyPath
 
 _CONNECT_SECONDS = 30.0
 _logger = logging.getLogger("shardwise")
@@ -25,7 +26,7 @@ Build = Callable[[], Callable[[], int]]
 """Collective, and may be called again on other ranks. It returns the rest of the job, which gives an exit code."""
 
 
-def run_restarting(build: Build, timeout: float) -> int:
+def run_restarting(build: Build, timeout: float, checkpoint_dir: AnyPath | None = None) -> int:
     """Call this before there is a process group. Only a launcher of ours keeps the ranks alive that it needs."""
     if rendezvous.ADDRESS_VARIABLE not in os.environ:
         return build()()
@@ -35,6 +36,7 @@ def run_restarting(build: Build, timeout: float) -> int:
     else:
         members = Membership(timeout, launched=int(os.environ["WORLD_SIZE"]))
     members.restarts = True
+    members.fence_in(checkpoint_dir)
     while True:
         try:
             code = (build() if comm.joining() else _regroup_and_build(members, build, timeout))()
@@ -74,16 +76,18 @@ def _regroup_and_build(members: Membership, build: Build, timeout: float) -> Cal
 
 
 def _await_restart_quorum(members: Membership, timeout: float, *, alarm: bool) -> bool:
-    """Returns whether a rank was lost. Those that had got as far as `Elastic.run` need one more round to come back."""
+    """Returns whether a rank or the store was lost. Ranks that had got to `Elastic.run` need one more round."""
     lost: list[str] = []
+    has_moved = False
     while True:
         members.watchdog.disarm()
         quorum = members.await_quorum(RESTARTING, alarm=alarm, admit=False, max_wait=timeout)
         lost += quorum.lost
+        has_moved |= quorum.has_moved
         if all(report == RESTARTING for report in quorum.reports):
             break
     if lost and members.rank == 0:
         _logger.warning(
-            "Lost %s before training began. Going on with the other %d.", ", ".join(lost), len(quorum.reports)
+            "Lost %s before training began. Going on with the other %d.", ", ".join(lost), len(members.members)
         )
-    return bool(lost)
+    return bool(lost) or has_moved

@@ -8,7 +8,7 @@ import torch
 
 from shardwise.comm.loopback import INTERFACE_VARIABLES, is_loopback
 from shardwise.comm.tasks import export_task, is_launched
-from shardwise.launch.rendezvous import ADDRESS_VARIABLE, LOOPBACK, MEMBER_VARIABLE, RendezvousStore
+from shardwise.launch.rendezvous import ADDRESS_VARIABLE, LOOPBACK, MEMBER_VARIABLE, STANDBY_VARIABLE, RendezvousStore
 
 
 def launched_world_size() -> int | None:
@@ -59,7 +59,8 @@ def _environment(
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "SHARDWISE_JOIN": "0",
-        ADDRESS_VARIABLE: f"{store.node.address}:{store.port}",
+        ADDRESS_VARIABLE: store.address,
+        STANDBY_VARIABLE: store.standby,
     }
     return {**defaults, **os.environ, **job}
 

@@ -8,6 +8,8 @@ ENDED = "ended"
 """Set when a member's program ends outside `Elastic.run`. No joiner will be taken in any more."""
 COMPLETE = "complete"
 """Set by a program whose results are all on disk. A rank that dies after that is no failure."""
+CURRENT = "current"
+"""In a launcher's own store: the address of the job's, once that has moved."""
 JOINERS = "joiners"
 """A line for each process that has asked to join."""
 

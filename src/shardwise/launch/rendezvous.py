@@ -1,12 +1,12 @@
-"""The job's rendezvous store. The first host's launcher serves it, so it outlives any rank."""
+"""The job's rendezvous store. A launcher serves it, so it outlives any rank."""
 
+import math
 import socket
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -17,15 +17,19 @@ from shardwise.comm.loopback import (
     is_loopback,
     loopback_interface,
     serve_store,
-    tcp_sockets,
 )
 from shardwise.errors import ShardwiseError
+from shardwise.launch import keys
+from shardwise.launch.console import say
+from shardwise.launch.store_client import StoreClient, endpoint_of, probe
 
 ADDRESS_VARIABLE = "SHARDWISE_STORE"
+STANDBY_VARIABLE = "SHARDWISE_STANDBY"
 MEMBER_VARIABLE = "SHARDWISE_MEMBER"
 
 _START_SECONDS = 600.0
 _SILENCE_SECONDS = 15.0
+_ASK_SECONDS = 1.0
 
 T = TypeVar("T")
 
@@ -42,6 +46,7 @@ class NodeSpec:
 
     @property
     def holds_store(self) -> bool:
+        """At the start."""
         return self.node_rank == 0 and not self.join
 
 
@@ -65,43 +70,120 @@ def append_line(store: Any, key: str, line: str) -> None:
     store.append(key, f"{line}\n")
 
 
-def connect(address: str, seconds: float) -> dist.TCPStore:
-    host, _, port = address.rpartition(":")
-    store = dist.TCPStore(host, int(port), timeout=timedelta(seconds=seconds), wait_for_workers=False)
-    bound_waits(store, seconds)
-    return store
+def moved_to(store: dist.Store) -> str | None:
+    return store.get(keys.CURRENT).decode() if store.check([keys.CURRENT]) else None
 
 
-def bound_waits(store: dist.Store, seconds: float) -> None:
-    """Make all of this process's clients of `store` fail when its host has been silent for `seconds`.
-
-    A TCPStore has no timeout for an answer, and the system's own is a quarter of an hour.
-    """
-    if not isinstance(store, dist.TCPStore) or not hasattr(socket, "TCP_USER_TIMEOUT"):
-        return
-    for each in tcp_sockets():
-        with suppress(OSError):  # A listener has no peer.
-            if each.getpeername()[1] == store.port:
-                each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
-                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
+def is_routable(host: str) -> bool:
+    """Whether it means the same on another host."""
+    return not is_loopback(host) and host not in ("0.0.0.0", "::")
 
 
 class RendezvousStore:
-    """A launcher's client of the store. Once the store cannot be reached, it reads as empty and ignores writes."""
+    """A launcher's client of the job's store. While that cannot be reached, it reads as empty and ignores writes.
+
+    Each launcher serves a store of its own, its *standby*. The first host's is the job's, until the ranks lose it and
+    choose another. They write the new address to their launchers' standbys, where joiners and other launchers also find
+    it.
+    """
 
     def __init__(self, node: NodeSpec, nproc: int) -> None:
         self.node, self.nproc = node, nproc
-        self._root = open_store(node.address, node.port) if node.holds_store else _connect_when_up(node)
-        self.port = self._root.port
-        self._store: dist.Store | None = with_prefix(self._root)
         self._name = uuid.uuid4().hex
         self._last_beats: dict[str, tuple[int, float]] = {}
-        append_line(self._store, "launchers", self._name)
+        self._peers: list[str] = []
+        self._tried_at = -math.inf
+        self._signpost: dist.Store | None = None
+        self._client: StoreClient | None = None
+        if not node.holds_store:
+            _await_listener(node)
+        host = node.address if node.holds_store else self._own_address() or node.address
+        self._own_root = open_store(host, node.port if node.holds_store else 0)
+        self._own, self.standby = with_prefix(self._own_root), f"{host}:{self._own_root.port}"
+        self.port = self._own_root.port if node.holds_store else node.port
+        self.address = f"{node.address}:{self.port}"
+        self._store: dist.Store | None = self._own if node.holds_store else self._connect_first()
         self.run_id = self._store.compare_set("run id", "", self._name).decode()
+        self._own.set("run id", self.run_id)
+        self._register(self._store)
         self.sizes = [] if node.join else self._await_nodes(self._store)
         """How many ranks each host starts with."""
+
+    @property
+    def holds_store(self) -> bool:
+        return self.address == self.standby
+
+    def _connect_first(self) -> dist.Store:
+        """The address that a joiner is given may be that of any launcher which knows where the store is."""
+        try:
+            if address := moved_to(store := self._connect(self.address)):
+                self.address, store = address, self._connect(address)
+        except RuntimeError as error:
+            raise _no_job(self.node, error) from error
+        return store
+
+    def _connect(self, address: str, patience: float = _SILENCE_SECONDS) -> dist.Store:
+        if self._client is not None:
+            self._client.close()
+            self._client = None
+        if address == self.standby:
+            return self._own
+        told = moved_to(self._own)
+        self._client = StoreClient(address, patience, is_obsolete=lambda: moved_to(self._own) != told)
+        self._client.patience = _SILENCE_SECONDS
+        return with_prefix(self._client.root)
+
+    def _register(self, store: dist.Store) -> None:
+        append_line(store, "launchers", self._name)
+        append_line(store, "standbys", self.standby)
+
+    def follow(self) -> None:
+        """Go where this host's ranks have said that the store is. If it is lost and they have not, ask around."""
+        told, now = moved_to(self._own), time.monotonic()
+        if told not in (None, self.address):
+            self._arrive_at(told)
+        elif now > self._tried_at + _ASK_SECONDS:
+            self._tried_at = now
+            if self._store is not None and not self._peers:
+                self._peers = (self.get("standbys") or "").split()
+            elif self._store is None and not self._arrive_at(self.address) and self._peers:
+                self._peers.append(peer := self._peers.pop(0))
+                with suppress(RuntimeError):
+                    if address := self._ask(self._connect(peer, _ASK_SECONDS)):
+                        self._own.set(keys.CURRENT, address)
+
+    def _ask(self, store: dist.Store) -> str | None:
+        with self._timed():
+            return moved_to(store) if self._is_our_jobs(store) else None
+
+    def _is_our_jobs(self, store: dist.Store) -> bool:
+        """Another job may have come to listen at the same address."""
+        return store.check(["run id"]) and store.get("run id").decode() == self.run_id
+
+    def _arrive_at(self, address: str) -> bool:
+        has_moved, self.address, self._store, self._last_beats = address != self.address, address, None, {}
+        with suppress(RuntimeError):
+            store = self._connect(address, _ASK_SECONDS if not has_moved else _SILENCE_SECONDS)
+            with self._timed():
+                if self._is_our_jobs(store):
+                    self._register(store)
+                    self._store = store
+        if has_moved:
+            self._post_address()
+        return self._store is not None
+
+    def _post_address(self) -> None:
+        """Answer at the job's own port too, so that `--join` can be given any host that is left."""
+        with suppress(ShardwiseError):
+            if self._signpost is None and not self.node.holds_store:
+                self._signpost = with_prefix(open_store(endpoint_of(self.standby)[0], self.port))
+        if self._signpost is not None:
+            self._signpost.set(keys.CURRENT, self.address)
+        if self.holds_store:
+            say(f"shardwise: the job's store has moved to this host. To join it, use --rdzv-endpoint {self.address}.")
+
+    def _timed(self) -> AbstractContextManager[None]:
+        return self._client.timed() if self._client else nullcontext()
 
     def _await_nodes(self, store: dist.Store) -> list[int]:
         node = self.node
@@ -110,18 +192,19 @@ class RendezvousStore:
         if store.add(f"node/{node.node_rank}/claims", 1) > 1:
             raise ShardwiseError(f"The job already has --node-rank {node.node_rank}. To add ranks to it, use --join.")
         store.set(f"node/{node.node_rank}", str(self.nproc))
-        keys, deadline = [f"node/{index}" for index in range(node.nnodes)], time.monotonic() + _START_SECONDS
-        while not store.check(keys):
+        nodes, deadline = [f"node/{index}" for index in range(node.nnodes)], time.monotonic() + _START_SECONDS
+        while not store.check(nodes):
             if time.monotonic() > deadline:
-                absent = [str(index) for index, key in enumerate(keys) if not store.check([key])]
+                absent = [str(index) for index, key in enumerate(nodes) if not store.check([key])]
                 raise ShardwiseError(f"No host with --node-rank {', '.join(absent)} came in {_START_SECONDS:g} s.")
             time.sleep(0.05)
-        return [int(store.get(key)) for key in keys]
+        return [int(store.get(key)) for key in nodes]
 
     def _try(self, call: Callable[[dist.Store], T], otherwise: T) -> T:
         if self._store is not None:
             try:
-                return call(self._store)
+                with self._timed():
+                    return call(self._store)
             except RuntimeError:
                 self._store = None
         return otherwise
@@ -159,26 +242,32 @@ class RendezvousStore:
         """The network interface that leads to the store's host, if that can be told."""
         if is_loopback(self.node.address):
             return loopback_interface()
-        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-            probe.connect((self.node.address, self.port))  # It only looks up the route.
-            own = probe.getsockname()[0]
-            for _, name in socket.if_nameindex():
-                if interface_address(name) == own and (name != "lo" or self.node.address == own):
-                    return name
+        own = self._own_address()
+        return next((name for _, name in socket.if_nameindex() if own and interface_address(name) == own), None)
+
+    def _own_address(self) -> str | None:
+        """The one from which the first host is reached. None if that is this host, by a name that means loopback."""
+        if is_loopback(self.node.address):
+            return self.node.address
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((self.node.address, 1))  # It only looks up the route.
+            return None if is_loopback(own := route.getsockname()[0]) else own
         return None
 
 
-def _connect_when_up(node: NodeSpec) -> dist.TCPStore:
-    """TCPStore would retry too, but with a page of warnings each time."""
+def _await_listener(node: NodeSpec) -> None:
     deadline = time.monotonic() + (_SILENCE_SECONDS if node.join else _START_SECONDS)
     while True:
         try:
-            socket.create_connection((node.address, node.port), timeout=5).close()
-            return connect(f"{node.address}:{node.port}", _SILENCE_SECONDS)
-        except (OSError, RuntimeError) as error:
+            return probe(f"{node.address}:{node.port}", 5)
+        except OSError as error:
             if time.monotonic() > deadline:
-                raise ShardwiseError(
-                    f"No job answers at {node.address}:{node.port} ({error}). Check that its first host runs, with "
-                    "the same --master-addr and --master-port."
-                ) from error
+                raise _no_job(node, error) from error
             time.sleep(0.2)
+
+
+def _no_job(node: NodeSpec, error: Exception) -> ShardwiseError:
+    return ShardwiseError(
+        f"No job answers at {node.address}:{node.port} ({str(error).splitlines()[0]}). Check that its first host runs, "
+        "with the same --master-addr and --master-port. To join a job that has lost that host, name any of its others."
+    )

@@ -42,7 +42,7 @@ def launch(
             code = _supervise(WorkerGroup(store, processes, program, respawns), store, stop, grace)
         finally:
             store.heartbeat("left")
-    while store.node.holds_store and store.other_states() - {"left"}:
+    while store.holds_store and store.other_states() - {"left"}:
         time.sleep(_POLL_SECONDS)
     return code
 
@@ -57,6 +57,7 @@ def _supervise(workers: WorkerGroup, store: RendezvousStore, stop: StopRequest, 
         # Before `monitor`, so that it sees every exit that this line does.
         alive = [rank for rank in workers.members if rank.running]
         workers.is_stopping = bool(stopping or stop.signal)
+        store.follow()
         workers.monitor(respawn=not stopping and not stop.signal)
         members, running = workers.members, [rank for rank in workers.members if rank.running or rank in alive]
         store.heartbeat("busy" if running else "idle")

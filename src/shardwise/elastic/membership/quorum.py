@@ -1,7 +1,7 @@
-"""Who is in the job. The store alone decides, so only the ranks that reach it can go on.
+"""Who is in the job. It changes only by a *quorum*, in which the members that are left decide on the next generation.
 
-To form a quorum, every member appends its report to a log, and also a death notice for any member that it finds
-gone. The first line about each member counts. So all read the same quorum, and no leader has to survive.
+`decision` says how they do that in a store, `job_store` what they do when the store is lost, and `fence` why two stores
+never give two jobs.
 """
 
 import atexit
@@ -13,30 +13,31 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch.distributed as dist
 
 from shardwise import comm
-from shardwise.comm import abort
 from shardwise.comm.identity import job_id, set_job_id
 from shardwise.comm.monitoring import job_store
 from shardwise.comm.regrouping import regroup, uses_nccl
 from shardwise.comm.startup import prepare_process
 from shardwise.elastic.membership.admission import Admission
 from shardwise.elastic.membership.bucket_store import BucketStore
-from shardwise.elastic.membership.watchdog import HeartbeatMonitor, Member, Watchdog, alarm_key, exit_now
-from shardwise.errors import RemoteRankError, ShardwiseError
+from shardwise.elastic.membership.chair import Chair, join_requests
+from shardwise.elastic.membership.decision import Decision, Round, polls
+from shardwise.elastic.membership.fence import Fence
+from shardwise.elastic.membership.job_store import JobStore, StoreLostError, reaching_store
+from shardwise.elastic.membership.watchdog import Member, Watchdog, alarm_key, exit_now
+from shardwise.errors import ShardwiseError
 from shardwise.launch import keys, rendezvous
 from shardwise.launch.rendezvous import ADDRESS_VARIABLE
 from shardwise.object_store import AnyPath, ObjectPath
 
 RESTARTING = "restarting"
 """The report of a rank that has no state; see `restarting`."""
-
-
-class StoreLostError(ShardwiseError):
-    pass
+_MOVE_TIMEOUTS = 6
+"""How many timeouts a move of the store may take: to notice, to wait for the others, and to let a larger side win."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,11 @@ class Quorum:
     """The members of a new generation. Survivors keep their order, and joiners follow them."""
 
     reports: list[Any]
-    """The survivors', by new rank."""
+    """The different ones among the survivors'."""
     lost: list[str]
     joined: int
+    has_moved: bool
+    """Whether the store is another than at the last quorum."""
 
 
 class Membership:
@@ -75,10 +78,11 @@ class Membership:
             self.me = Member.this(str(host_group.rank))
             self.exchange_members(host_group)
             self._token = host_group.broadcast_bytes(secrets.token_hex(8).encode()).decode()
-        root = rendezvous.connect(address, max(timeout, 10)) if address else _root_of(job_store())
+        self._dropped: list[str] = []
+        self._folder: AnyPath | None = None
         # Another launcher's store may have served an earlier job.
-        self._prefix = "" if address else self._token
-        self._use(root)
+        fallback = None if address else _root_of(job_store())
+        self._stores = JobStore(timeout, fallback=fallback, prefix="" if address else self._token)
         if launched:
             self._token = self._store.compare_set("token", "", secrets.token_hex(8)).decode()
             set_job_id(self._token)
@@ -94,14 +98,36 @@ class Membership:
         if not comm.joining():  # One that was never taken in does not speak for the job.
             self.announce(keys.ENDED)
 
-    def _use(self, root: dist.Store) -> None:
-        self._root = root
-        self._store = self._client()
+    @property
+    def _store(self) -> dist.Store:
+        return self._stores.main
 
-    def _client(self) -> dist.Store:
-        """A client serves one call at a time, so each thread has its own."""
-        root = cast(Any, self._root).clone() if isinstance(self._root, dist.TCPStore) else self._root
-        return rendezvous.with_prefix(dist.PrefixStore(self._prefix, root) if self._prefix else root)
+    @property
+    def _fence(self) -> Fence | None:
+        """A job on one launcher needs none, as its store has nowhere to move to."""
+        has_standby = len({member.standby for member in self.members}) > 1
+        return Fence(self._folder, self._token) if has_standby and self._folder and self._stores.address else None
+
+    def fence_in(self, folder: AnyPath | None) -> None:
+        """With a folder that all hosts share, the job outlives the host of its store."""
+        self._folder = folder
+
+    def require_shared_folder(self, host_group: comm.HostGroup) -> None:
+        """Collective over the members."""
+        if fence := self._fence:
+            first_here = next(member for member in self.members if member.standby == self.me.standby)
+            fence.require_shared(host_group, looks=first_here == self.me)
+
+    @property
+    def lacks_fence(self) -> bool:
+        """Whether the store could move, if only there were a folder."""
+        return self._folder is None and len({member.standby for member in self.members}) > 1
+
+    def confirm(self) -> None:
+        """Return only if the others have not gone on without this rank, even in a store that it knows nothing of."""
+        self.watchdog.fence()
+        if (fence := self._fence) and (decision := fence.recorded(self.generation)):
+            self._leave_if_lost(decision)
 
     @property
     def rank(self) -> int:
@@ -115,7 +141,7 @@ class Membership:
 
     @contextmanager
     def watching(self, timeout: float) -> Iterator[None]:
-        self._timeout = timeout
+        self._stores.timeout = timeout
         with ExitStack() as self._watching:
             self._start_watchdog()
             if not comm.joining():
@@ -134,16 +160,22 @@ class Membership:
 
     def _start_watchdog(self) -> None:
         self._watching.close()
-        self.watchdog = self._watching.enter_context(Watchdog(self._client(), self.me.name, self._timeout))
-        rendezvous.bound_waits(self._root, self._timeout)
+        self._stores.can_move = self._fence is not None
+        self.watchdog = self._watching.enter_context(Watchdog(self._stores, self.me.name, self._standbys))
+
+    def _standbys(self) -> list[str]:
+        """Where the store may move to, in the order that every member has."""
+        return list(dict.fromkeys(member.standby for member in self.members if member.standby)) if self._fence else []
 
     def form_group(self, timeout: float) -> comm.HostGroup:
         """Collective, after `destroy_groups`: make this generation's members the default process group."""
         global _current
+        self._stores.can_move = self._fence is not None
         self.watchdog.watch(self.generation, self.members, self.rank)
-        with _reaching_store():
-            store = dist.PrefixStore(f"group/{self.generation}", self._client())
-        rendezvous.bound_waits(self._root, self._timeout)
+        with reaching_store():
+            store = dist.PrefixStore(f"group/{self.generation}", self._stores.connect())
+            if self._stores.address != self._stores.home:
+                raise dist.DistStoreError("It was lost just after a quorum.")
         host_group = regroup(store, self.rank, len(self.members), nccl=self.nccl, timeout=timeout)
         _current = dist.group.WORLD, self
         return host_group
@@ -160,52 +192,68 @@ class Membership:
 
     def await_quorum(self, report: Any, *, alarm: bool, admit: bool, max_wait: float) -> Quorum:
         """Move to the next generation. A member that lives but does not come within `max_wait` seconds is dropped."""
-        log = f"log/{self.generation}"
-        with _reaching_store():
-            if alarm:
-                self._store.set(alarm_key(self.generation), "")
-            joiners = self.watchdog.joiners if admit else 0
-            rendezvous.append_line(self._store, log, _line(self.me.name, {"report": report, "joiners": joiners}))
-            entries = self._await_entries(log, max_wait)
-            if "gone" in entries[self.me.name]:
-                exit_now("the others have gone on without it")
-            present = [member for member in self.members if "gone" not in entries[member.name]]
-            lost = []
-            for rank, member in enumerate(self.members):
-                if how := entries[member.name].get("gone"):
-                    self._store.set(keys.dropped(member.name), "")
-                    lost.append(f"rank {rank} ({how})")
-            # Nobody is taken in during a recovery, which may be in the middle of a step.
-            asked = 0 if lost else min(entries[member.name]["joiners"] for member in present)
-            verdicts = map(self.admission.check, self._join_requests()[self.admitted : asked] if asked else ())
-            newcomers = [member for member, refusal in verdicts if member and not refusal]
-            self.members, self.generation = present + newcomers, self.generation + 1
-            self.admitted = max(self.admitted, asked)
-            for member in newcomers:
-                invitation = [self.generation, self.runs, self.admitted, self._token, self._job, self.nccl]
-                self._store.set(keys.invitation(member.name), json.dumps([*invitation, self.members]))
-        return Quorum([entries[member.name]["report"] for member in present], lost, len(newcomers))
-
-    def _await_entries(self, log: str, max_wait: float) -> dict[str, Any]:
-        heartbeats, deadline = HeartbeatMonitor(self._store, self._timeout), time.monotonic() + max_wait
-        for _ in _polls():
-            if self._store.check([keys.FAILED]):
-                raise RemoteRankError(self._store.get(keys.FAILED).decode(errors="replace"))
-            entries = dict(map(json.loads, reversed(self._store.get(log).splitlines())))
-            missing = [member for member in self.members if member.name not in entries]
-            if not missing:
+        entry = {"report": report, "joiners": self.watchdog.joiners if admit else 0}
+        while True:
+            moves = self._stores.moves
+            try:
+                with reaching_store():
+                    decision = self._decide(entry, alarm=alarm, max_wait=max_wait)
                 break
-            for member in missing:
-                is_late = time.monotonic() > deadline
-                if how := heartbeats.why_lost(member) or (is_late and f"stuck for {max_wait:g} s"):
-                    rendezvous.append_line(self._store, log, _line(member.name, {"gone": how}))
-        return entries
+            except StoreLostError:
+                if not self._stores.move_on(moves, self._standbys()):
+                    raise
+        self._leave_if_lost(decision)
+        lost = [f"rank {rank} ({how})" for rank, how in decision.lost]
+        self._dropped += [self.members[rank].name for rank, _ in decision.lost]
+        self.members, self.generation = self._members_after(decision), self.generation + 1
+        self.admitted = decision.admitted
+        if decision.store:
+            self._checked, self._last_accepted = decision.admitted, -1
+        self._stores.settle(decision.store)
+        # If the decision is an earlier store's and that is gone, `form_group` fails, and the next quorum is here.
+        if self._stores.home:
+            self._stores.go_to(self._stores.home)
+        return Quorum(decision.reports, lost, len(decision.newcomers), bool(decision.store))
+
+    def _decide(self, entry: dict[str, Any], *, alarm: bool, max_wait: float) -> Decision:
+        stores = self._stores
+        store, address = stores.snapshot()
+        moved_to = address if address != stores.home else None
+        if alarm or moved_to:
+            store.set(alarm_key(self.generation), "")
+        options: dict[str, Any] = {"timeout": stores.timeout, "admission": self.admission, "admitted": self.admitted}
+        options |= {"moved_to": moved_to, "fence": self._fence, "announce": self._announce_decision}
+        chair = Chair(store, self.generation, self.members, **options)
+        return Round(store, self.generation, self.members, stores.timeout, max_wait).decide(self.me, entry, chair)
+
+    def _members_after(self, decision: Decision) -> list[Member]:
+        lost = {rank for rank, _ in decision.lost}
+        survivors = [member for rank, member in enumerate(self.members) if rank not in lost]
+        return survivors + [Member(*fields) for fields in decision.newcomers]
+
+    def _announce_decision(self, store: dist.Store, decision: Decision) -> None:
+        """Tell the launchers and the joiners. A store that is new to the job also gets what they need of the past."""
+        members, lost = self._members_after(decision), [self.members[rank].name for rank, _ in decision.lost]
+        for name in lost + self._dropped * bool(decision.store):
+            store.set(keys.dropped(name), "")
+        if decision.store:
+            joined = [keys.invitation(member.name) for member in members if not member.name.isdigit()]
+            for key in (keys.ELASTIC, *(f"run/{run + 1}" for run in range(self.runs)), *joined):
+                store.set(key, "")
+        facts = [self.generation + 1, self.runs, decision.admitted, self._token, self._job, self.nccl]
+        for member in members[len(members) - len(decision.newcomers) :]:
+            store.set(keys.invitation(member.name), json.dumps([*facts, members]))
+
+    def _leave_if_lost(self, decision: Decision) -> None:
+        if any(rank == self.rank for rank, _ in decision.lost):
+            self._stores.settle(decision.store)
+            exit_now("the others have gone on without it")
 
     def has_joiners(self) -> bool:
         """Whether any process waits that may be taken in. Those that may not are told why."""
         if self.watchdog.joiners > self._checked:
-            with _reaching_store():
-                for join_request in self._join_requests()[self._checked : self.watchdog.joiners]:
+            with reaching_store():
+                for join_request in join_requests(self._store)[self._checked : self.watchdog.joiners]:
                     member, refusal = self.admission.check(join_request)
                     if not refusal:
                         self._last_accepted = self._checked
@@ -214,72 +262,63 @@ class Membership:
                     self._checked += 1
         return self._last_accepted >= self.admitted
 
-    def _join_requests(self) -> list[bytes]:
-        return self._store.get(keys.JOINERS).splitlines() if self._store.check([keys.JOINERS]) else []
-
     def await_invitation(self) -> bool:
         """On a joiner. False if the job has left this run for a later one."""
-        invitation, store, refusal = keys.invitation(self.me.name), self._store, ""
-        with suppress(RuntimeError):
-            if store.add(f"asked/{self.me.name}", 1) == 1:
-                rendezvous.append_line(store, keys.JOINERS, self.admission.join_request(self.me))
-                store.add(f"{keys.JOINERS}/count", 1)
-            for _ in _polls():
-                is_over = store.check([f"run/{self.runs + 1}"])
-                if store.check([invitation]):
-                    generation, run, admitted, token, job, self.nccl, members = json.loads(store.get(invitation))
-                    if run == self.runs:
-                        self.generation, self.admitted, self._token, self._job = generation, admitted, token, job
-                        set_job_id(job)
-                        self.members = [Member(*fields) for fields in members]
-                    return run == self.runs
-                if store.check([keys.refusal(self.me.name)]):
-                    refusal = store.get(keys.refusal(self.me.name)).decode(errors="replace")
+        while True:
+            with suppress(dist.DistError):
+                return self._await_invitation()
+            # The members decide where the store goes, and this rank's launcher then learns of it.
+            left, deadline = self._stores.address, time.monotonic() + _MOVE_TIMEOUTS * self._stores.timeout
+            for _ in polls(0.5):
+                if (address := self._stores.launchers_word()) not in (None, left) and self._stores.go_to(address):
                     break
-                if is_over:
-                    return False
-                if store.check([keys.ENDED]) or store.check([keys.FAILED]):
-                    break
-        if refusal:
-            raise ShardwiseError(f"The job refuses this joiner, as {refusal}.")
+                if time.monotonic() > deadline or self._folder is None or self.me.standby in ("", left):
+                    raise SystemExit(0)
+            self._stores.home = address
+            self._start_watchdog()
+
+    def _await_invitation(self) -> bool:
+        invitation, store, began = keys.invitation(self.me.name), self._store, time.monotonic()
+        self._stores.can_move = self._folder is not None and self.me.standby != self._stores.address
+        if store.add(f"asked/{self.me.name}", 1) == 1:
+            rendezvous.append_line(store, keys.JOINERS, self.admission.join_request(self.me))
+            store.add(f"{keys.JOINERS}/count", 1)
+        for _ in polls():
+            is_over = store.check([f"run/{self.runs + 1}"])
+            if store.check([invitation]):
+                generation, run, admitted, token, job, self.nccl, members = json.loads(store.get(invitation))
+                if run == self.runs:
+                    self.generation, self.admitted, self._token, self._job = generation, admitted, token, job
+                    set_job_id(job)
+                    self.members = [Member(*fields) for fields in members]
+                return run == self.runs
+            if store.check([keys.refusal(self.me.name)]):
+                refusal = store.get(keys.refusal(self.me.name)).decode(errors="replace")
+                raise ShardwiseError(f"The job refuses this joiner, as {refusal}.")
+            if is_over:
+                return False
+            if store.check([keys.ENDED]) or store.check([keys.FAILED]):
+                break
+            if time.monotonic() > began + 1:  # This store may be on the side of a partition that has lost.
+                began = time.monotonic()
+                if self._stores.launchers_word() not in (None, self._stores.address):
+                    raise dist.DistStoreError("The job's store has moved.")
         raise SystemExit(0)  # The rest of the script must not take this rank's first weights for the result.
 
     def move_to_files(self, folder: AnyPath) -> None:
         """Form quorums in a shared folder. Only for an emergency checkpoint, as each side of a partition may do so."""
-        self._prefix, name = self._token, f".rendezvous-{self._token}-{self.generation}"
+        name = f".rendezvous-{self._token}-{self.generation}"
         if isinstance(folder, ObjectPath):
-            self._use(BucketStore(folder / name, self._timeout))
+            self._stores.use_own(BucketStore(folder / name, self._stores.timeout), self._token)
         else:
             folder.mkdir(parents=True, exist_ok=True)
-            self._use(dist.FileStore(str(folder / name), -1))
+            self._stores.use_own(dist.FileStore(str(folder / name), -1), self._token)
+        self._stores.home = None
         self._start_watchdog()
 
 
 def _root_of(store: dist.Store) -> dist.Store:
     return _root_of(store.underlying_store) if isinstance(store, dist.PrefixStore) else store
-
-
-def _line(name: str, entry: dict[str, Any]) -> str:
-    return json.dumps([name, entry])
-
-
-def _polls() -> Iterator[None]:
-    pause = 0.002
-    while True:
-        yield
-        time.sleep(pause)
-        pause = min(1.3 * pause, 0.1)
-
-
-@contextmanager
-def _reaching_store() -> Iterator[None]:
-    try:
-        yield
-    except ShardwiseError:
-        raise
-    except RuntimeError as error:
-        abort.abort_all()
-        raise StoreLostError(f"The job's store cannot be reached ({str(error).splitlines()[0]})") from error
 
 
 _current: tuple[Any, Membership] | None = None

@@ -1,0 +1,115 @@
+"""A connection to a TCPStore that fails, and does not hang, when the store's host is dead or frozen."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, cast
+
+import torch.distributed as dist
+
+from shardwise.comm.loopback import tcp_sockets
+
+_TICK_SECONDS = 0.25
+_PROBE_SECONDS = 2.0
+
+
+def endpoint_of(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host, int(port)
+
+
+def probe(address: str, seconds: float = _PROBE_SECONDS) -> None:
+    """Raise `OSError` unless something listens there. TCPStore would keep trying, with a page of warnings each time."""
+    socket.create_connection(endpoint_of(address), timeout=seconds).close()
+
+
+def bound_waits(store: dist.Store, seconds: float) -> None:
+    """Make all of this process's clients of `store` fail when its host's kernel has been silent for `seconds`.
+
+    A TCPStore has no timeout for an answer, and the system's own is a quarter of an hour.
+    """
+    if isinstance(store, dist.TCPStore) and hasattr(socket, "TCP_USER_TIMEOUT"):
+        for each in _sockets_to(store.port):
+            with suppress(OSError):
+                each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
+
+
+class StoreClient:
+    """Its failures are `RuntimeError`s, as those of a store's calls are.
+
+    The kernel of a frozen host still answers, so no socket times out. Hence a thread, which hangs up on the store once
+    a call within `timed` has waited for `patience` seconds. That ends every call of this process to that store.
+    """
+
+    def __init__(self, address: str, patience: float, is_obsolete: Callable[[], bool] = lambda: False) -> None:
+        """`is_obsolete` is asked while a call waits, and ends the wait early."""
+        self.address, self.patience, self._is_obsolete = address, patience, is_obsolete
+        self._calls: set[object] = set()
+        self._is_closed = threading.Event()
+        threading.Thread(target=self._guard, name="shardwise-store", daemon=True).start()
+        try:
+            with self.timed():
+                self._require_listener()
+                host, port = endpoint_of(address)
+                self.root = dist.TCPStore(host, port, timeout=timedelta(seconds=patience), wait_for_workers=False)
+        except BaseException:
+            self._is_closed.set()
+            raise
+
+    def clone(self) -> dist.Store:
+        """A client serves one call at a time, so each thread has its own."""
+        with self.timed():
+            self._require_listener()
+            return cast(Any, self.root).clone()
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        self._calls.add(call := object())
+        try:
+            yield
+        finally:
+            self._calls.discard(call)
+
+    def close(self) -> None:
+        """Other clients of that store stay connected."""
+        self._is_closed.set()
+
+    def hang_up(self) -> None:
+        self.close()
+        for each in _sockets_to(endpoint_of(self.address)[1]):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def _require_listener(self) -> None:
+        try:
+            if self._is_closed.is_set():
+                raise OSError("it has been given up")
+            probe(self.address, min(self.patience, _PROBE_SECONDS))
+        except OSError as error:
+            raise dist.DistNetworkError(f"Nothing answers at {self.address}: {error}") from None
+
+    def _guard(self) -> None:
+        waited: dict[
+            object, float
+        ] = {}  # Counted in ticks, which leaves out any time in which this process stood still.
+        # A client that is being made connects again after a hang-up, so this goes on until its call has ended.
+        while self._calls or not self._is_closed.is_set():
+            time.sleep(_TICK_SECONDS)
+            waited = {call: waited.get(call, -_TICK_SECONDS) + _TICK_SECONDS for call in list(self._calls)}
+            longest = max(waited.values(), default=0)
+            if longest >= self.patience or (longest and self._is_obsolete()):
+                self.hang_up()
+
+
+def _sockets_to(port: int) -> Iterator[socket.socket]:
+    for each in tcp_sockets():
+        with suppress(OSError):  # A listener has no peer.
+            if each.getpeername()[1] != port:
+                continue
+            yield each
