@@ -8,6 +8,7 @@ import torch
 
 import shardwise as sw
 from tests.elastic.jobs import Fault, Job, assert_undisturbed, run_job
+from tests.elastic.test_saving import die_once_saved
 from tests.elastic.training import Recipe
 
 
@@ -47,7 +48,7 @@ def test_without_room_the_survivors_save_and_stop(tmp_path):
 
 def test_with_every_copy_gone_it_falls_back_and_says_what_that_lost(tmp_path):
     recipe = Recipe(elastic={"checkpoint_dir": tmp_path / "saves", "save_every": 3})
-    with Job(tmp_path, 3, recipe, [Fault(0, 5, "commit"), Fault(1, 5, "commit")]) as job:
+    with Job(tmp_path, 3, recipe, [Fault(who, 5, "commit", die_once_saved) for who in (0, 1)]) as job:
         outcomes = job.finish()
         assert "from a checkpoint, which lost 2 steps" in job.log
     assert_undisturbed(outcomes, recipe, tmp_path, survivors=[2])
@@ -112,7 +113,7 @@ class StopsAndFinishes:
 
 
 @pytest.mark.parametrize(
-    ("faults", "ranks_left"), [([Fault(0, 4, "finish")], 2), ([Fault(0, 3, "save"), Fault(1, 3, "save")], 1)]
+    ("faults", "ranks_left"), [([Fault(0, 4, "finish")], 2), ([Fault(who, 0, "save", nth=2) for who in (0, 1)], 1)]
 )
 def test_on_finish_comes_after_the_step_that_stopped_whoever_dies(tmp_path, faults, ranks_left):
     outcomes = run_job(tmp_path, 3, StopsAndFinishes(), faults)

@@ -5,6 +5,7 @@ import torch
 
 import shardwise as sw
 from tests.elastic.jobs import Fault, run_job
+from tests.elastic.test_saving import die_once_saved
 from tests.elastic.test_programs import Program
 from tests.optim.per_tensor import (
     OPTIMIZERS,
@@ -83,7 +84,7 @@ def test_a_death_after_an_edit_of_the_state_with_replicas_and_residuals(tmp_path
 
 def test_a_recovery_from_a_checkpoint(tmp_path):
     program = Stepping("Adafactor", elastic={"copies": 1, "checkpoint_dir": tmp_path / "saved", "save_every": 2})
-    check(tmp_path, 3, program, [Fault(1, 3, "commit")], [0, 2])
+    check(tmp_path, 3, program, [Fault(1, 3, "commit", die_once_saved)], [0, 2])
 
 
 class Converting(Stepping):

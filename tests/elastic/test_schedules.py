@@ -34,6 +34,7 @@ def draw(seed, folder):
         shard={"strategy": choose.choice(["full", "full", "grads", "optimizer", "none"]), "offload": seed % 5 == 0},
         elastic={"checkpoint_dir": folder / "saves", "save_every": 2, "copies": choose.choice([2, 2, 3]), "timeout": 4},
         edits={step: choose.choice(["writeback", "in place", "hyperparameters", "forget"]) for step in (3, 5)},
+        awaits_saves=(2,),
         skips=(choose.randrange(1, STEPS),),
         evaluates=choose.random() < 0.3,
     )

@@ -44,8 +44,9 @@ def test_a_second_death_during_the_recovery(tmp_path, moment):
 @pytest.mark.parametrize("moment", ["save", "publishing"])
 def test_a_death_during_a_save(tmp_path, moment):
     recipe = Recipe(elastic={"checkpoint_dir": tmp_path / "saves", "save_every": 2})
-    assert_undisturbed(run_job(tmp_path, 3, recipe, [Fault(0, 3, moment)]), recipe, tmp_path, survivors=[1, 2])
-    assert sorted(path.name for path in (tmp_path / "saves").iterdir()) == [f"step-{n:08d}" for n in (2, 4, 6)]
+    assert_undisturbed(run_job(tmp_path, 3, recipe, [Fault(0, 0, moment, nth=2)]), recipe, tmp_path, survivors=[1, 2])
+    found = sorted(path.name for path in (tmp_path / "saves").iterdir())
+    assert found in [[f"step-{n:08d}" for n in steps] for steps in ((2, 4, 6), (2, 5, 6), (2, 6))]
 
 
 def test_a_death_as_the_ranks_leave(tmp_path):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
+from shardwise.checkpoint.live import finish_earlier_saves
 
 BATCH = 7  # No world size from 2 to 6 divides it.
 DECAY = 0.9
@@ -58,6 +59,9 @@ class Recipe:
     edits: dict = field(default_factory=dict)
     """By step, what `after_step` does to the state: one of `edit`'s kinds."""
     skips: tuple = ()
+    saves: tuple = ()
+    awaits_saves: tuple = ()
+    """The steps that first wait for the checkpoint in flight, so that there is surely one to fall back to."""
     evaluates: bool = False
     is_meta: bool = False
 
@@ -171,6 +175,8 @@ def elastic_run(recipe, folder, at=lambda moment, step: None):
     def gradients(step):
         now[0] = step
         calls.append(("gradients", step.index, step.world_size))
+        if step.index in recipe.awaits_saves:
+            finish_earlier_saves()
         batch = step.share(stream.take())
         summed_loss(model, batch).backward()
         total = torch.tensor(len(batch))
@@ -179,6 +185,8 @@ def elastic_run(recipe, folder, at=lambda moment, step: None):
         sw.clip_grad_norm_(model, 1.0)
         if step.index in recipe.skips and step.rank == step.world_size - 1:
             step.skip()
+        if step.index in recipe.saves:
+            step.save()
         at("commit", step)
 
     def after_step(step):

@@ -13,6 +13,7 @@ import shardwise as sw
 from shardwise.checkpoint.storage import lock
 from tests.checkpoint.training import Net, build
 from tests.elastic.jobs import Fault, Job, assert_undisturbed
+from tests.elastic.test_saving import assert_holds_its_steps, die_once_saved, held_save
 from tests.elastic.training import Recipe
 from tests.object_store.support import DEADLINE, Hold, stamped, version_in
 from tests.support import processes
@@ -190,10 +191,17 @@ def inherited(bucket, monkeypatch):
 
 def test_an_elastic_job_loses_rank_0_and_every_copy_and_falls_back_to_the_bucket(inherited, tmp_path):
     recipe = _elastic(inherited, save_every=3)
-    with Job(tmp_path, 3, recipe, [Fault(0, 5, "commit"), Fault(1, 5, "commit")]) as job:
+    with Job(tmp_path, 3, recipe, [Fault(who, 5, "commit", die_once_saved) for who in (0, 1)]) as job:
         outcomes = job.finish()
         assert "from a checkpoint, which lost 2 steps" in job.log
     assert_undisturbed(outcomes, recipe, tmp_path, survivors=[2])
+
+
+def test_a_background_save_to_a_bucket_that_a_death_cuts_short_is_made_again(inherited, tmp_path):
+    recipe = replace(_elastic(inherited, save_every=4), steps=7)
+    with Job(tmp_path, 3, recipe, [held_save(tmp_path, 1, until=1), Fault(0, 5, "backward")]) as job:
+        assert_undisturbed(job.finish(), recipe, tmp_path, survivors=[1, 2])
+    assert_holds_its_steps(sw.Checkpoints(inherited.url("run")), [5, 7], tmp_path)
 
 
 def test_ranks_that_lose_their_store_meet_in_the_bucket_and_save(inherited, tmp_path):

@@ -21,7 +21,7 @@ import torch
 from shardwise import comm
 from shardwise.checkpoint.live import finish_earlier_saves
 from shardwise.checkpoint.schema import plain
-from shardwise.comm import regrouping, return_memory
+from shardwise.comm import abort, regrouping, return_memory
 from shardwise.comm.joiner import as_member, note_joined
 from shardwise.elastic.membership.faults import FatalError, StateLostError, is_comm_error
 from shardwise.elastic.membership.quorum import Membership, Quorum
@@ -104,9 +104,13 @@ class CommitProtocol:
         """Collective over the new members. With `emergency`, the state goes to the host, only to be saved."""
         tracked, recovery, members = self._tracked, self._recovery, self._members
         self.pending = None
-        regrouping.destroy_groups()
-        with suppress(CheckpointError):  # It failed with the rank that went.
+        # A save's thread aborts all communicators as it fails, so it must have ended before there are new ones.
+        abort.abort_all()
+        if self._checkpointer:
+            self._checkpointer.settle()
+        with suppress(CheckpointError):  # The user's own, which failed with the rank that went.
             finish_earlier_saves()
+        regrouping.destroy_groups()
         with torch.inference_mode(False), torch.no_grad():
             sources = [] if comm.joining() else recovery.detach(decays)
             resharding.empty_models(tracked)

@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack, suppress
 
 import shardwise as sw
+from shardwise.checkpoint.live import finish_earlier_saves
 from shardwise.elastic import Step
 from shardwise.train.loop import Loop
 
@@ -78,6 +79,9 @@ class ElasticLoop(Loop):
             self._mark_sound(step.index - 1)
             self._is_out_of_patience = False
         self._judge(step, step.index)  # The last rank 0 may have died before it wrote that evaluation down.
+
+    def _await_save(self) -> None:
+        finish_earlier_saves()  # `Elastic` has started it.
 
     def _take_over(self, step: int) -> None:
         self._reports.close()

@@ -1,6 +1,6 @@
 """Saving and loading the models, optimizers and other objects of a running job."""
 
-from shardwise.checkpoint.live.background import finish_earlier_saves
+from shardwise.checkpoint.live.background import SaveFuture, finish_earlier_saves
 from shardwise.checkpoint.live.full_state import state_dicts
 from shardwise.checkpoint.live.ignored import require_equal_ignored
 from shardwise.checkpoint.live.loading import load_with, open_folder
@@ -10,6 +10,7 @@ from shardwise.checkpoint.live.statefuls import Models, Optimizers, Stateful, St
 __all__ = [
     "Models",
     "Optimizers",
+    "SaveFuture",
     "Stateful",
     "Statefuls",
     "finish_earlier_saves",

@@ -97,6 +97,7 @@ class SaveFuture(Future[None]):
         super().__init__()
         self._folder = folder
         self._seen = False
+        self.logs_failure = True
         self.set_running_or_notify_cancel()
         # Not a daemon: a process that ends first finishes its save.
         threading.Thread(target=self._run, args=(work,), name="shardwise-save", daemon=False).start()
@@ -120,7 +121,8 @@ class SaveFuture(Future[None]):
         try:
             work()
         except BaseException as error:
-            _logger.error("The background save to %s failed: %s", self._folder, error)
+            if self.logs_failure:
+                _logger.error("The background save to %s failed: %s", self._folder, error)
             self.set_exception(error)
         else:
             self.set_result(None)

@@ -15,7 +15,7 @@ from shardwise.checkpoint.schema import plain
 from shardwise.checkpoint.schema.contents import Contents, Key, Part, Spec, bytes_of, checksum
 from shardwise.checkpoint.storage.replacing import replacing
 from shardwise.checkpoint.storage.staging import Staging
-from shardwise.comm import HostGroup
+from shardwise.comm import HostGroup, abort
 from shardwise.errors import CheckpointError
 from shardwise.layout.flat import Placement
 from shardwise.object_store import AnyPath
@@ -103,7 +103,9 @@ def _header(parts: list[tuple[Part, Spec]], ranges: list[list[int]], checksums: 
 
 def _chunks_of(part: Part) -> Iterator[memoryview]:
     data, step = bytes_of(part.fetch()), manifest.CHUNK_BYTES
-    return (data[start : start + step] for start in range(0, len(data), step))
+    for start in range(0, len(data), step):
+        abort.raise_if_aborted("to write a checkpoint")  # It can no longer be completed, and a recovery waits for it.
+        yield data[start : start + step]
 
 
 def _write_checked(file: Any, part: Part, expected: str) -> None:
