@@ -6,6 +6,9 @@ from that to the end of the first step after it, less one ordinary step: the med
 there are then. The peer has every advantage but one. It saved with DCP just before the kill, so it loses no step, and
 it reads that from the page cache into a model on the meta device. But its survivors get SIGTERM and start again.
 
+Host 0: the same, with a launcher for each rank. Rank 0 kills its launcher, which holds the job's store, and itself. The
+peer's figure is the one above, although torchrun would not outlive that.
+
 Copies: a plain loop and `Elastic(copies=2)` take turns, and the figure is the ratio of their median steps after the
 warm-up. Each turn has fresh processes, or a plain loop would be spared its page faults by the heap that copies leave.
 """
@@ -13,15 +16,19 @@ warm-up. Each turn has fresh processes, or a plain loop would be spared its page
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -39,6 +46,11 @@ from benchmarks.table import Table, mebibytes, ratio, seconds
 RECOVERY_LIMIT, STEP_LIMIT = 0.25, 1.15
 KILLED_IN, STEPS = 2, 6
 _PLAIN, _COPIES = "A plain loop", "`Elastic(copies=2)`"
+_LABELS = {
+    "shardwise": "`Elastic`, in place",
+    "host 0": "`Elastic`, losing host 0",
+    "fsdp2": "torchrun, FSDP2 and DCP",
+}
 LAUNCHERS = {
     "shardwise": ["shardwise", "run", "--nproc"],
     "fsdp2": ["torch.distributed.run", "--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
@@ -56,16 +68,17 @@ def run(settings: Settings) -> Iterator[Table]:
 
 def _compare_recoveries(settings: Settings) -> Table:
     table = Table("From a kill to the next step", ["", "To the step's end", "A step", "Lost", "Against the peer"])
-    found = {name: _kill_and_time(name, settings) for name in LAUNCHERS}
-    for name, label in (("shardwise", "`Elastic`, in place"), ("fsdp2", "torchrun, FSDP2 and DCP")):
+    found = {name: _kill_and_time(name, settings) for name in _LABELS}
+    for name, label in _LABELS.items():
         gap, step, _ = found[name]
-        limit = RECOVERY_LIMIT if name == "shardwise" and settings.has_limits else None
+        limit = RECOVERY_LIMIT if name != "fsdp2" and settings.has_limits else None
         peer = found["fsdp2"][0] - found["fsdp2"][1]
         table.rows.append([label, seconds(gap), seconds(step), seconds(gap - step), ratio(gap - step, peer, limit)])
     table.samples = found
     if any(
         abs(ours - theirs) > 2e-3 * abs(theirs)
-        for ours, theirs in zip(found["shardwise"][2], found["fsdp2"][2], strict=True)
+        for name in found
+        for ours, theirs in zip(found[name][2], found["fsdp2"][2], strict=True)
     ):
         table.failures.append(f"recovery: the losses differ: {found}")
     return table
@@ -75,24 +88,42 @@ def _kill_and_time(name: str, settings: Settings) -> tuple[float, float, list[fl
     print(f"running the recovery of {name}", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
         program = ["-m", "benchmarks.recovery", name, folder, json.dumps(asdict(settings))]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        environment |= {"CUDA_VISIBLE_DEVICES": ""} if settings.device == "cpu" else {}
-        command = [sys.executable, "-m", *LAUNCHERS[name], str(settings.ranks), *program]
-        done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-        if done.returncode:
-            raise BenchmarkError(f"{name}: {done.stderr[-2000:]}")
+        flags = [[*LAUNCHERS[name], str(settings.ranks)]] if name in LAUNCHERS else _one_launcher_each(settings.ranks)
+        with ExitStack() as stack:
+            log = stack.enter_context(Path(folder, "log").open("w"))
+            launchers = [stack.enter_context(launch([*each, *program], settings, log)) for each in flags]
+        if launchers[-1].returncode:
+            raise BenchmarkError(f"{name}: {Path(folder, 'log').read_text()[-2000:]}")
         ends, losses = zip(*map(json.loads, Path(folder, "steps").read_text().splitlines()), strict=True)
         killed = float(Path(folder, "killed").read_text())
     later = ends[KILLED_IN:]
     return later[0] - killed, median(after - before for before, after in pairwise(later)), list(losses)
 
 
-def _gradients(contender: Fsdp2 | Shardwise, settings: Settings, index: int, folder: Path) -> float:
+def launch(arguments: list[str], settings: Settings, log: IO[str]) -> subprocess.Popen[bytes]:
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if settings.device == "cpu" else {}
+    command = [sys.executable, "-m", *arguments]
+    return subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[1], stdout=log, stderr=log)
+
+
+def _one_launcher_each(ranks: int) -> list[list[str]]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = [f"--nnodes={ranks}", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    return [["shardwise", "run", "--nproc=1", *place, f"--node-rank={host}"] for host in range(ranks)]
+
+
+def _die_if_due(settings: Settings, index: int, folder: Path, *, with_host: bool = False) -> None:
+    victim = 0 if with_host else settings.ranks - 1
+    if index == KILLED_IN and dist.get_rank() == victim and not (folder / "killed").exists():
+        (folder / "killed").write_text(repr(time.time()))
+        for pid in [os.getppid()] * with_host + [os.getpid()]:
+            os.kill(pid, signal.SIGKILL)
+
+
+def gradients(contender: Fsdp2 | Shardwise, settings: Settings, index: int) -> float:
     """The global batch is the same however many ranks are left."""
     rank, ranks, device = dist.get_rank(), dist.get_world_size(), sw.init()
-    if index == KILLED_IN and rank == settings.ranks - 1 and not (folder / "killed").exists():
-        (folder / "killed").write_text(repr(time.time()))
-        os.kill(os.getpid(), signal.SIGKILL)
     rows = [batch(max(settings.tokens), index, row, device) for row in range(settings.ranks)]
     tokens = torch.cat(rows[rank::ranks])
     loss = contender.model(input_ids=tokens, labels=tokens).loss * len(tokens) * ranks / len(rows)
@@ -108,36 +139,48 @@ def _record(folder: Path, loss: float) -> None:
             print(json.dumps([time.time(), loss]), file=file)
 
 
-def _shardwise_job(settings: Settings, folder: Path) -> None:
+def _shardwise_job(settings: Settings, folder: Path, *, with_host: bool = False) -> None:
     contender, losses = Shardwise(build_model(settings), sw.init()), []
-    sw.Elastic(contender.model, contender.optimizer).run(
-        lambda step: losses.append(_gradients(contender, settings, step.index, folder)),
-        steps=STEPS,
-        after_step=lambda _: _record(folder, losses[-1]),
-    )
+
+    def compute(step: sw.Step) -> None:
+        _die_if_due(settings, step.index, folder, with_host=with_host)
+        losses.append(gradients(contender, settings, step.index))
+
+    elastic = sw.Elastic(contender.model, contender.optimizer, checkpoint_dir=folder / "saved" if with_host else None)
+    elastic.run(compute, steps=STEPS, after_step=lambda _: _record(folder, losses[-1]))
+
+
+def start_fsdp2(settings: Settings, checkpoint: Path | None) -> Fsdp2:
+    device = sw.init()
+    if checkpoint is None:
+        return Fsdp2(build_model(settings), device)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(model_config(settings), dtype=torch.float32)
+    model.config.use_cache = False
+    contender = Fsdp2(model, device)
+    model, optimizer = contender.model, contender.optimizer
+    model.to_empty(device=device)
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+    dcp.load(state := fsdp2_state(contender), checkpoint_id=checkpoint)
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    return contender
+
+
+def fsdp2_state(contender: Fsdp2) -> dict[str, Any]:
+    state = dict(zip(("model", "optimizer"), get_state_dict(contender.model, contender.optimizer), strict=True))
+    return state | {"buffers": dict(contender.model.named_buffers())}
 
 
 def _fsdp2_job(settings: Settings, folder: Path) -> None:
-    device, resumes = sw.init(), (folder / "killed").exists()
-    if resumes:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(model_config(settings), dtype=torch.float32)
-        model.config.use_cache = False
-    contender = Fsdp2(model if resumes else build_model(settings), device)
-    model, optimizer = contender.model, contender.optimizer
-    if resumes:
-        model.to_empty(device=device)
-        optimizer.param_groups[0]["params"] = list(model.parameters())
-        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-        dcp.load(state | {"buffers": dict(model.named_buffers())}, checkpoint_id=folder / "saved")
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    resumes = (folder / "killed").exists()
+    contender = start_fsdp2(settings, folder / "saved" if resumes else None)
     for index in range(KILLED_IN * resumes, STEPS):
-        loss = _gradients(contender, settings, index, folder)
+        _die_if_due(settings, index, folder)
+        loss = gradients(contender, settings, index)
         contender.update()
         _record(folder, loss)
         if index + 1 == KILLED_IN:
-            state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-            dcp.save(state | {"buffers": dict(model.named_buffers())}, checkpoint_id=folder / "saved")
+            dcp.save(fsdp2_state(contender), checkpoint_id=folder / "saved")
 
 
 def _compare_steps(settings: Settings) -> Table:
@@ -176,5 +219,8 @@ def _steps(settings: Settings, device: torch.device, label: str) -> tuple[list[f
 
 
 if __name__ == "__main__":
-    job = {"shardwise": _shardwise_job, "fsdp2": _fsdp2_job}[sys.argv[1]]
+    jobs = {"shardwise": _shardwise_job, "host 0": partial(_shardwise_job, with_host=True), "fsdp2": _fsdp2_job}
+    if sys.argv[1] == "host 0":  # Each launcher would give its one rank the first GPU.
+        os.environ["LOCAL_RANK"] = os.environ["RANK"]
+    job = jobs[sys.argv[1]]
     job(Settings(**json.loads(sys.argv[3])), Path(sys.argv[2]))

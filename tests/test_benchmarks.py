@@ -53,7 +53,7 @@ def test_every_benchmark_runs(tmp_path):
     assert "Losses agree" in printed
     assert len(lockstep["samples"]["lockstep"]) == 2
     assert all("-" not in row for row in checkpoint["rows"])
-    assert len(recovery["rows"]) == len(copies["rows"]) == 2
+    assert (len(recovery["rows"]), len(copies["rows"])) == (3, 2)
     assert [row[-1] for row in muon["rows"][1:]] == ["0.00%"] * 2 and len(moments["rows"]) == 2
     assert len(growth["rows"]) == 4
     assert len(sync["rows"]) == 3

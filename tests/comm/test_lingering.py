@@ -22,7 +22,8 @@ from shardwise.comm.shutdown import Ending
 from tests.cli.commands import SHARDWISE, Command
 from tests.comm.started import by_hand, listeners
 from tests.comm.test_shard_server import Owner, until, values
-from tests.elastic.test_launchers import ROOT, hosts  # noqa: F401
+from tests.elastic.test_launchers import ROOT
+from tests.elastic.test_network import cluster  # noqa: F401
 from tests.engine.test_alone import Run, coordinator_of
 from tests.support import processes
 from tests.support.forkserver import PRELOAD
@@ -341,16 +342,16 @@ def test_under_the_launcher_no_failure_lingers(tmp_path):
         assert command.finish(DEADLINE).code == 1 and "exit code 3" in command.stderr
 
 
-def test_ranks_on_two_hosts_listen_where_gloo_does(hosts, tmp_path):  # noqa: F811
-    for number, command in enumerate(hosts.start(["-m", __name__, "read", tmp_path], (1, 1)), 1):
+def test_ranks_on_two_hosts_listen_where_gloo_does(cluster, tmp_path):  # noqa: F811
+    for number, command in enumerate(cluster.launch(["-m", __name__, "read", tmp_path], (1, 1)), 1):
         assert command.finish(DEADLINE).code == 0, command.stderr
         assert f"listens on 10.77.0.{number}\n" in command.stdout
 
 
-def test_an_owner_whose_host_is_lost_is_named(hosts, tmp_path):  # noqa: F811
-    _, second = hosts.start(["-m", __name__, "cut", tmp_path], (1, 1))
+def test_an_owner_whose_host_is_lost_is_named(cluster, tmp_path):  # noqa: F811
+    _, second = cluster.launch(["-m", __name__, "cut", tmp_path], (1, 1))
     second.wait_until((tmp_path / "asked").exists)
-    hosts.cut_cable()
+    cluster.unplug(1)
     until((tmp_path / "told").exists)
 
 

@@ -26,14 +26,14 @@ def at(moment, step):
         os.kill(os.getpid(), getattr(signal, plan.get("signal", "SIGKILL")))
     if plan.get("raise") == [who, step.index]:
         raise ValueError("no such column")
-    if plan.get("pause") == step.index and is_first_try:  # Until the test has done its part.
-        (folder / f"paused-{who}").touch()
-        while not (folder / "go").exists():
+    if step.index in plan.get("pauses", ()):  # Until the test has done its part.
+        (folder / f"paused-{step.index}-{who}").touch()
+        while not (folder / f"go-{step.index}").exists():
             time.sleep(0.01)
     if plan.get("await joiner") == step.index and who != "joiner":
         from shardwise.elastic.membership import quorum
 
-        while not quorum._current[1].watchdog.joiners:
+        while not quorum._current[1].watchdog.joiners and step.world_size < plan.get("size", 99):
             time.sleep(0.01)
     if plan.get("await signal") == step.index and is_first_try:
         time.sleep(2)

@@ -1,10 +1,7 @@
-"""Recovery under `shardwise run` and torchrun, and across two hosts that are network namespaces."""
+"""Recovery under `shardwise run` and torchrun."""
 
 import json
-import os
-import shutil
 import socket
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,7 +11,6 @@ import torch
 from tests.cli.commands import SHARDWISE, Command, run, torchrun
 from tests.elastic.jobs import assert_undisturbed
 from tests.elastic.training import Recipe
-from tests.support.forked import enter_network
 
 ROOT = Path(__file__).parents[2]
 
@@ -73,114 +69,3 @@ def test_torchrun_restarts_from_the_emergency_checkpoint(tmp_path, monkeypatch):
     assert taken in ([0, 1, 2, 3, 4, 5], [0, 1, 2, 2, 3, 4, 5])
     assert steps(tmp_path, 0)[-1] == (5, 2)
     assert_undisturbed(outcomes(tmp_path), Recipe(), tmp_path, survivors=["0", "1"])
-
-
-class TwoHosts:
-    """Namespaces of this test's own, joined by one cable."""
-
-    def __init__(self, stack):
-        self._stack, self.names = stack, [f"sw{os.getpid()}{side}" for side in "ab"]
-        for name in self.names:
-            self.ip("netns", "add", name)
-            stack.callback(self.ip, "netns", "delete", name)
-        self.ip("link", "add", "cable", "netns", self.names[0], "type", "veth", "peer", "cable", "netns", self.names[1])
-        for number, name in enumerate(self.names, 1):
-            self.ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "cable")
-            for device in ("lo", "cable"):
-                self.ip("-n", name, "link", "set", device, "up")
-
-    @staticmethod
-    def ip(*argv):
-        subprocess.run(["ip", *argv], check=True, capture_output=True)
-
-    def start(self, job, ranks):
-        flags = ["--nnodes=2", "--master-addr=10.77.0.1", "--master-port=29500"]
-        return [
-            self._run_on(
-                name, *SHARDWISE, "run", *flags, f"--node-rank={node}", f"--nproc-per-node={ranks[node]}", *job
-            )
-            for node, name in enumerate(self.names)
-        ]
-
-    def _run_on(self, name, *argv):
-        with open("/proc/thread-self/ns/net") as ours, open(f"/var/run/netns/{name}") as theirs:
-            enter_network(theirs)
-            try:
-                return self._stack.enter_context(Command(*argv, cwd=ROOT))
-            finally:
-                enter_network(ours)
-
-    def cut_cable(self):
-        self.ip("-n", self.names[1], "link", "set", "cable", "down")
-
-
-@pytest.fixture
-def hosts(monkeypatch):
-    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    with ExitStack() as stack:
-        try:
-            made = TwoHosts(stack)
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip(
-                "needs iproute2, and the right to make network namespaces" if shutil.which("ip") else "needs ip"
-            )
-        yield made
-
-
-def paused(hosts, folder, ranks):
-    elastic = {"checkpoint_dir": str(folder / "saves"), "timeout": 4}
-    launchers = hosts.start(program(folder, pause=3, elastic=elastic), ranks)
-    launchers[0].wait_until(lambda: len(list(folder.glob("paused-*"))) == sum(ranks))
-    return launchers
-
-
-def power_off(launcher):
-    for process in launcher.processes():
-        process.kill()
-
-
-def test_a_host_is_lost(hosts, tmp_path):
-    first, second = paused(hosts, tmp_path, (1, 2))
-    hosts.cut_cable()  # So that not even its kernel says goodbye.
-    power_off(second)
-    (tmp_path / "go").touch()
-    assert first.finish().code == 0, first.stderr
-    assert "from memory" in first.stderr
-    assert_undisturbed(outcomes(tmp_path), Recipe(), tmp_path, survivors=["0"])
-
-
-def test_a_partition_leaves_one_job(hosts, tmp_path):
-    first, second = paused(hosts, tmp_path, (1, 1))
-    hosts.cut_cable()
-    (tmp_path / "go").touch()
-    assert (second.finish().code, first.finish().code) == (1, 0), first.stderr + second.stderr
-    assert "store cannot be reached" in second.stderr and "Step 3 is saved" in second.stderr
-    assert steps(tmp_path, 1) == [(index, 2) for index in range(4)]
-    assert steps(tmp_path, 0)[4:] == [(3, 1), (4, 1), (5, 1)]
-    assert_undisturbed(outcomes(tmp_path), Recipe(), tmp_path, survivors=["0"])
-
-
-@pytest.mark.slow
-def test_losing_the_stores_host_leaves_a_whole_checkpoint(hosts, tmp_path):
-    first, second = paused(hosts, tmp_path, (2, 2))
-    hosts.cut_cable()
-    power_off(first)
-    (tmp_path / "go").touch()
-    assert second.finish().code == 1 and "Step 3 is saved" in second.stderr, second.stderr
-    resumed = run(
-        *SHARDWISE,
-        "run",
-        "--nproc=1",
-        *program(tmp_path, elastic={"checkpoint_dir": str(tmp_path / "saves")}),
-        cwd=ROOT,
-    )
-    assert resumed.code == 0, resumed.stderr
-    assert steps(tmp_path, 0)[4:] == [(3, 1), (4, 1), (5, 1)]
-    assert_undisturbed(outcomes(tmp_path), Recipe(), tmp_path, survivors=["0"])
-
-
-@pytest.mark.slow
-def test_the_stores_launcher_outlives_its_own_ranks(hosts, tmp_path):
-    first, second = hosts.start(program(tmp_path, kill=["0", 2]), (1, 1))
-    assert (second.finish().code, first.finish().code) == (0, 0), first.stderr + second.stderr
-    assert_undisturbed(outcomes(tmp_path), Recipe(), tmp_path, survivors=["1"])

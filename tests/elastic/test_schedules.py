@@ -1,7 +1,12 @@
-"""Seeded random kills, freezes and joins. None may give a wrong result or hang."""
+"""Seeded random kills, freezes and joins. None may give a wrong result or hang.
 
+In every other schedule whole hosts go, the store's among them. SCHEDULES=1000 runs more than the usual 100.
+"""
+
+import os
 import random
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -41,14 +46,35 @@ def draw(seed, folder):
     return size, recipe, faults, joins
 
 
-@pytest.mark.parametrize(
-    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)]
-)
+def on_hosts(seed, size, faults, joins):
+    """A host for each process, and the faults again. The victims, rank 0 if it can be, share hosts and take them along."""
+    choose = random.Random(-seed)
+    if all(fault.who for fault in faults):
+        faults = [replace(faults[0], who=0), *faults[1:]]
+    victims = [fault.who for fault in faults if fault.who < size]
+    safe = size  # The host of the joiners, which must be there to start.
+    hosts = [who if who in victims or choose.random() < 0.5 else safe for who in range(size)]
+    spared = [who for who in range(size) if who not in victims]
+    hosts[spared[0]] = safe
+    if len(spared) > 1 and choose.random() < 0.5:
+        hosts[spared[-1]] = victims[0]
+    faults = [replace(fault, with_host=fault.who < size and choose.random() < 0.8) for fault in faults]
+    return hosts + [safe] * len(joins), faults
+
+
+SEEDS = range(int(os.environ.get("SCHEDULES", 100)))
+
+
+@pytest.mark.parametrize("seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS])
 def test_random_schedule(tmp_path, seed):
     size, recipe, faults, joins = draw(seed, tmp_path)
-    with Job(tmp_path, size, recipe, faults, joins) as job:
+    hosts, faults = on_hosts(seed, size, faults, joins) if seed % 2 else (None, faults)
+    with Job(tmp_path, size, recipe, faults, joins, hosts=hosts, standbys=bool(hosts)) as job:
         outcomes = job.finish()
         assert job.has_fired(0)
         assert "drifted" not in job.log
-        struck = {fault.who for number, fault in enumerate(faults) if job.has_fired(number)}
-    assert_undisturbed(outcomes, recipe, tmp_path, survivors=sorted(set(range(size + len(joins))) - struck))
+        struck = {who for number, fault in enumerate(faults) if job.has_fired(number) for who in job.struck_by(fault)}
+    survivors = set(range(size + len(joins))) - struck
+    if hosts:  # A joiner that asks while the store moves may be too late for so short a job.
+        survivors -= set(range(size, size + len(joins))) - outcomes.keys()
+    assert_undisturbed(outcomes, recipe, tmp_path, survivors=sorted(survivors))

@@ -154,7 +154,7 @@ class Loop:
         """Form a quorum: after a `fault`, to take in joiners, or to leave. Returns whether all may leave."""
         began, protocol, stepper = time.monotonic(), self._protocol, self._stepper
         quorum = self._next_quorum(fault, leaving=leaving, admit=admit)
-        if not quorum.lost and all(report["leaving"] for report in quorum.reports):
+        if not (quorum.lost or quorum.has_moved) and all(report["leaving"] for report in quorum.reports):
             with suppress(ShardwiseError):  # One of the ranks may hold the store, which the others still read.
                 protocol.host_group.barrier()
             return True
