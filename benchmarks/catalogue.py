@@ -35,7 +35,7 @@ BENCHMARKS = {
     "convergence": Benchmark(160, alone=False, needs=_TRAINING),
 }
 BY_NAME_ONLY = {"goodput": Benchmark(0), "bucket": Benchmark(0, needs=("transformers", "obstore", "s3fs"))}
-"""These start a server that pip does not install, so neither `all` nor `python -m tests.gpu` runs them."""
+"""These are long, or need a server that pip does not install. Neither `all` nor `python -m tests.gpu` runs them."""
 
 
 def lacking(modules: Iterable[str]) -> str:

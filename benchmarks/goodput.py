@@ -1,4 +1,4 @@
-"""Useful time under one kill a minute: `Elastic` with respawns, against torchrun restarting FSDP2 from a DCP checkpoint.
+"""Useful time under one kill a minute: `Elastic` with respawns, against torchrun restarting FSDP2 from DCP.
 
 Each job runs for three minutes from the end of its first step. The last rank gets SIGKILL after 30, 90 and 150 seconds,
 wherever it is. Useful time is the steps that the job has to show at the end, times its own median step on all its

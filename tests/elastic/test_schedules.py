@@ -47,7 +47,7 @@ def draw(seed, folder):
 
 
 def on_hosts(seed, size, faults, joins):
-    """A host for each process, and the faults again. The victims, rank 0 if it can be, share hosts and take them along."""
+    """A host for each process, and the faults again. Rank 0 is a victim, and most take their hosts along."""
     choose = random.Random(-seed)
     if all(fault.who for fault in faults):
         faults = [replace(faults[0], who=0), *faults[1:]]

@@ -26,8 +26,11 @@ Build = Callable[[], Callable[[], int]]
 """Collective, and may be called again on other ranks. It returns the rest of the job, which gives an exit code."""
 
 
-def run_restarting(build: Build, timeout: float, checkpoint_dir: AnyPath | None = None) -> int:
-    """Call this before there is a process group. Only a launcher of ours keeps the ranks alive that it needs."""
+def run_restarting(build: Build, timeout: float, folder: AnyPath | None = None) -> int:
+    """Call this before there is a process group. Only a launcher of ours keeps the ranks alive that it needs.
+
+    With a `folder` that all hosts share, the job also outlives the host of its store.
+    """
     if rendezvous.ADDRESS_VARIABLE not in os.environ:
         return build()()
     if comm.joining():
@@ -36,7 +39,7 @@ def run_restarting(build: Build, timeout: float, checkpoint_dir: AnyPath | None 
     else:
         members = Membership(timeout, launched=int(os.environ["WORLD_SIZE"]))
     members.restarts = True
-    members.fence_in(checkpoint_dir)
+    members.fence_in(folder)
     while True:
         try:
             code = (build() if comm.joining() else _regroup_and_build(members, build, timeout))()

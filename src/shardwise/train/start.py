@@ -120,7 +120,7 @@ def run_rank(job: BaseJob) -> int:
 def _take_part(settings: Settings, prepare: Callable[[], BaseJob]) -> int:
     with closing(lock_for(RunFolder(settings.out).path)) as lock:
         if settings.copies > 1 and not dist.is_initialized():
-            return run_restarting(lambda: _build(prepare(), lock), settings.timeout)
+            return run_restarting(lambda: _build(prepare(), lock), settings.timeout, RunFolder(settings.out).path)
         return _build(prepare(), lock)()
 
 

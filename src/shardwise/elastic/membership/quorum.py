@@ -72,7 +72,8 @@ class Membership:
         elif launched:  # Until they meet, the others are known only by name.
             self.me = Member.this(os.environ["RANK"])
             names = map(str, range(launched))
-            self.members = [self.me if name == self.me.name else Member(name, "", "", "", 0) for name in names]
+            standby = self.me.standby if os.environ.get("LOCAL_WORLD_SIZE") == str(launched) else ""
+            self.members = [self.me if name == self.me.name else Member(name, "", "", "", 0, standby) for name in names]
         else:
             host_group = comm.world()
             self.me = Member.this(str(host_group.rank))
@@ -110,7 +111,8 @@ class Membership:
 
     def fence_in(self, folder: AnyPath | None) -> None:
         """With a folder that all hosts share, the job outlives the host of its store."""
-        self._folder = folder
+        # In a program that restarts, ranks in `Elastic.run` and ranks before it must keep to the one that it has named.
+        self._folder = (self.restarts and self._folder) or folder
 
     def require_shared_folder(self, host_group: comm.HostGroup) -> None:
         """Collective over the members."""
