@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import signal
+import socket
 import sys
 import time
 from dataclasses import replace
@@ -97,6 +98,23 @@ def test_rank_0_is_killed(ranks, settings, phase):
     assert run_struck(settings, 2, 0, phase, signal.SIGKILL) == [-signal.SIGKILL, 0]
     assert_matches_oracle(settings)
     assert "already finished" in train_on(ranks, 1, settings).said
+
+
+def test_host_0s_launcher_is_killed(settings):
+    settings = replace(settings, steps=40)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launcher = [*SHARDWISE, "run", "--nnodes=2", "--nproc=1", f"--master-port={free.getsockname()[1]}"]
+    program = ["-m", "shardwise", *arguments(settings), "--copies=2"]
+    with (
+        Command(*launcher, "--node-rank=0", *program) as first,
+        Command(*launcher, "--node-rank=1", *program) as second,
+    ):
+        metrics = Path(settings.out, "metrics.jsonl")
+        first.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+        first.process.kill()
+        assert second.finish().code == 0, second.stderr
+    assert {row["world_size"] for row in rows(settings)} == {1, 2}
+    assert_matches_oracle(settings)
 
 
 @pytest.mark.parametrize("phase", ["first copies", "last check"])
