@@ -5,7 +5,7 @@ import pytest
 from shardwise import ShardwiseError, __version__
 from shardwise.cli import main
 from shardwise.cli.commands import run as run_command
-from shardwise.launch.console import printable
+from shardwise.terminal import printable
 from tests.cli.commands import run
 
 

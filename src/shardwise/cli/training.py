@@ -246,7 +246,7 @@ def _refuse_idle_options(settings: Settings, *, previews: bool) -> None:
             "--offload-state cannot be used with --optimizer adamw-8bit. Leave out one or the other. --offload keeps "
             "8-bit moments on the host."
         )
-    for name in ("copies_on_host", "min_ranks", "respawn"):
+    for name in ("copies_on_host", "min_ranks", "max_evictions", "respawn"):
         if settings.copies == 1 and getattr(settings, name) != getattr(Settings, name):
             raise ShardwiseError(f"{_flag(name)} needs --copies 2.")
     for name in ("lora_alpha", "lora_dropout", "lora_targets", "quantize"):

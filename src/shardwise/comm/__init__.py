@@ -1,5 +1,6 @@
 """Groups, collectives, agreement between ranks, streams and buffer reuse. No other package does any of these."""
 
+from shardwise.comm.activity import Work, activity
 from shardwise.comm.agreement import Channel, Phase
 from shardwise.comm.buffers import BufferPool, return_memory, trim_heap
 from shardwise.comm.exchanges import InBarrierError, counting_barriers
@@ -40,6 +41,8 @@ __all__ = [
     "ShardServer",
     "Shared",
     "Stopwatch",
+    "Work",
+    "activity",
     "as_seconds",
     "available_host_memory",
     "counting_barriers",

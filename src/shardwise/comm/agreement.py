@@ -93,7 +93,7 @@ class Channel:
         self._patience = _LEAST_PATIENCE_SECONDS
         self._is_bound = False
         """All ranks have joined an evaluation, and stay until it ends. So one that is late is only computing."""
-        self._operations_run = 0
+        self.operations_run = 0
 
     @property
     def exchanges(self) -> int:
@@ -168,7 +168,7 @@ class Channel:
 
     def run_next(self) -> int:
         operation = self.agreed.popleft()
-        self._operations_run += 1
+        self.operations_run += 1
         self._handler.run(operation)
         return operation
 
@@ -194,7 +194,7 @@ class Channel:
         bid = ((phase << 1 | (not schedule)) << _OPERATION_BITS | order) << _RANK_BITS | self.host_group.rank
         payload = array("q", schedule).tobytes() or call.encode()
         # Under lockstep a rank may have queued a whole pass on its device, which a gather for another cannot overtake.
-        state = hash((self._handler.edits_digest(), self._operations_run)) >> 1
+        state = hash((self._handler.edits_digest(), self.operations_run)) >> 1
         # The phase has bits of its own. As the CRC's seed, it would cancel against a schedule's first operation.
         request = (len(payload) << _PHASE_BITS | phase) << 32 | zlib.crc32(payload)
         digests = [request, state, *self._handler.digests()]

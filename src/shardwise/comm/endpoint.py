@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 from shardwise.comm import abort
 from shardwise.comm.connection import Connection, family_of, listen
 from shardwise.comm.host_group import HostGroup
+from shardwise.comm.identity import namespace
 
 _T = TypeVar("_T")
 _PAUSE_SECONDS = 1.0
@@ -30,6 +31,9 @@ class Peer(NamedTuple):
     port: int
     token: str
     pid: int
+    host: str
+    processes: str
+    """Equal for ranks that can see each other's process ids."""
 
 
 class Endpoint:
@@ -47,7 +51,8 @@ class Endpoint:
         self._waiting = 0
         self._token = secrets.token_bytes(16)
         listener = listen(host_group)
-        own = Peer(*listener.getsockname()[:2], self._token.hex(), os.getpid())  # type: ignore[call-arg]
+        address, port = listener.getsockname()[:2]
+        own = Peer(address, port, self._token.hex(), os.getpid(), socket.gethostname(), namespace("pid"))
         self.peers = [Peer(*peer) for peer in host_group.exchange(own)]
         for earlier in list(_endpoints):
             if earlier.group.store is not host_group.store:  # The program has made its process group anew.

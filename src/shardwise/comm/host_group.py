@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from shardwise.comm import abort
 from shardwise.comm.abortable import call_abortably
+from shardwise.comm.activity import Activity, Work, activity
 from shardwise.comm.monitoring import RankMonitor, job_store, publish_crashes
 from shardwise.comm.startup import default_timeout, init
 from shardwise.errors import ShardwiseError, subclasses_of
@@ -42,6 +43,7 @@ class HostGroup:
         """For each round of `combine`, the ranks that this one receives from and sends to."""
         self.find_exited: Callable[[], int | None] = lambda: None
         """Which rank, if any, has made a wait fail by exiting."""
+        self._activity = activity
         self._losses = 0
         """How often `raise_on_all_ranks` has found a rank missing."""
         if self.size > 1:
@@ -59,6 +61,7 @@ class HostGroup:
         """The same ranks on another communicator, for one background thread. Collective the first time."""
         if name not in self.shared:
             self.shared[name] = HostGroup(self.ranks, self.store, f"{self.name}/{name}", self.timeout)
+            self.shared[name]._activity = Activity()  # Its waits are not the training loop's.
         self.shared[name].timeout = self.timeout
         return self.shared[name]
 
@@ -70,6 +73,10 @@ class HostGroup:
                 work.wait(timedelta(seconds=self.timeout))
 
         began, is_recovering = time.monotonic(), abort.connect_seconds() is not None
+        own = self._activity
+        own.waiting, own.moves = what, own.moves + 1
+        if timeline := own.timeline:
+            before = timeline.switch(Work.WAITING)
         try:
             if is_recovering and works:
                 call_abortably(wait_all)
@@ -77,6 +84,10 @@ class HostGroup:
                 wait_all()
         except RuntimeError as error:
             raise self.lost(error, what, time.monotonic() - began) from error
+        finally:
+            own.waiting, own.moves = "", own.moves + 1
+            if timeline:
+                timeline.switch(before)
 
     def lost(self, error: RuntimeError, what: str, waited: float = 0.0) -> Exception:
         if self.size == 1:

@@ -35,20 +35,20 @@ class RankMonitor:
     def __init__(self, store: dist.Store, name: str, ranks: Sequence[int], rank: int) -> None:
         self._store, self._own = store, dist.PrefixStore(name, store)
         self._ranks, self._rank = ranks, rank
+        self._has_given_up = False
 
     def barrier(self, what: str, seconds: float) -> None:
         """Wait in the store for every rank. A communicator that lacks one would time out without saying which."""
-        self._own.set(f"here/{self._rank}", "")
+        self._own.append("here", f"{self._rank} ")
         if self._own.add("count", 1) == len(self._ranks):
             self._own.set("complete", "")
         deadline = time.monotonic() + seconds
         pause = 0.001
         while not self._own.check(["complete"]):
             abort.raise_if_aborted(what)
-            if time.monotonic() > deadline or (pause > 0.1 and self._store.check(["failed"])):
-                absent = [rank for rank in self._ranks if not self._own.check([f"here/{rank}"])]
-                if absent:
-                    raise ShardwiseError(self._describe(absent, what, seconds))
+            is_over = time.monotonic() > deadline or (pause > 0.1 and self._store.check(["failed"]))
+            if is_over and (absent := self._absent_from("here")):
+                raise ShardwiseError(self._describe(absent, what, seconds))
             time.sleep(pause)
             pause = min(pause * 1.5, 0.2)
 
@@ -58,19 +58,24 @@ class RankMonitor:
             abort.abort_all()
             return abort.CommAbortedError(f"Rank {self._rank} lost the others after {waited:.0f} s {what}. {_ADVICE}")
         with suppress(RuntimeError):  # The store may have gone with the rank that held it.
-            self._own.set(f"gave up/{self._rank}", "")
+            self._own.append("gave up", f"{self._rank} ")
+            count, self._has_given_up = self._own.add("gave up/count", int(not self._has_given_up)), True
             deadline = time.monotonic() + _GRACE_SECONDS
-            absent = list(self._ranks)
-            while absent and time.monotonic() < deadline and not self._store.check(["failed"]):
+            while count < len(self._ranks) and time.monotonic() < deadline and not self._store.check(["failed"]):
                 time.sleep(0.05)
-                absent = [rank for rank in absent if not self._own.check([f"gave up/{rank}"])]
-            if absent:
+                count = self._own.add("gave up/count", 0)
+            if (absent := self._absent_from("gave up")) or self._store.check(["failed"]):
                 return ShardwiseError(self._describe(absent, what, waited))
         others = [rank for rank in self._ranks if rank != self._rank]
         return ShardwiseError(
             f"Rank {self._rank} lost {'one of ' * (len(others) > 1)}{name_ranks(others)} after waiting "
             f"{waited:.0f} s {what}. {_ADVICE} ({cause})"
         )
+
+    def _absent_from(self, key: str) -> list[int]:
+        """It takes one request, as every rank may be asking."""
+        listed = set(map(int, self._own.get(key).split()))
+        return [rank for rank in self._ranks if rank not in listed]
 
     def _describe(self, absent: Sequence[int], what: str, waited: float) -> str:
         if self._store.check(["failed"]):

@@ -13,9 +13,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, wraps
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
+
+from shardwise.comm.activity import Work, activity
+
+_MOST_MARKS = 20_000
 
 AsyncOp = Iterator[None]
 """A generator that starts a transfer, yields while it is in flight, and finishes it when resumed."""
@@ -73,7 +78,8 @@ class CommStream:
         except BaseException:  # As on an aborted communicator. What the op has launched may outlive its tensors.
             self._api.current_stream(self._device).wait_stream(self._stream)
             raise
-        return _StreamPending(self._api, self._device, self._stream.record_event(), keep)
+        activity.last_transfer = self._device, (done := self._stream.record_event())
+        return _StreamPending(self._api, self._device, done, keep)
 
     def synchronize(self) -> None:
         """Block the calling thread until the ops that have been waited for are really done."""
@@ -89,7 +95,11 @@ class _HostPending:
         next(op, None)
 
     def wait(self) -> None:
+        if timeline := activity.timeline:
+            before = timeline.switch(Work.COMMUNICATION)
         finish(self._op)
+        if timeline:
+            timeline.switch(before)
 
     synchronize = wait
 
@@ -99,7 +109,11 @@ class _StreamPending:
         self._api, self._device, self.done, self._keep = api, device, done, keep
 
     def wait(self) -> None:
+        if timeline := activity.timeline:
+            before = timeline.switch(Work.WAITING)
         self._api.current_stream(self._device).wait_event(self.done)
+        if timeline:
+            timeline.switch(before)
         self._keep = ()
 
     def synchronize(self) -> None:
@@ -205,6 +219,47 @@ class Stopwatch:
         if self._api is None:
             return time.perf_counter()
         return current_stream(self._device).record_event(self._api.Event(enable_timing=True))
+
+
+class Timeline:
+    """Shares out the time of the current stream, or of the host, among kinds of work. The host never waits for it.
+
+    A wait of the host's counts only for as long as it leaves the stream idle.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._api, self._stream = stream_api(device), current_stream(device)
+        self._marks: list[tuple[Work, Any]] = []
+        self._work = Work.DATA
+        self.switch(Work.DATA)
+
+    def switch(self, work: Work) -> Work:
+        before, self._work = self._work, work
+        if len(self._marks) < _MOST_MARKS:
+            now = self._stream.record_event(self._api.Event(enable_timing=True)) if self._api else time.perf_counter()
+            self._marks.append((work, now))
+        return before
+
+    def is_done(self) -> bool:
+        return self._api is None or self._marks[-1][1].query()
+
+    def seconds(self) -> list[float] | None:
+        """For each `Work`, up to the last switch, once that is done. None if there were too many switches to keep."""
+        if len(self._marks) >= _MOST_MARKS:
+            return None
+        totals = [0.0] * len(Work)
+        for (work, start), (_, end) in pairwise(self._marks):
+            totals[work] += start.elapsed_time(end) / 1000 if self._api else end - start
+        return totals
+
+
+def is_transferring() -> bool:
+    """Whether the newest op on a comm stream has yet to finish. From any thread."""
+    if (last := activity.last_transfer) is None:
+        return False
+    device, done = last
+    with stream_api(device).device(device):  # Or a new thread would make a context on device 0.
+        return not done.query()
 
 
 def on_switching_stream(callback: Callable[[], None]) -> None:

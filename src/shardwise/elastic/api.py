@@ -7,6 +7,7 @@ from shardwise import comm
 from shardwise.checkpoint import Checkpoints
 from shardwise.checkpoint.live import Models, Optimizers, Stateful
 from shardwise.elastic.loop import Limits, Loop
+from shardwise.elastic.membership.eviction import Eviction
 from shardwise.elastic.membership.quorum import membership
 from shardwise.elastic.state.checkpointer import Checkpointer
 from shardwise.elastic.state.recovery_point import RecoveryPoint
@@ -29,6 +30,7 @@ class Elastic:
         checkpoint_dir: Where to resume from, and to save to: every `save_every` steps, and whenever a run ends.
         keep: As in `Checkpoints`, which is what `.checkpoints` is.
         min_ranks: With fewer ranks than this, the job saves a checkpoint and ends.
+        max_evictions: How many times in all a rank that is steadily slow is made to leave the job.
         copies_on_host: Whether shard replicas are kept in host memory. By default they do if anything is offloaded.
         timeout: After how many seconds a silent rank is dropped. By default 30, or the model's timeout if that is less.
         trainable_only: Leave frozen parameters out of checkpoints.
@@ -47,6 +49,7 @@ class Elastic:
         save_every: int | None = None,
         keep: int = 3,
         min_ranks: int = 1,
+        max_evictions: int = 0,
         copies_on_host: bool | None = None,
         timeout: float | None = None,
         trainable_only: bool = False,
@@ -55,6 +58,8 @@ class Elastic:
         counts = {"copies": copies, "keep": keep, "min_ranks": min_ranks}
         for name, count in (counts if save_every is None else counts | {"save_every": save_every}).items():
             _require_count(name, count, least=1)
+        _require_count("max_evictions", max_evictions, least=0)
+        self._eviction = Eviction(max_evictions, copies=copies, min_ranks=min_ranks)
         if save_every and checkpoint_dir is None:
             raise ShardwiseError("save_every needs a place to save to. Pass checkpoint_dir too.")
         self._tracked = tracked = TrackedState(model, optimizer, scheduler, state)
@@ -106,7 +111,7 @@ class Elastic:
         members = membership(self._timeout)
         members.admission.fingerprint = self._fingerprint
         recovery = RecoveryPoint(self._tracked, self._copies, on_host=self._on_host)
-        limits = Limits(steps, self._save_every, self._min_ranks, self._timeout)
+        limits = Limits(steps, self._save_every, self._min_ranks, self._timeout, self._eviction)
         result = Loop(self._tracked, recovery, members, self._checkpointer, functions, limits).run(self._step)
         self._step = result.step
         return result

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from shardwise import comm
 from shardwise.comm import abort, regrouping
+from shardwise.diagnosis.recorder import recorder
+from shardwise.elastic.membership.eviction import Eviction
 from shardwise.elastic.membership.faults import FatalError, StateLostError, is_comm_error, may_be_fault, without_frames
 from shardwise.elastic.membership.job_store import StoreLostError
 from shardwise.elastic.membership.quorum import RESTARTING, Membership, Quorum
@@ -29,6 +31,7 @@ class Limits(NamedTuple):
     save_every: int | None
     min_ranks: int
     timeout: float
+    eviction: Eviction
 
 
 class Loop:
@@ -134,6 +137,8 @@ class Loop:
             if reason in ("finished", "stopped"):
                 stepper.finish()
             if not (reason or has_joiners):
+                recorder.step = step
+                self._limits.eviction.evict_if_slow(self._protocol.host_group)
                 stepper.compute()
             elif self._regroup(None, leaving=bool(reason), admit=not reason) and reason:
                 host_group = self._protocol.host_group

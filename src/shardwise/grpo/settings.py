@@ -13,7 +13,7 @@ class GrpoSettings(Settings):
 
     not_options = (
         *("max_tokens", "batch_tokens", "lora_dropout", "eval_data", "eval_fraction", "eval_every", "keep_best"),
-        *("patience", "copies", "copies_on_host", "min_ranks", "respawn", "float8"),
+        *("patience", "copies", "copies_on_host", "min_ranks", "max_evictions", "respawn", "float8"),
     )
 
     reward: str

@@ -1,22 +1,15 @@
 """Messages for the person at the terminal."""
 
 import os
-import re
 import sys
 from contextlib import suppress
 
 from shardwise.errors import ShardwiseError
+from shardwise.terminal import printable
 
 TRACEBACK_VARIABLE = "SHARDWISE_TRACEBACK"
 
 _LONGEST_MESSAGE = 1500
-# Control characters other than tab and newline, the marks that reorder text, and bytes that were not valid Unicode.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Spell out what a terminal would obey. File names, data and model output all end up in messages."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(text: str) -> None:

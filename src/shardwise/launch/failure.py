@@ -11,8 +11,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from shardwise.errors import RemoteRankError, ShardwiseError
-from shardwise.launch.console import describe, printable, say, wants_tracebacks
+from shardwise.launch.console import describe, say, wants_tracebacks
 from shardwise.launch.signals import STOP_SIGNALS
+from shardwise.terminal import printable
 
 
 @dataclass(frozen=True)

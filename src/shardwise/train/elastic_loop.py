@@ -31,6 +31,7 @@ class ElasticLoop(Loop):
             checkpoint_dir=self._folder.checkpoints if settings.keep else None,
             keep=max(settings.keep, 1),
             min_ranks=settings.min_ranks,
+            max_evictions=settings.max_evictions,
             copies_on_host=settings.copies_on_host or None,
             trainable_only=bool(settings.lora_rank),
             fingerprint=f"{self._recipe.model_fingerprint} {self._recipe.data_fingerprint} {self._recipe.steps}",

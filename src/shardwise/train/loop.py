@@ -15,6 +15,7 @@ import yaml
 import shardwise as sw
 from shardwise import comm
 from shardwise.checkpoint.storage import Lock
+from shardwise.diagnosis.recorder import recorder
 from shardwise.launch.console import say
 from shardwise.launch.signals import STOP_SIGNALS, StopRequest
 from shardwise.train.best import Best
@@ -79,7 +80,7 @@ class Loop:
         """Collective."""
 
     def _run(self) -> int:
-        step = self._resume()
+        step = recorder.step = self._resume()
         with self._stop, ExitStack() as reports:
             with self._host_group.raise_on_all_ranks():
                 if self._host_group.rank == 0:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any
 
-from shardwise.launch.console import printable
+from shardwise.terminal import printable
 from shardwise.train.data import NO_LOSS, Sample
 from shardwise.train.job import BaseJob
 

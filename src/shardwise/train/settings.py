@@ -92,6 +92,7 @@ class Settings:
     copies: int = 1
     copies_on_host: bool = False
     min_ranks: int = 1
+    max_evictions: int = 0
     respawn: bool = False
 
     def check_ranks(self, ranks: int) -> None:

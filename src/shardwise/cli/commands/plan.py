@@ -7,8 +7,8 @@ from typing import Any
 
 from shardwise.cli import values
 from shardwise.errors import ShardwiseError, require_extra
-from shardwise.launch.console import printable
 from shardwise.plan.request import Request
+from shardwise.terminal import printable
 from shardwise.train.locations import refuse_url
 from shardwise.train.settings import OPTIMIZERS, QUANTIZATIONS
 

@@ -45,6 +45,7 @@ def _recovery(parser: argparse.ArgumentParser) -> None:
     option(group, "--copies", values.positive_int, "ranks that hold each shard; with 2, the run outlives a rank", "N")
     option(group, "--copies-on-host", bool, "keep the shard replicas in host memory")
     option(group, "--min-ranks", values.positive_int, "with fewer ranks than this, save and stop", "N")
+    option(group, "--max-evictions", values.count, "make a rank that is steadily slow leave, at most N times", "N")
     option(group, "--respawn", bool, "start a new rank for each that dies")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from shardwise.diagnosis.recorder import recorder
 from shardwise.engine.model.changes import take_in_changes, wrapped_beside
 from shardwise.engine.model.lookup import RETIRED, by_coordinator, refuse_if_gathered, replicated_in, sharded_params_in
 from shardwise.engine.model.optimizer_state import shard_state, state_segments
@@ -189,6 +190,7 @@ def _begin_update(optimizer: Optimizer, params: list[ShardedParam]) -> None:
     for journal, records in records_by_journal(params, [optimizer]).items():
         journal.withdraw(records)
     scope.enter_step(optimizer)
+    recorder.enter("update")
     _labels[optimizer].close()
     units = ", ".join(dict.fromkeys([param.flat.unit_name for param in params]))
     _labels[optimizer].enter_context(profiled("update", units))
@@ -221,6 +223,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         model.end_step()
         model.coordinator.consistency.forget_edits()
     publish(params, [optimizer])
+    recorder.end_update(optimizer, params[0].context.device)
 
 
 def _refuse_orphaned_state(optimizer: Optimizer) -> None:

@@ -9,6 +9,8 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 
+from shardwise.comm import activity
+from shardwise.diagnosis.recorder import recorder
 from shardwise.engine.autograd.recompute import checkpointed
 from shardwise.engine.autograd.saved import saving_references
 from shardwise.engine.autograd.wgrad import keep_rows
@@ -146,6 +148,11 @@ class ForwardWrapper(EntryPoint):
         return None if self.coordinator.in_pass() else MovedInputs(args, kwargs, self.context.device)
 
     @uncompiled
+    def note_inputs(self, args: Any, kwargs: Any) -> None:
+        if not self.coordinator.in_pass():
+            recorder.note_inputs([*args, *kwargs.values()])
+
+    @uncompiled
     def open(self) -> ExitStack:
         coordinator = self.coordinator
         if torch._C._are_functorch_transforms_active() or torch._C._get_dispatch_mode(_TRACING):
@@ -201,6 +208,8 @@ def _enter(wrapper: ForwardWrapper, inner: Callable[..., Any], /, *args: Any, **
     wrapper = current
     if torch._C._dynamo.eval_frame.get_eval_frame_callback():
         wrapper.context.is_compiled = True
+    if activity.timeline is not None:
+        wrapper.note_inputs(args, kwargs)
     if moved := wrapper.context.device.type == "cuda" and wrapper.move_inputs(args, kwargs):
         args, kwargs = moved.args, moved.kwargs
     if wrapper.recomputes and torch.is_grad_enabled():

@@ -9,7 +9,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from shardwise.comm import Channel, HostGroup, InBarrierError, Phase
+from shardwise.comm import Channel, HostGroup, InBarrierError, Phase, Work, activity
+from shardwise.diagnosis.recorder import recorder
+from shardwise.diagnosis.watcher import watch
 from shardwise.engine.runtime.consistency import ConsistencyCheck, Digests
 from shardwise.engine.runtime.evaluation import Evaluations
 from shardwise.engine.runtime.reducer import GradReducer
@@ -50,6 +52,7 @@ class Coordinator:
         self._models_not_in_lockstep = 0
         self._average = Collective("the replicas' gradients", self._average_replicas)
         self.register(self._average)
+        watch(self.channel)
 
     @classmethod
     def of(cls, host_group: HostGroup) -> "Coordinator":
@@ -107,6 +110,7 @@ class Coordinator:
             entry.below, self._cache, is_training=entry.module.training, syncs_buffers=first is not None
         )
         started, schedule = self._schedules.forward(entry, phase)
+        recorder.enter("forward" if phase == Phase.FORWARD else "evaluation")
         with self._running(started):
             if first is not None:
                 self.channel.need(phase, first.operation)
@@ -126,11 +130,14 @@ class Coordinator:
                 self._cache.reshard(unit)
         self._schedules.remember(started)
         self.backward_pending |= torch.is_grad_enabled()
+        if not self.backward_pending:  # Otherwise the loss comes next, which is compute too.
+            recorder.enter("data")
 
     def unshard(self, unit: Unit) -> None:
         """Make sure that `unit.gathered` has the current weights."""
         unit.context.require_sharded()
         unit.context.ran_since_step = unit.context.may_have_views = True
+        activity.moves += 1
         running = self._current_pass(unit)
         if unit not in self._cache.held:
             self._cache.make_room_for(unit)
@@ -263,6 +270,7 @@ class Coordinator:
             torch.autograd.Variable._execution_engine.queue_callback(end)
             started.end_callback = weakref.ref(end)
             self._pass, self._ran_backward = started, True
+            recorder.enter("backward")
             self._propose(Phase.BACKWARD, schedule)
         return self._pass
 
@@ -277,6 +285,7 @@ class Coordinator:
         self._schedules.remember(ended)
         self._pass = None
         self.backward_pending &= not contexts
+        recorder.enter("data")
         for context in contexts:
             context.num_backwards += 1
 
@@ -369,6 +378,8 @@ class Coordinator:
             raise ShardwiseError(
                 "Another rank uses a model that this rank has deleted. Delete it on all ranks at once."
             )
+        if timeline := activity.timeline:
+            before = timeline.switch(Work.COMMUNICATION)
         with outside_inference_mode():
             torch._C._set_grad_enabled(False)
             if isinstance(target, Unit):
@@ -377,6 +388,9 @@ class Coordinator:
                 self.reducer.start_reduce(target, operation)
             else:
                 target.run()
+        if timeline:
+            timeline.switch(before)
+        activity.moves += 1
         self.consistency.record(operation)
 
     def describe(self, operation: int) -> str:

@@ -1,0 +1,113 @@
+"""Learning of a rank that runs no Python, from another process of its host.
+
+Each rank keeps two files that are on no disk, and so go when it goes. In one it notes its report every second.
+To the other, faulthandler dumps its stacks on a signal, for which it needs no GIL. Only processes of the same user can
+open them, through /proc.
+"""
+
+import asyncio
+import faulthandler
+import fcntl
+import json
+import os
+import signal
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from shardwise.diagnosis import stacks
+from shardwise.diagnosis.report import ENDED, HOLDS_GIL, IN_KERNEL, STOPPED, Report
+
+_SIGNAL = signal.SIGURG  # It is ignored by default, so it can never end a process that has no handler for it.
+_NOTE, _DUMP = "shardwise-note", "shardwise-dump"
+_NOTE_BYTES = 4096
+_FRESH_SECONDS = 3.0
+_DUMP_SECONDS = 2.0
+
+
+class OwnFiles:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._scratch, self._note, self._dump = map(_unnamed_file, ("shardwise-stack", _NOTE, _DUMP))
+        for appended in (self._scratch, self._dump):
+            fcntl.fcntl(appended, fcntl.F_SETFL, os.O_APPEND)
+        self._has_handler = signal.getsignal(_SIGNAL) == signal.SIG_DFL
+        if self._has_handler:
+            faulthandler.register(_SIGNAL, self._dump, all_threads=True)
+
+    def stack(self, thread: int) -> list[str]:
+        """`sys._current_frames` would keep that thread's tensors alive, and can deadlock in Python 3.11."""
+        with self._lock:
+            os.ftruncate(self._scratch, 0)
+            faulthandler.dump_traceback(self._scratch, all_threads=True)
+            dump = os.pread(self._scratch, os.fstat(self._scratch).st_size, 0)
+        return stacks.parse(dump.decode(errors="replace"), thread)
+
+    def note(self, report: Report, thread: int) -> None:
+        noted = json.dumps([time.monotonic(), thread, vars(report)])
+        os.pwrite(self._note, noted.encode().ljust(_NOTE_BYTES), 0)
+
+    def disown(self) -> None:
+        """In a forked child."""
+        if self._has_handler:
+            faulthandler.unregister(_SIGNAL)
+        for descriptor in (self._scratch, self._note, self._dump):
+            os.close(descriptor)
+
+
+def _unnamed_file(name: str) -> int:
+    with suppress(AttributeError, OSError):  # Only Linux has these, and /proc to find them in.
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def resident_bytes(pid: int) -> int:
+    with suppress(OSError):
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
+async def examine(silent: Report) -> Report:
+    """What can be told of the rank with that report's process id, which must be of this host."""
+    try:
+        state = Path(f"/proc/{silent.pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[0]
+    except OSError:
+        state = "X"
+    if state in "ZX":
+        return Report(silent.rank, silent.host, silent.pid, ENDED if os.path.isdir("/proc/self") else silent.fault)
+    with suppress(OSError, KeyError, ValueError):
+        files = _files_of(silent.pid)
+        noted_at, thread, fields = json.JSONDecoder().raw_decode(files[_NOTE].read_text())[0]
+        report, age = Report(**fields), time.monotonic() - noted_at
+        report.host_bytes = resident_bytes(silent.pid)
+        if state in "Tt" or age > _FRESH_SECONDS:  # Otherwise it was only late with its answer.
+            report.fault = {"T": STOPPED, "t": STOPPED, "D": IN_KERNEL}.get(state, HOLDS_GIL)
+            report.still, report.waiting = report.still + age, ""
+        if report.fault in (HOLDS_GIL, IN_KERNEL):
+            report.stack = stacks.parse(await _dump_of(silent.pid, files[_DUMP]), thread)
+        return report
+    return silent
+
+
+def _files_of(pid: int) -> dict[str, Path]:
+    files = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            files[os.readlink(link).removeprefix("/memfd:").removesuffix(" (deleted)")] = link
+    return files
+
+
+async def _dump_of(pid: int, path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(0, os.SEEK_END)
+        os.kill(pid, _SIGNAL)
+        dump, deadline = b"", time.monotonic() + _DUMP_SECONDS
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.2)
+            if not (more := file.read()) and dump:
+                break
+            dump += more
+    return dump.decode(errors="replace")
