@@ -7,17 +7,20 @@ at once. Ranks that end up in different stores are two sides of a partition, whi
 
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch.distributed as dist
 
-from shardwise.comm import abort
+from shardwise.comm import abort, joining
 from shardwise.errors import ShardwiseError
 from shardwise.launch import keys, rendezvous
 from shardwise.launch.store_client import StoreClient, bound_waits
 
 _FIRST_PATIENCE = 10.0
+_MOVE_TIMEOUTS = 6
+"""How many timeouts a move of the store may take: to notice, to wait for the others, and to let a larger side win."""
 
 
 class StoreLostError(ShardwiseError):
@@ -37,7 +40,11 @@ class JobStore:
         self._given_up: set[str] = set()
         if fallback is None:
             address = self.launchers_word() or os.environ[rendezvous.ADDRESS_VARIABLE]
-            self._use(StoreClient(address, max(timeout, _FIRST_PATIENCE)))
+            try:
+                self._use(StoreClient(address, max(timeout, _FIRST_PATIENCE)))
+            except RuntimeError as error:
+                if not (joining() and self.await_move(address)):
+                    raise _lost(error) from error
         else:
             self.use_own(fallback, prefix)
         self.home = self.address
@@ -91,6 +98,18 @@ class JobStore:
             elif earlier is not None:
                 earlier.close()
             return True
+
+    def await_move(self, left: str | None) -> bool:
+        """For a joiner. The members decide where the store goes from `left`, and this rank's launcher learns of it."""
+        deadline = time.monotonic() + _MOVE_TIMEOUTS * self.timeout
+        while os.environ.get(rendezvous.STANDBY_VARIABLE):
+            if (address := self.launchers_word()) and address != left and self.go_to(address):
+                self.home = address
+                return True
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+        return False
 
     def settle(self, address: str | None) -> None:
         """The job's store is at `address` now. The launcher is told, as it has to follow."""
@@ -147,4 +166,8 @@ def reaching_store() -> Iterator[None]:
         raise
     except RuntimeError as error:
         abort.abort_all()
-        raise StoreLostError(f"The job's store cannot be reached ({str(error).splitlines()[0]})") from error
+        raise _lost(error) from error
+
+
+def _lost(error: Exception) -> StoreLostError:
+    return StoreLostError(f"The job's store cannot be reached ({str(error).splitlines()[0]})")

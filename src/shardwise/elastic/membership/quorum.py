@@ -36,8 +36,6 @@ from shardwise.object_store import AnyPath, ObjectPath
 
 RESTARTING = "restarting"
 """The report of a rank that has no state; see `restarting`."""
-_MOVE_TIMEOUTS = 6
-"""How many timeouts a move of the store may take: to notice, to wait for the others, and to let a larger side win."""
 
 
 @dataclass(frozen=True)
@@ -269,14 +267,8 @@ class Membership:
         while True:
             with suppress(dist.DistError):
                 return self._await_invitation()
-            # The members decide where the store goes, and this rank's launcher then learns of it.
-            left, deadline = self._stores.address, time.monotonic() + _MOVE_TIMEOUTS * self._stores.timeout
-            for _ in polls(0.5):
-                if (address := self._stores.launchers_word()) not in (None, left) and self._stores.go_to(address):
-                    break
-                if time.monotonic() > deadline or self._folder is None or self.me.standby in ("", left):
-                    raise SystemExit(0)
-            self._stores.home = address
+            if self._folder is None or not self._stores.await_move(self._stores.address):
+                raise SystemExit(0)
             self._start_watchdog()
 
     def _await_invitation(self) -> bool:
