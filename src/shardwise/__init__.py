@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardwise.errors import CheckpointError, ConflictError, ShardwiseError
+from shardwise.errors import CheckpointError, ConflictError, CorruptionError, ShardwiseError
 
 if TYPE_CHECKING:
     from shardwise import hf as hf
@@ -40,6 +40,7 @@ __all__ = [
     "CheckpointError",
     "Checkpoints",
     "ConflictError",
+    "CorruptionError",
     "Elastic",
     "Muon",
     "Precision",

@@ -53,6 +53,14 @@ class ConflictError(CheckpointError):
     """Another job has written to the same place in a bucket first, so this one has written nothing."""
 
 
+class CorruptionError(ShardwiseError):
+    """A checksum has shown a flipped bit in some rank's weights or optimizer state. All ranks raise it."""
+
+    def __init__(self, cause: str, cure: str = "") -> None:
+        super().__init__(f"{cause} {cure}".strip())
+        self.cause = cause
+
+
 class RemoteRankError(ShardwiseError):
     """Another rank has failed. The message is that rank's."""
 

@@ -72,6 +72,7 @@ def _change_before_the_copy(path, optimizer_name):
     options = {"sharding": {}, "optimizer": optimizer_name}
     model, optimizer = trained(**options)
     changes = [lambda _, optimizer: optimizer.step(), lambda model, _: model.embed.weight.data.mul_(2), _edit_gathered]
+    changes.append(lambda model, _: sw.local(model.embed.weight).mul_(2))
     for change in changes:
         expected = local_state(model, optimizer)
         with _held(background.Snapshot, "complete") as released:
@@ -90,10 +91,11 @@ def test_a_change_waits_for_the_copy_and_a_pass_does_not(ranks, tmp_path, optimi
 
 def _change_behind_its_back(path):
     model, optimizer = trained(sharding={})
+    kept = sw.local(model.blocks[0].down.weight)
     with _held(background.Snapshot, "complete"):
         future = sw.save(path, model, optimizer, wait=False)
         if rank() == 1:
-            sw.local(model.blocks[0].down.weight).zero_()
+            kept.zero_()
     with pytest.raises(sw.CheckpointError, match=r"was changed in place.*on rank 1"):
         future.result()
 

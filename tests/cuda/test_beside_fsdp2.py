@@ -16,8 +16,8 @@ from tests.support.parity import Block, Net, batch, seeded
 
 WIDTH = 32
 WARM_UP = 3
-SMALL = 16
-"""In bytes. A transfer of no more than this carries a norm, and no weights or gradients."""
+SMALL = 32
+"""In bytes. A transfer of no more than this carries a norm or the NaN check's sums, and no weights or gradients."""
 
 
 class Even(Block):

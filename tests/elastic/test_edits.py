@@ -1,7 +1,9 @@
 """The copies stay right when the user changes the state between steps."""
 
 import pytest
+import torch
 
+import shardwise as sw
 from tests.elastic.jobs import Fault, Job, assert_undisturbed, run_job
 from tests.elastic.training import Recipe
 
@@ -14,6 +16,43 @@ def test_a_death_in_an_edit_or_just_after_it(tmp_path, step, moment):
     recipe = Recipe(steps=step + 3, edits={index: kind for index, kind in EDITS.items() if index in (0, step)})
     outcomes = run_job(tmp_path, 2, recipe, [Fault(step % 2, step + (moment == "forward"), moment)])
     assert_undisturbed(outcomes, recipe, tmp_path, survivors=[1 - step % 2])
+
+
+@pytest.mark.parametrize("fault", [Fault(0, 2, "after_step"), Fault(1, 3, "forward")], ids=["in it", "after it"])
+def test_a_death_and_an_edit_through_local(tmp_path, fault):
+    recipe = Recipe(edits={2: "local"})
+    assert_undisturbed(run_job(tmp_path, 2, recipe, [fault]), recipe, tmp_path, survivors=[1 - fault.who])
+
+
+class KeepsLocal:
+    """It halves the weights after each of three steps, through a tensor that it keeps."""
+
+    def __init__(self, *, renews):
+        self.renews = renews
+
+    def run(self, folder, at):
+        model = sw.shard(torch.nn.Linear(64, 4, bias=False))
+        model.weight.data.fill_(1)
+        kept = [sw.local(model.weight)]
+
+        def after_step(step):
+            kept[0].data.mul_(0.5)
+            at("after_step", step)
+
+        def on_resize(step):
+            kept[0] = sw.local(model.weight) if self.renews else kept[0]
+
+        elastic = sw.Elastic(model, torch.optim.SGD(model.parameters(), lr=0))
+        elastic.run(
+            lambda step: model(torch.ones(64)).sum().backward(), steps=3, after_step=after_step, on_resize=on_resize
+        )
+        return sw.full_state_dict(model)
+
+
+@pytest.mark.parametrize("renews", [True, False])
+def test_a_tensor_from_local_that_is_kept(tmp_path, renews):
+    outcome = run_job(tmp_path, 2, KeepsLocal(renews=renews), [Fault(0, 1, "after_step")])[1]
+    assert (outcome["weight"] == 0.125).all() if renews else "call shardwise.local at each use" in str(outcome["error"])
 
 
 def test_a_death_while_the_copies_are_sent_anew(tmp_path):

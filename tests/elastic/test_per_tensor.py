@@ -5,8 +5,8 @@ import torch
 
 import shardwise as sw
 from tests.elastic.jobs import Fault, run_job
-from tests.elastic.test_saving import die_once_saved
 from tests.elastic.test_programs import Program
+from tests.elastic.test_saving import die_once_saved
 from tests.optim.per_tensor import (
     OPTIMIZERS,
     assert_identical,

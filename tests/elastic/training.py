@@ -87,6 +87,10 @@ def edit(kind, model, optimizer, folder):
     elif kind == "in place":
         for param in model.parameters():
             param.data.mul_(0.9)
+    elif kind == "local":  # As a native kernel writes: no version counter shows it.
+        for param in model.parameters():
+            sw.local(param).data.mul_(0.9)
+        sw.local(optimizer.state[model.gain]["exp_avg"]).data.zero_()
     elif kind == "hyperparameters":
         optimizer.param_groups[0]["weight_decay"] *= 3
         optimizer.param_groups[0]["lr"] *= 2

@@ -149,6 +149,7 @@ def add_sharding(group: Any, *, auto_precision: str) -> None:
     option(group, "--no-prefetch", bool, "do not gather weights ahead of their use")
     option(group, "--no-overlap", bool, "do not overlap gradient reduces with backward")
     option(group, "--lockstep", bool, "promise that every input runs the same modules, which saves some messages")
+    option(group, "--checksums", bool, "check weights for flipped bits before each update; with --copies, mend them")
     option(group, "--timeout", values.positive, "longest wait for another rank", "SECONDS")
 
 

@@ -19,7 +19,7 @@ from shardwise.elastic.state.recovery_point import Decays, RecoveryPoint
 from shardwise.elastic.state.tracked import TrackedState
 from shardwise.elastic.step import Change, Reason, Result
 from shardwise.elastic.stepper import Stepper, UserFunctions
-from shardwise.errors import RemoteRankError, ShardwiseError
+from shardwise.errors import CorruptionError, RemoteRankError, ShardwiseError
 from shardwise.launch.console import describe
 from shardwise.launch.signals import StopRequest
 
@@ -112,7 +112,10 @@ class Loop:
             except FatalError as fatal:
                 raise fatal.error from fatal.error.__cause__
             except BaseException as error:
-                if not may_be_fault(error):
+                if isinstance(error, CorruptionError) and self._protocol.progress.has_begun:
+                    if self._protocol.host_group.rank == 0:  # A recovery leaves a corrupt shard out.
+                        _logger.warning("%s The job goes back to its last commit, from sound copies.", error.cause)
+                elif not may_be_fault(error):
                     raise
                 abort.abort_all()
                 self._stepper.is_computing, fault = False, without_frames(error)
@@ -246,7 +249,7 @@ class Loop:
     def _announce(self, change: Change) -> None:
         if change.from_checkpoint:  # The step that asked to stop has been taken back.
             self._stepper.stops = False
-        if (change.lost or change.joined) and self._lost_store is None:
+        if (change.lost or change.joined or change.from_checkpoint) and self._lost_store is None:
             self._changes.append(change)
             self._stepper.unannounced = change.after(self._stepper.unannounced)
             if self._protocol.host_group.rank == 0:

@@ -205,7 +205,7 @@ class CommitProtocol:
         return facts[0]
 
     def _fall_back(self) -> int:
-        lost, checkpointer = ", ".join(self._lost), self._checkpointer
+        lost, checkpointer = ", ".join(self._lost) or "a shard to a flipped bit", self._checkpointer
         if checkpointer and checkpointer.lacks_frozen and (steps := checkpointer.steps()):
             raise StateLostError(
                 f"Lost {lost}, and with that every copy of some frozen weights, which checkpoints leave out.",

@@ -107,6 +107,7 @@ class Stepper:
         self.is_computing = True
         if self._is_time_limited:  # The signal came too late for the last commit, during a save for example.
             self.limit_step_time()
+        recovery.lent.expect_writes()
         self._functions.gradients(step)
         params = agree_on_update(tracked)
         refreshed = self._refreshed_replicas()
@@ -169,6 +170,7 @@ class Stepper:
     def finish(self) -> None:
         """A recovery after this puts the state back and comes here again, as no commit follows."""
         if self._functions.on_finish is not None:
+            self._recovery.lent.expect_writes()
             self._functions.on_finish(self._step(self._protocol.progress.step))
             sync_point(self._tracked.roots, "the end of on_finish")
 
@@ -182,6 +184,7 @@ class Stepper:
 
     def _call(self, callback: Callback | None, step: Step) -> None:
         if callback is not None:
+            self._recovery.lent.expect_writes()
             callback(step)
         self.stops |= step.stops
         self.saves |= step.saves
@@ -205,6 +208,7 @@ class Stepper:
     def _refreshed_replicas(self, *, force: bool = False) -> list[ShardReplica] | None:
         """Collective. New replicas if any rank's shard has been edited since the last commit."""
         host_group = self._protocol.host_group
+        self._recovery.lent.refuse_lost_writes()
         for ema in self._tracked.emas:  # Or a new shadow would start in the update, and the replicas would lack it.
             ema.track_trainable()
         if not host_group.any(force or self._recovery.is_edited(), "to learn whether the state was edited"):

@@ -36,9 +36,12 @@ from shardwise.engine.api.training import (
     join,
     no_sync,
     normalize_grads_,
+    origin_of_nan,
+    verify_checksums,
 )
 from shardwise.engine.init.validation import as_list
 from shardwise.engine.model.changes import take_in_changes
+from shardwise.engine.model.integrity import has_corrupt_shard, seal_shards
 from shardwise.engine.model.lookup import is_ignored, sharded_params_in, sync_point
 from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, is_per_block, shard_state, state_segments
 from shardwise.engine.model.per_tensor import packing
@@ -75,7 +78,7 @@ from shardwise.engine.spec.residual import join_master, split_master
 from shardwise.engine.spec.units import UnitPlan, plain_name, plan_units, recomputed_modules
 from shardwise.engine.storage.flat import ShardedParam, set_data
 from shardwise.engine.storage.values import require_host_memory
-from shardwise.engine.tensor.sharded import ShardedTensor, local, local_device, read_full
+from shardwise.engine.tensor.sharded import ShardedTensor, local, local_device, own_part, read_full
 from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.weights.location import Weights
 from shardwise.weights.quantized.choice import quantized_parameters
@@ -122,6 +125,7 @@ __all__ = [
     "gathered",
     "give_master",
     "group_by_kind",
+    "has_corrupt_shard",
     "hold_weight",
     "ignore_buffers",
     "innermost",
@@ -145,6 +149,8 @@ __all__ = [
     "offloaded",
     "optimizers_within",
     "options_of",
+    "origin_of_nan",
+    "own_part",
     "ownership_of",
     "packing",
     "per_tensor",
@@ -162,6 +168,7 @@ __all__ = [
     "release_buffers",
     "require_host_memory",
     "run_on_owners",
+    "seal_shards",
     "set_data",
     "set_keep_bytes",
     "shard",
@@ -182,6 +189,7 @@ __all__ = [
     "unshard",
     "unwrap",
     "vacate",
+    "verify_checksums",
     "version_of",
     "with_address",
     "writing",

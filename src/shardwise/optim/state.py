@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.comm import host_empty
-from shardwise.engine import ShardedParam, ShardedTensor, as_sharded, local, master_dtype, sharded_param_of
+from shardwise.engine import ShardedParam, ShardedTensor, as_sharded, master_dtype, own_part, sharded_param_of
 from shardwise.errors import ShardwiseError
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -29,7 +29,7 @@ class Split(NamedTuple):
 
 def segments_of(moment: Tensor | Split) -> tuple[Tensor, ...]:
     """This rank's elements, in order, as plain 1-D tensors."""
-    return moment.segments() if isinstance(moment, Split) else (local(moment).reshape(-1),)
+    return moment.segments() if isinstance(moment, Split) else (own_part(moment).reshape(-1),)
 
 
 def local_tensors(param: ShardedParam, tensors: list[Any]) -> list[Tensor] | None:
@@ -71,7 +71,7 @@ class MomentPlacement:
     def fits(self, moment: Any) -> bool:
         if isinstance(moment, Split):
             host, device = moment
-        elif isinstance(moment, Tensor) and self._lines_up(moment) and local(moment).is_contiguous():
+        elif isinstance(moment, Tensor) and self._lines_up(moment) and own_part(moment).is_contiguous():
             (values,) = segments_of(moment)
             host, device = (values, None) if self.on_host else (None, values)  # type: ignore[assignment]
         else:
@@ -87,7 +87,7 @@ class MomentPlacement:
         """`moment` if it fits, or else a copy that does. It may be full, from before `shard` or from a plain model."""
         if self.fits(moment):
             return moment
-        values, param = moment.joined() if isinstance(moment, Split) else local(moment).reshape(-1), self.param
+        values, param = moment.joined() if isinstance(moment, Split) else own_part(moment).reshape(-1), self.param
         if param and not isinstance(moment, ShardedTensor) and values.numel() == param.shape.numel():
             values = values[param.start : param.stop]
         if values.numel() != self.numel or (isinstance(moment, ShardedTensor) and not self._lines_up(moment)):
@@ -114,7 +114,7 @@ def gradient_of(parameter: Tensor, device: torch.device, scale: Tensor | None) -
     grad = param.grad if param else parameter.grad
     if grad is None:
         return None
-    grad = local(grad).detach()
+    grad = own_part(grad).detach()
     if grad.is_sparse:
         raise ShardwiseError("AdamW cannot use sparse gradients. Make the embedding with sparse=False.")
     if scale is not None:

@@ -27,10 +27,12 @@ def loss_limit(vocabulary: int, first_loss: float | None) -> float:
     return max(0.9 * guessing, 2 * (guessing if first_loss is None else first_loss))
 
 
-def diverged(symptom: str, *, retired: list[AnyPath], left: list[AnyPath], suspect: bool, fp16: bool) -> ShardwiseError:
+def diverged(
+    symptom: str, origin: str, *, retired: list[AnyPath], left: list[AnyPath], suspect: bool, fp16: bool
+) -> ShardwiseError:
     """`left` are the checkpoints that remain, newest first. The first is `suspect` if no sound step has followed it."""
     cure = f"Run the command again with a lower --lr{', or with --precision bf16' if fp16 else ''}."
-    sentences = [f"Training diverged {symptom}. Nothing was exported."]
+    sentences = [f"Training diverged {symptom}.", *[origin] * bool(origin), "Nothing was exported."]
     if retired:
         # In a bucket only a checkpoint's manifest is renamed.
         names = (path.name if path.name.startswith("step-") else f"{path.parent.name}/{path.name}" for path in retired)

@@ -15,6 +15,7 @@ import yaml
 import shardwise as sw
 from shardwise import comm
 from shardwise.checkpoint.storage import Lock
+from shardwise.engine import origin_of_nan
 from shardwise.diagnosis.recorder import recorder
 from shardwise.launch.console import say
 from shardwise.launch.signals import STOP_SIGNALS, StopRequest
@@ -271,9 +272,10 @@ class Loop:
         if math.isfinite(loss) and self._train_state.has_overflowed(grad_norm):
             self._say(f"Step {step} overflowed in fp16, so it made no update, and the loss scale was lowered.")
         elif not (math.isfinite(loss) and math.isfinite(grad_norm)):
-            self._give_up(f"at step {step}: the loss is {loss:g} and the gradient norm {grad_norm:g}")
+            origin = origin_of_nan(self._train_state.model)
+            self._give_up(f"at step {step}: the loss is {loss:g} and the gradient norm {grad_norm:g}", origin)
 
-    def _give_up(self, symptom: str) -> NoReturn:
+    def _give_up(self, symptom: str, origin: str = "") -> NoReturn:
         """Collective. Leave the folder so that a lower rate can go on from the last checkpoint that could train."""
         self._await_save()
         with self._host_group.raise_on_all_ranks():
@@ -281,7 +283,7 @@ class Loop:
                 retired, steps = self._checkpoints.retire_unproven(), self._checkpoints.steps()
                 suspect, fp16 = bool(steps) and steps[0] > self._sound_step, self._train_state.scaler.is_enabled()
                 left = list(map(self._checkpoints.path, steps))
-                raise diverged(symptom, retired=retired, left=left, suspect=suspect, fp16=fp16)
+                raise diverged(symptom, origin, retired=retired, left=left, suspect=suspect, fp16=fp16)
         raise AssertionError("Rank 0's error is raised on all ranks.")
 
     def _evaluate_if_due(self, step: int) -> None:

@@ -87,6 +87,7 @@ class Settings:
     prefetch: bool = True
     overlap: bool = True
     lockstep: bool = False
+    checksums: bool = False
     timeout: float = 600.0
 
     copies: int = 1

@@ -273,6 +273,7 @@ def _shard_options(settings: Settings, precision: str, ranks: int, device: torch
         "offload": settings.offload,
         "recompute": settings.recompute or settings.recompute_units,
         "lockstep": settings.lockstep,
+        "checksums": settings.checksums,
         "prefetch": settings.prefetch,
         "overlap": settings.overlap,
         "keep_bytes": settings.keep_bytes or 0,

@@ -32,8 +32,8 @@ from shardwise.engine import (
     innermost,
     is_per_block,
     join_master,
-    local,
     optimizers_within,
+    own_part,
     ownership_of,
     shard_state,
     state_segments,
@@ -288,7 +288,7 @@ class Collector:
                 self._metadata.specs[key] = Spec(shape, segments[0].dtype)
                 self._add_source(key, piece, segments, owned.model, start=start)
             elif is_tensor and value.numel() == 1:
-                scalars[state_key] = local(value).detach().to("cpu", copy=True)
+                scalars[state_key] = own_part(value).detach().to("cpu", copy=True)
             elif is_tensor and is_sharded(piece):
                 raise CheckpointError(
                     f"{key} has shape {tuple(value.shape)}, which is neither one number nor one per element, so it "

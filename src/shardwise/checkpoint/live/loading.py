@@ -27,7 +27,7 @@ from shardwise.engine import (
     forget_past_steps,
     give_master,
     is_per_block,
-    local,
+    own_part,
     split_master,
     sync_point,
     writing,
@@ -230,14 +230,14 @@ def _prepare_state(
             continue
         dtype, tensor = _state_dtype(entry, spec.dtype), live.get(key.state_key)
         if is_sharded(piece):
-            values = local(tensor).view(-1) if isinstance(tensor, ShardedTensor) else None
+            values = own_part(tensor).view(-1) if isinstance(tensor, ShardedTensor) else None
             if values is None or (len(values), values.dtype) != (len(piece.values), dtype):
                 values = torch.empty_like(piece.values, dtype=dtype)
             tensor = as_sharded(values, piece.parameter)
         elif not (type(tensor) is torch.Tensor and (tensor.shape, tensor.dtype) == (piece.shape, dtype)):
             tensor = torch.empty_like(piece.parameter, dtype=dtype)  # Fused optimizers need the parameter's strides.
         state[key.state_key] = tensor
-        fills.append(Fill(key, piece.start, local(tensor)))
+        fills.append(Fill(key, piece.start, own_part(tensor)))
     return state
 
 

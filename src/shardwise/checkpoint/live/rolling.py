@@ -17,7 +17,7 @@ from shardwise.checkpoint.live.statefuls import Models, Optimizers, Stateful, St
 from shardwise.checkpoint.live.step_folders import BucketSteps, DiskSteps, StepFolders
 from shardwise.checkpoint.storage import lock_for
 from shardwise.comm import HostGroup, joining
-from shardwise.engine import sync_point
+from shardwise.engine import sync_point, verify_checksums
 from shardwise.errors import CheckpointError, DamagedError
 from shardwise.object_store import AnyPath, ObjectPath, PathLike, locate
 
@@ -163,6 +163,7 @@ class Checkpoints:
         if joining():  # It writes nothing.
             return save_statefuls(self.folder, statefuls, format=format, wait=wait, **options)
         sync_point(statefuls.modules, "save")
+        verify_checksums(statefuls.modules)  # Or a flip that made a NaN would pass for divergence.
         require_agreement(host_group, "Checkpoints.save", self.folder, step=step)
         with host_group.raise_on_all_ranks(CheckpointError, doing):
             finish_earlier_saves()

@@ -12,7 +12,7 @@ from shardwise.checkpoint.live.collect import Collected, Collector
 from shardwise.checkpoint.live.statefuls import Models, Optimizers, Stateful, Statefuls
 from shardwise.checkpoint.schema.contents import Contents
 from shardwise.comm import HostGroup, joining
-from shardwise.engine import forget_past_steps, sync_point
+from shardwise.engine import forget_past_steps, sync_point, verify_checksums
 from shardwise.errors import CheckpointError, ConflictError
 from shardwise.object_store import AnyPath, ObjectPath, PathLike, locate
 
@@ -73,6 +73,7 @@ def save_statefuls(
         return None if wait else done
     host_group, doing = statefuls.host_group, f"Could not save to {folder}"
     sync_point(statefuls.modules, "save")
+    verify_checksums(statefuls.modules)
     forget_past_steps(statefuls.modules)
     require_agreement(host_group, "save", path, format=format, wait=bool(wait), trainable_only=bool(trainable_only))
     with host_group.raise_on_all_ranks(CheckpointError, doing):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise.comm import HostGroup
 from shardwise.comm.regrouping import PeerTensor, send_recv
+from shardwise.elastic.state.lent import LentTensors
 from shardwise.elastic.state.replica import ShardReplica, coords_of, fingerprint, matches, update_ema
 from shardwise.elastic.state.shards import StateShard, is_same, live_shard, read, versions
 from shardwise.elastic.state.snapshot import take_snapshot
@@ -17,7 +18,16 @@ from shardwise.elastic.state.stale_grads import mark_stale_grads, refusing_stale
 from shardwise.elastic.state.tracked import TrackedState
 from shardwise.elastic.state.transfer import StateSchema, agree_on_schema, transfer
 from shardwise.elastic.state.whole_state import send_states
-from shardwise.engine import PackedState, PreparedUpdate, ShardedParam, is_per_tensor, sharded_params_in
+from shardwise.engine import (
+    PackedState,
+    PreparedUpdate,
+    ShardedParam,
+    has_corrupt_shard,
+    is_per_tensor,
+    seal_shards,
+    sharded_params_in,
+    verify_checksums,
+)
 from shardwise.layout.replicas import choose_replica_holders
 
 Decays = list[list[float]]
@@ -27,14 +37,15 @@ Decays = list[list[float]]
 class RecoveryPoint:
     """Nothing is copied while the state changes only by committed updates.
 
-    Any other change is an *edit*: a load, a write-back, the step of an optimizer in `state`. Before the first, this
-    rank copies its shard to the host, and at the next commit the replicas are sent anew. An EMA's update is too common
-    for that. Its decay is recorded, and applied to the replicas at the next commit.
+    Any other change is an *edit*: a load, a write-back, a call of `local`, the step of an optimizer in `state`. Before
+    the first, this rank copies its shard to the host, and at the next commit the replicas are sent anew. An EMA's
+    update is too common for that. Its decay is recorded, and applied to the replicas at the next commit.
     """
 
     def __init__(self, tracked: TrackedState, copies: int, *, on_host: bool) -> None:
         self._tracked, self._copies, self.on_host = tracked, copies, on_host
         self.replicas: list[ShardReplica] = []
+        self.lent = LentTensors(tracked)
         self._primaries: list[list[int]] = []
         """For each rank, the ranks whose shards it holds replicas of."""
         self._holders: list[int] = []
@@ -86,6 +97,7 @@ class RecoveryPoint:
         self._versions = versions(self._live)
         self._dtypes = [flat.master_dtype for model in self._tracked.models for flat in model.flats]
         self.pending_decays = [[] for _ in self.pending_decays]
+        seal_shards(self._tracked.models)
         self.on_edit(self._back_up)
 
     def _back_up(self) -> None:
@@ -95,7 +107,7 @@ class RecoveryPoint:
         self._live = None
 
     def _is_intact(self) -> bool:
-        """False after an edit that gave no warning, as one through `shardwise.local` does."""
+        """False after an edit that gave no warning, as one through a kept view of a tensor from `local` does."""
         return self._live is not None and versions(self._live) == self._versions
 
     def is_edited(self) -> bool:
@@ -145,6 +157,7 @@ class RecoveryPoint:
 
     def replicate(self, host_group: HostGroup) -> list[ShardReplica]:
         """Collective. New replicas, from the live state. The old ones stay until all ranks are known to have theirs."""
+        verify_checksums(self._tracked.roots)  # The old replicas are what would mend a corrupt shard.
         if not any(self._primaries):
             return []
         tracked, own = self._tracked, live_shard(self._tracked)
@@ -227,6 +240,9 @@ class RecoveryPoint:
         """Every sound shard of this rank's, free of the models, with these updates of the EMAs since the commit."""
         self.on_edit(None)
         own = self._live.detached(clone=False) if self._live is not None and self._is_intact() else self._backup
+        if has_corrupt_shard(self._tracked.models):
+            own = None
+        self.lent.orphan()
         others = [*self._detached, *(replica.shard.detached(clone=False) for replica in self.replicas)]
         for owner, (all_decays, made) in enumerate(zip(decays, self.pending_decays, strict=True)):
             for index, decay in enumerate(all_decays):

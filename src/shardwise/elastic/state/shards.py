@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from shardwise.elastic.state.tracked import TrackedState
-from shardwise.engine import PackedState, ShardedParam, is_per_block, is_per_tensor, local, shard_state, state_segments
+from shardwise.engine import (
+    PackedState,
+    ShardedParam,
+    is_per_block,
+    is_per_tensor,
+    own_part,
+    shard_state,
+    state_segments,
+)
 from shardwise.layout.flat import blocks_in
 from shardwise.optim import Split
 
@@ -88,13 +96,13 @@ def read(value: ShardedParam | Split | Tensor) -> Tensor:
     """Plain and 1-D. A weight is its master."""
     if isinstance(value, ShardedParam):
         return value.master()
-    return value.joined() if isinstance(value, Split) else local(value).reshape(-1)
+    return value.joined() if isinstance(value, Split) else own_part(value).reshape(-1)
 
 
 def dtype_of(value: ShardedParam | Split | Tensor) -> torch.dtype:
     if isinstance(value, ShardedParam):
         return value.flat.master_dtype
-    return (value.host if isinstance(value, Split) else local(value)).dtype
+    return (value.host if isinstance(value, Split) else own_part(value)).dtype
 
 
 def versions(shard: StateShard) -> list[Hashable]:
@@ -107,7 +115,7 @@ def _version(value: Any) -> Hashable:
         return value.values._version
     if isinstance(value, Split):
         return value.host._version, value.device._version
-    return local(value)._version if isinstance(value, Tensor) else None
+    return own_part(value)._version if isinstance(value, Tensor) else None
 
 
 def is_same(old: StateShard, new: StateShard) -> bool:

@@ -22,7 +22,7 @@ from shardwise.engine.model.lookup import (
 from shardwise.engine.model.sharded_model import ShardedModel, models_of
 from shardwise.engine.storage.context import refuse_freed
 from shardwise.engine.storage.flat import set_data
-from shardwise.engine.tensor.sharded import ShardedTensor, local, local_device
+from shardwise.engine.tensor.sharded import ShardedTensor, local_device, own_part
 from shardwise.errors import ShardwiseError
 
 
@@ -48,7 +48,7 @@ def offloaded(model: Models, optimizer: Optimizer | Sequence[Optimizer] | None =
         for param in sharded_params_in(each.state)
         if param.context in models
         for tensor in _tensors_in(each.state[param.parameter])
-        if local(tensor).ndim and local(tensor).device == param.flat.mesh.device
+        if own_part(tensor).ndim and own_part(tensor).device == param.flat.mesh.device
     }
     for tensor, device in parked.items():
         _move(tensor, device, host=True)

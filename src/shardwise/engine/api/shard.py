@@ -54,6 +54,7 @@ def shard(
     all_to_all: bool = True,
     bucket_bytes: int = 0,
     keep_bytes: int = 0,
+    checksums: bool = False,
     timeout: float | timedelta | None = None,
 ) -> ModuleT:
     """Split `model` across the ranks, in place, and return it. Every rank of the mesh calls this with the same model.
@@ -84,6 +85,7 @@ def shard(
             cast to fp32 for the back end's reduce-scatter, which sends twice the bytes for the same sums.
         bucket_bytes: Neighbouring units share their collectives while together they are no larger than this.
         keep_bytes: Device memory that may hold gathered weights and unreduced gradients beyond need, to save traffic.
+        checksums: Before each update and save, check the shards and the gathered weights for flipped bits.
         timeout: How many seconds a rank waits for the others. It holds for all models on these ranks.
     """
     own_device = init_ranks()
@@ -105,6 +107,7 @@ def shard(
             all_to_all=all_to_all,
             bucket_bytes=bucket_bytes,
             keep_bytes=keep_bytes,
+            checksums=checksums,
         )
         ignored = frozenset(find_ignored(model, ignore))
         refuse_if_gathered(model.parameters(), "shard")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import HostGroup, Mesh, world
+from shardwise.engine.model.integrity import require_intact
 from shardwise.engine.model.lookup import (
     Models,
     by_coordinator,
@@ -17,8 +18,9 @@ from shardwise.engine.model.lookup import (
     sharded_params_in,
     sync_point_over,
 )
-from shardwise.engine.model.sharded_model import ShardedModel, models_of
+from shardwise.engine.model.sharded_model import ShardedModel, model_of, models_of
 from shardwise.engine.runtime.coordinator import Coordinator
+from shardwise.engine.storage.flat import ShardedParam
 from shardwise.engine.tensor.reductions import combine_terms, finish_norms, merge_terms, partial_norms
 from shardwise.engine.tensor.sharded import ShardedTensor
 from shardwise.engine.tensor.views import checksum
@@ -38,7 +40,10 @@ def clip_grad_norm_(model: Models, max_norm: float, norm_type: float = 2.0) -> T
         terms += _terms_of_ignored(list(filter(is_ignored, parameters)), order, host_group)
         counted = _gradients_by_mesh([parameter for parameter in parameters if not is_ignored(parameter)])
     for mesh, group in counted.items():
-        term = merge_terms(partial_norms(group, order, group[0].device), order)
+        parts = partial_norms(group, order, group[0].device)
+        if mesh and order > 0:
+            _sample_norms([param for param in params if param.flat.mesh is mesh and param.grad is not None], parts)
+        term = merge_terms(parts, order)
         terms.append(combine_terms(term.to(mesh.device), order, mesh) if mesh else term)
     if not (grads := [grad for group in by_mesh.values() for grad in group]):
         return torch.zeros(())
@@ -127,6 +132,27 @@ def forget_past_steps(model: Models) -> None:
         each.num_backwards_last_step = 0
         for flat in each.flats:
             flat.reduces = 0
+
+
+def verify_checksums(model: Models) -> None:
+    """Collective, after a sync point. Raise `CorruptionError` if a model with checksums has a flipped bit."""
+    require_intact(models_of(sharded_params_in(parameters_of(model, "shardwise", local=True))))
+
+
+def origin_of_nan(model: Models) -> str:
+    """Collective, once a loss or a norm is not finite. A sentence on where that arose, or nothing if no rank knows."""
+    sync_point_over(params := sharded_params_in(parameters_of(model, "shardwise")), "the search for a NaN")
+    require_intact(models_of(params))
+    watches = [coordinator.finite for coordinator in by_coordinator(params)]
+    for watch in watches:
+        watch.compare()
+    return next((watch.origin for watch in watches if watch.origin), "")
+
+
+def _sample_norms(params: list[ShardedParam], terms: Tensor) -> None:
+    if (samples := params[0].context.samples) is not None:
+        step = model_of(params[0]).coordinator.finite.step - 1  # The sync point has counted these gradients' step.
+        samples.take_norms(step, [param.name for param in params], terms)
 
 
 def _replicated(model: Models) -> list[ShardedModel]:

@@ -65,7 +65,7 @@ def views_in(buffer: Tensor, params: Iterable[ShardedParam]) -> list[Tensor]:
     Each has a version counter of its own, so that an edit names the weight, and refilling the buffer is no edit.
     """
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        return [param.view_in(buffer) for param in params]
+        return [buffer.as_strided(param.shape, param.strides, param.offset) for param in params]
 
 
 class PendingGradBucket:

@@ -15,6 +15,7 @@ from shardwise.engine.modules.forward import ForwardWrapper, Installer
 from shardwise.engine.modules.hooks import ModuleHooks
 from shardwise.engine.modules.patches import patch_dtype_property
 from shardwise.engine.modules.tables import ParamTable
+from shardwise.engine.runtime.checksums import Checksums
 from shardwise.engine.runtime.coordinator import Coordinator
 from shardwise.engine.runtime.unit import Unit
 from shardwise.engine.spec.precision import group_by_kind, master_dtype
@@ -23,6 +24,7 @@ from shardwise.engine.spec.units import UnitPlan, plain_name, recomputed_modules
 from shardwise.engine.storage.context import Collective, ModelContext
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
 from shardwise.engine.storage.module_buffers import ModuleBuffers
+from shardwise.engine.storage.samples import Samples
 from shardwise.engine.tensor.scope import Caller, running_as
 from shardwise.engine.tensor.views import guard_kept_views
 from shardwise.engine.tensor.weight import sharded_param_of
@@ -39,6 +41,7 @@ class ShardedModel(ModelContext):
     """Making one allocates no shard, and leaves the module as it is. Only its hooks and parameters keep it alive."""
 
     changes: Changes
+    checksums: Checksums | None
 
     def __init__(
         self, module: nn.Module, plans: list[UnitPlan], mesh: Mesh, recipe: Recipe, trained: Container[torch.Tensor]
@@ -121,6 +124,10 @@ class ShardedModel(ModelContext):
                 flat.lay_out(mesh, divisor=mesh.shards * mesh.replicas)
         self.coordinator.register(self._buffer_sync)
         self.coordinator.register(self._change_check)
+        self.checksums = Checksums(self, self.flats) if self.options.checksums else None
+        if self.samples is not None:  # Those of a pass that was cut short may be garbage.
+            self.samples = Samples(self.device, self.compute_stream)
+            self.coordinator.finite.add(self.samples)
         self.spend(self.options.keep_bytes)
         self._forget_training()
 
@@ -158,6 +165,9 @@ class ShardedModel(ModelContext):
         self.coordinator.journal.forget(self)
         self.pool.clear()
         self.kept.clear()
+        self.checksums = None
+        if self.samples is not None:
+            self.coordinator.finite.remove(self.samples)
 
     def end(self, call: str) -> None:
         self.clear()
@@ -210,6 +220,10 @@ class ShardedModel(ModelContext):
         for flat in self.raw_aliases:
             self.coordinator.discard_unsharded(flat)
         self.raw_aliases = {flat: aliases for flat, aliases in self.raw_aliases.items() if aliases}
+        if self.samples is not None:
+            self.samples.begin_forward(self.coordinator.finite.step)
+        if self.checksums is not None:
+            self.checksums.seal()
         is_evaluation = any(not each.training for each in self._trained_since_sync)
         self._note_training()
         return self._buffer_sync if is_evaluation and self.mesh.host_group.size > 1 else None
@@ -229,7 +243,17 @@ class ShardedModel(ModelContext):
     def _note_training(self) -> None:
         self._trained_since_sync.update(each for each in self.buffers.stateful if each.training)
 
+    def before_lending(self, flat: FlatParam) -> None:
+        if self.checksums is not None:
+            self.checksums.before_lending(flat)
+        if self.before_edit is not None:
+            self.before_edit()
+        for hold in self.readers:  # They stay, as the next update may be on another stream.
+            hold()
+
     def before_update(self) -> None:
+        if self.checksums is not None:
+            self.checksums.before_edit()
         if self.before_edit is not None:
             self.before_edit()
         if self.may_have_views:

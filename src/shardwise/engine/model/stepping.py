@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardwise.diagnosis.recorder import recorder
 from shardwise.engine.model.changes import take_in_changes, wrapped_beside
+from shardwise.engine.model.integrity import require_intact
 from shardwise.engine.model.lookup import RETIRED, by_coordinator, refuse_if_gathered, replicated_in, sharded_params_in
 from shardwise.engine.model.optimizer_state import shard_state, state_segments
 from shardwise.engine.model.per_tensor.ownership import ownership_of, with_all_state
@@ -187,6 +188,8 @@ def _begin_update(optimizer: Optimizer, params: list[ShardedParam]) -> None:
         sync_point_for_step(optimizer, params)
     for model in models_of(params):
         model.before_update()
+        if model.checksums is not None:
+            model.checksums.before_step(optimizer, params)
     for journal, records in records_by_journal(params, [optimizer]).items():
         journal.withdraw(records)
     scope.enter_step(optimizer)
@@ -207,6 +210,7 @@ def sync_point_for_step(optimizer: Optimizer, params: list[ShardedParam]) -> Non
         call += f" on whole tensors ({ownership.describe()})"
     for coordinator, own in by_coordinator(params).items():
         coordinator.sync_point(call, params=own, plain=replicated_in(stepped_by(optimizer)))
+    require_intact(models)
     for model in models:
         model.sync_buffers()
 
@@ -221,6 +225,8 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     torch.autograd.graph.increment_version([param.values for param in params if param.grad is not None])
     for model in models_of(params):
         model.end_step()
+        if model.checksums is not None:
+            model.checksums.after_step(optimizer, params)
         model.coordinator.consistency.forget_edits()
     publish(params, [optimizer])
     recorder.end_update(optimizer, params[0].context.device)

@@ -21,6 +21,7 @@ from shardwise.engine.runtime.schedules import EntryPoint
 from shardwise.engine.runtime.unit import Unit
 from shardwise.engine.storage.context import outside_transforms, uncompiled
 from shardwise.engine.storage.flat import ShardedParam
+from shardwise.engine.storage.samples import Seen
 from shardwise.engine.tensor.views import WeightView, checksum, refuse_edit
 from shardwise.errors import ShardwiseError
 
@@ -50,7 +51,9 @@ class Installer:
             weights, context = self.unit.weights(), self.unit.context
             forwards = self._forwards.get(mode := (training, context.is_compiled), 0)
             self._forwards[mode], is_audited = forwards + 1, forwards % _AUDIT_INTERVAL == 0
-            self._checksums = {param: checksum(view) for param, view in weights.views.items()} if is_audited else {}
+            # With checksums the step finds any change, and one that is a flipped bit must not pass for an edit.
+            is_summed = is_audited and (context.checksums is None or not training)
+            self._checksums = {param: checksum(view) for param, view in weights.views.items()} if is_summed else {}
             if (is_audited or context.watches_reads) and context.device.type == "cuda" and not context.is_compiled:
                 for view in weights.views.values():
                     view.__class__ = WeightView
@@ -87,6 +90,12 @@ class ForwardWrapper(EntryPoint):
         super().__init__(below[0].context, module, next(_numbers), [each.unit for each in installers], below)
         self._installers, self.is_unit = installers, is_unit
         self.recomputes = False
+        self.output_label: tuple[Seen, str] | None = None
+        """What its output is to the search for a NaN, if anything."""
+        if module is self.context.module:
+            self.output_label = Seen.MODEL_OUTPUT, type(module).__name__
+        elif is_unit and installers:
+            self.output_label = Seen.UNIT_OUTPUT, installers[-1].unit.name
         self.is_embedding = isinstance(module, nn.Embedding)
         self.methods: dict[str, Callable[..., Any]] = {}
         """The wrappers of the module's other methods, which compiled code must not see either."""
@@ -230,9 +239,17 @@ def _run(wrapper: ForwardWrapper, inner: Callable[..., Any], args: Any, kwargs: 
         _close(opened, error)
         raise
     _close(opened, None)
+    if wrapper.output_label is not None:
+        _sample(wrapper, output)
     if wrapper.is_embedding and not wrapper.context.is_compiled:
         keep_rows(output)
     return output
+
+
+@uncompiled
+def _sample(wrapper: ForwardWrapper, output: Any) -> None:
+    if wrapper.context.samples is not None and wrapper.output_label is not None:
+        wrapper.context.samples.take_output(*wrapper.output_label, output)
 
 
 @uncompiled

@@ -17,6 +17,7 @@ from shardwise.engine.modules.tables import is_sharded_module
 from shardwise.engine.runtime.unit import wait_for_units_in_use
 from shardwise.engine.spec.optimizers import stepped_by
 from shardwise.engine.storage.context import uncompiled
+from shardwise.engine.storage.samples import LossScaling
 from shardwise.engine.tensor.scope import Caller, scoped
 from shardwise.engine.tensor.sharded import ShardedTensor, assign_to_plain
 from shardwise.engine.tensor.weight import sharded_param_of
@@ -45,6 +46,7 @@ def patch_torch(take_in: TakeIn) -> torch.library.Library:
         del torch.autograd.Function.apply
     for name in ("step", "unscale_"):
         setattr(GradScaler, name, scoped(_starting_scaler(take_in, getattr(GradScaler, name)), Caller.GRADIENT_READER))
+    GradScaler.scale = _counting_scalings(GradScaler.scale)  # type: ignore[method-assign]
     # Scripts import these two by name, so the function within torch's own decorator is replaced.
     for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
         replace_wrapped(clip, partial(_clipping, take_in))
@@ -120,6 +122,16 @@ def _starting_scaler(take_in: TakeIn, method: Callable[..., Any]) -> Callable[..
         return method(self, optimizer, *args, **kwargs)
 
     return started
+
+
+def _counting_scalings(scale: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(scale)
+    def counted(self: GradScaler, outputs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            LossScaling.count += self.is_enabled()
+        return scale(self, outputs)
+
+    return counted
 
 
 def _check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:

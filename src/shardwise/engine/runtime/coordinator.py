@@ -14,6 +14,7 @@ from shardwise.diagnosis.recorder import recorder
 from shardwise.diagnosis.watcher import watch
 from shardwise.engine.runtime.consistency import ConsistencyCheck, Digests
 from shardwise.engine.runtime.evaluation import Evaluations
+from shardwise.engine.runtime.finite import FiniteWatch
 from shardwise.engine.runtime.reducer import GradReducer
 from shardwise.engine.runtime.schedules import EntryPoint, Pass, Schedules, Target
 from shardwise.engine.runtime.unit import MOST_PREFETCHED, Unit, UnshardCache
@@ -39,6 +40,7 @@ class Coordinator:
         self.reducer = GradReducer(host_group)
         self.journal = Journal(host_group)
         self.consistency = ConsistencyCheck(host_group, self.journal)
+        self.finite = FiniteWatch(host_group)
         self.backward_pending = False
         """A forward has recorded a graph that has not been used yet, so a loss may be about to read weights."""
         self.is_committed = False
@@ -365,6 +367,8 @@ class Coordinator:
         self._ran_backward, self._may_owe_gradients = False, phase == Phase.CALL
         with profiled("wait for ranks", call):
             self._flush(list(self.reducer.buckets))
+            if phase == Phase.CALL:
+                self.finite.collect()
             self.channel.sync_point(phase, call)
 
     def _average_replicas(self) -> None:
@@ -386,6 +390,7 @@ class Coordinator:
                 self._cache.start_gather(target)
             elif isinstance(target, FlatParam):
                 self.reducer.start_reduce(target, operation)
+                self.finite.has_reduced = True
             else:
                 target.run()
         if timeline:
@@ -399,7 +404,7 @@ class Coordinator:
         return f"the weights of {target.name}" if isinstance(target, Unit) else f"the gradients of {target.unit_name}"
 
     def digests(self) -> list[int]:
-        return [self.reducer.usage, *self.consistency.digests()]
+        return [self.reducer.usage, bool(self.finite.findings), *self.consistency.digests()]
 
     def edits_digest(self) -> int:
         return self.consistency.edits_digest()
@@ -407,13 +412,13 @@ class Coordinator:
     def on_common_forward(self, lowest: Sequence[int], highest: Sequence[int]) -> None:
         """What is kept for working alone goes before the activations come."""
         self._evaluations.host_copies.clear()
-        low, high = Digests(*lowest[1:]), Digests(*highest[1:])
+        low, high = Digests(*lowest[2:]), Digests(*highest[2:])
         if (low.weights, low.others) == (high.weights, high.others):
             self.journal.meet(same_weights=True, same_others=True, is_call=False)
 
     def on_sync_point(self, phase: Phase, lowest: Sequence[int], highest: Sequence[int]) -> None:
         self._evaluations.on_sync_point(phase)
-        low, high = Digests(*lowest[1:]), Digests(*highest[1:])
+        low, high = Digests(*lowest[2:]), Digests(*highest[2:])
         with torch.inference_mode(False), torch.no_grad():
             # While a forward ends, another rank may be in the middle of a backward, and keeps what it has.
             if phase > Phase.FORWARD_END:
@@ -431,3 +436,5 @@ class Coordinator:
             if self.journal.meet(same_weights=same_weights, same_others=same_others, is_call=phase == Phase.CALL):
                 high = high._replace(weights=low.weights)
         self.consistency.check(phase, low, high)
+        if phase == Phase.CALL:
+            self.finite.on_call(has_findings=bool(highest[1]))

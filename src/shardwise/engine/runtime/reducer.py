@@ -126,6 +126,8 @@ class GradReducer:
         elif flat.mesh.replicas > 1:
             self.unaveraged[flat] = None
         with profiled("reduce", flat.unit_name), flat.context.compute_stream.entered():
+            if bucket is not None and flat.context.samples is not None:
+                flat.context.samples.take_bucket(flat.unit_name, bucket)
             if bucket is None:
                 bucket = flat.new_grad_bucket(narrow=narrow).zero_()
             elif not narrow:

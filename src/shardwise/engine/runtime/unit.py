@@ -104,19 +104,30 @@ class Unit:
         _unsharded.add(self._reference)
         for (flat, buffer), versions in zip(gather.buffers.items(), gather.versions, strict=True):
             flat.label(buffer, versions)
+        if self.context.checksums is not None and not gather.is_lone:
+            self.context.checksums.note_arrival(gather.buffers, gather.versions)
 
     def decline(self, gather: Gather) -> None:
         if gather.is_resident:
             self.accept(gather)
         else:
             gather.pending.wait()
+            if self.context.checksums is not None:  # Other ranks use what this one has sent.
+                self.context.checksums.note_arrival(gather.buffers, gather.versions)
 
     def reshard(self) -> None:
         """Let go of the gathered copy, unless it is resident. Its memory is reused once no tensor views it."""
         self.check_unedited()
         self._weights = None
         if self.gathered is not None and not self.gathered.is_resident:
+            if self.context.checksums is not None:
+                self.note_use()
             self.discard()
+
+    def note_use(self) -> None:
+        """Have the gathered copy checked as it is now."""
+        if self.context.checksums is not None and self.gathered is not None and not self.gathered.is_lone:
+            self.context.checksums.note_use(self.gathered.buffers, self.gathered.versions)
 
     def discard(self) -> None:
         self.gathered = self._weights = None

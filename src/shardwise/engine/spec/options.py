@@ -22,6 +22,7 @@ class Options:
     all_to_all: bool = True
     bucket_bytes: int = 0
     keep_bytes: int = 0
+    checksums: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.precision, Precision):
@@ -29,7 +30,7 @@ class Options:
                 f"precision is 'auto' or a shardwise.Precision, such as Precision(compute=torch.bfloat16), "
                 f"not {self.precision!r}."
             )
-        for name in ("broadcast", "offload", "lockstep", "prefetch", "overlap", "all_to_all"):
+        for name in ("broadcast", "offload", "lockstep", "prefetch", "overlap", "all_to_all", "checksums"):
             if not isinstance(getattr(self, name), bool):
                 raise ShardwiseError(f"{name} is True or False, not {getattr(self, name)!r}.")
         for name in ("bucket_bytes", "keep_bytes"):

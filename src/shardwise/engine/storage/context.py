@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -15,6 +15,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from shardwise.comm import BufferPool, CommStream, ComputeStream, Mesh, host_empty
 from shardwise.engine.spec.options import Options
+from shardwise.engine.storage.samples import Samples, is_enabled
 from shardwise.errors import ShardwiseError
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -40,6 +41,13 @@ class Cast(NamedTuple):
     """That of the parameter when it was cast."""
 
 
+class CopyChecker(Protocol):
+    """What a unit tells of its gathered copies. `Checksums` implements it."""
+
+    def note_arrival(self, buffers: dict[Any, torch.Tensor], versions: list[Any]) -> None: ...
+    def note_use(self, buffers: dict[Any, torch.Tensor], versions: list[Any]) -> None: ...
+
+
 class ModelContext(ABC):
     """The part of a `ShardedModel` that the layers below it may use."""
 
@@ -60,6 +68,10 @@ class ModelContext(ABC):
         """It has been unsharded since its weights last changed."""
         self.raw_aliases: dict[Any, WeakValueDictionary[int, torch.Tensor]] = {}
         """By flat, what `local` has handed out of its weights. A native kernel writes there and counts no version."""
+        self.lent: WeakValueDictionary[tuple[Any, int], torch.Tensor] = WeakValueDictionary()
+        """By flat and `id`, what the user has from `local`, outside an optimizer's step. Gradients do not count."""
+        self.samples = Samples(self.device, self.compute_stream) if is_enabled() else None
+        self.checksums: CopyChecker | None = None
         self.watches_reads = False
         """It reads weights on a stream that only a `WeightView` can notice."""
         self.has_ignored = False
@@ -101,6 +113,10 @@ class ModelContext(ABC):
     @abstractmethod
     def before_update(self) -> None:
         """Call before any change to the shards or to their optimizer state."""
+
+    @abstractmethod
+    def before_lending(self, flat: Any) -> None:
+        """Call before the user may write to a flat's shard, or to state that goes with it. It works in a pass too."""
 
     @property
     def expects_more_backwards(self) -> bool:

@@ -99,7 +99,7 @@ class ShardedParam:
     def __init__(self, flat: "FlatParam", index: int, parameter: nn.Parameter, name: str) -> None:
         self.flat, self.index, self.context, self.parameter, self.name = flat, index, flat.context, parameter, name
         self.original_class, self.shape, self.dtype = type(parameter), parameter.shape, parameter.dtype
-        self._strides = torch.empty(self.shape, device="meta").stride()
+        self.strides = torch.empty(self.shape, device="meta").stride()
         self.global_shape, self.box = position_of(parameter)
         self.spec = ShardSpec(self, None, self.shape.numel(), [])
         self.values = torch.empty(0, device="meta" if flat.mesh.device.type == "meta" else "cpu")
@@ -147,7 +147,7 @@ class ShardedParam:
 
     def view_in(self, buffer: Tensor) -> Tensor:
         """The parameter within a buffer for the whole flat."""
-        return buffer.as_strided(self.shape, self._strides, self.offset)
+        return buffer.as_strided(self.shape, self.strides, self.offset)
 
     def part_of(self, full: Tensor) -> Tensor:
         """This rank's range of a tensor of the parameter's shape."""

@@ -156,6 +156,17 @@ def local(tensor: Tensor) -> Tensor:
 
     Its shape is `(1, ..., 1, n)`. Any other tensor is returned as it is.
     """
+    alias = own_part(tensor)
+    # A write to it gives no warning, so this call is the warning. An optimizer's step has given one already.
+    if isinstance(tensor, ShardedTensor) and tensor._role is not Role.GRADIENT and scope.optimizer is None:
+        flat = tensor._spec.param.flat
+        flat.context.before_lending(flat)
+        flat.context.lent[flat, id(alias)] = alias
+    return alias
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    """`local`, for a caller that only reads, or that has announced its writes."""
     if not isinstance(tensor, ShardedTensor):
         return tensor
     flat = tensor._spec.param.flat

@@ -1,0 +1,175 @@
+"""Evidence of where a NaN arose. After a reduce every rank has it, so each keeps sums of samples of what was its own.
+
+A sample serves, since NaN spreads: one in an activation spoils that token's whole row, and a whole row or column of
+the next weight's gradient. The sums come to the host when the device is done with them, and no one waits for that.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.comm import ComputeStream, host_scratch, written_event
+
+_LEAST_SAMPLE = 4096
+# Primes, so that a sample has some of each column. The largest is below a real model's width, so it misses no row.
+_STRIDES = (509, 251, 127, 61, 31, 13, 7, 3)
+_MOST_TAKEN, _MOST_WAITING = 8192, 64
+_SUMMED_IN = {dtype: dtype for dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)}
+_SUMMED_IN |= {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+
+
+class Seen(IntEnum):
+    UNIT_OUTPUT = 0
+    MODEL_OUTPUT = 1
+    LOSS = 2
+    GRADIENT = 3
+    """A unit's, as this rank computed it."""
+    REDUCED = 4
+    """This rank's shard of a parameter's gradient. It says nothing of the rank that it came from."""
+
+
+class Finding(NamedTuple):
+    step: int
+    seen: Seen
+    name: str
+
+
+class _Batch(NamedTuple):
+    step: int
+    labels: Sequence[tuple[Seen, str]]
+    values: Tensor
+
+
+class LossScaling:
+    count = 0
+    """How often a `GradScaler` has scaled a loss in this process. Gradients then overflow as a matter of course."""
+
+
+def is_enabled() -> bool:
+    return os.environ.get("SHARDWISE_FINITE_CHECK") != "0"
+
+
+class Samples:
+    """Those of one model. They are made and read on its compute stream."""
+
+    def __init__(self, device: torch.device, stream: ComputeStream) -> None:
+        self._device, self._stream, self._scalings = device, stream, LossScaling.count
+        self.is_training = False
+        """The outermost forward records a graph, although reentrant checkpointing runs its units without one."""
+        self.is_thorough = False
+        """A sample has missed something, so whole buckets are summed."""
+        self._labels: list[tuple[Seen, str]] = []
+        self._sums: list[Tensor] = []
+        self._waiting: list[_Batch] = []
+        self._arriving: list[_Batch] = []
+        self._on_host = torch.empty(0, device="cpu")
+        self._event: Any = None
+        self._findings: list[Finding] = []
+
+    def take_output(self, seen: Seen, name: str, output: Any) -> None:
+        """Of its first tensor, which in a Hugging Face model's output is the loss, if there is one."""
+        if not (self.is_training or torch.is_grad_enabled()) or torch._C._current_graph_task_id() != -1:
+            return
+        if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+            return  # Selective checkpointing would expect the same operations in its recomputation.
+        if type(output) is not Tensor and isinstance(output, tuple | list | dict):
+            output = next(iter(output.values() if isinstance(output, dict) else output), None)
+        if type(output) is not Tensor or output.dtype not in _SUMMED_IN or output.device != self._device:
+            return
+        if output.layout is torch.strided and not output.is_nested and self._stream.is_current():
+            sample = output.detach()[..., :: _stride_for(output.numel())] if output.ndim else output.detach()
+            self._labels += [(Seen.LOSS if seen is Seen.MODEL_OUTPUT and not output.ndim else seen, name)]
+            self._sums += [sample.sum(dtype=_SUMMED_IN[output.dtype])]
+
+    def take_bucket(self, name: str, bucket: Tensor) -> None:
+        if bucket.dtype in _SUMMED_IN:
+            sample = bucket if self.is_thorough else bucket[:: _stride_for(bucket.numel())]
+            self._labels += [(Seen.GRADIENT, name)]
+            self._sums += [sample.sum(dtype=_SUMMED_IN[bucket.dtype])]
+
+    def take_norms(self, step: int, names: Sequence[str], terms: Tensor) -> None:
+        """Clipping has read every element of the reduced gradients anyway."""
+        if self._stream.is_current():
+            self._add(_Batch(step, [(Seen.REDUCED, name) for name in names], terms))
+
+    def begin_forward(self, step: int) -> None:
+        self.is_training = torch.is_grad_enabled()
+        if len(self._sums) > _MOST_TAKEN:
+            self._close_batch(step)
+
+    def collect(self, step: int, *, wait: bool = False) -> list[Finding]:
+        """What has been found since the last call. With `wait`, that includes all that the device has been given."""
+        self._close_batch(step)
+        if self._arriving or self._waiting:
+            with self._stream.entered():
+                if wait:
+                    batches, self._arriving, self._waiting = self._arriving + self._waiting, [], []
+                    self._judge(batches, torch.cat([batch.values for batch in batches]))
+                else:
+                    self._advance()
+        findings, self._findings = self._findings, []
+        return findings
+
+    def _close_batch(self, step: int) -> None:
+        if self._sums:
+            with self._stream.entered():
+                batch = _Batch(step, self._labels, torch.stack(self._sums).abs().double())
+            self._labels, self._sums = [], []
+            self._add(batch)
+
+    def _add(self, batch: _Batch) -> None:
+        if batch.values.is_cpu:
+            self._judge([batch], batch.values)
+        elif len(self._waiting) < _MOST_WAITING:
+            self._waiting.append(batch)
+
+    def _advance(self) -> None:
+        """One copy is in flight at a time, so one piece of pinned memory serves."""
+        if self._arriving:
+            if not self._event.query():
+                return
+            self._judge(self._arriving, self._on_host)
+        self._arriving, self._waiting = self._waiting, []
+        if self._arriving:
+            # The logarithm of any finite number fits 16 bits.
+            values = torch.cat([batch.values for batch in self._arriving]).log1p().half()
+            if len(self._on_host) < len(values):
+                with torch.inference_mode(False):
+                    self._on_host = host_scratch(max(2 * len(values), 1024), torch.float16, self._device)
+            self._on_host[: len(values)].copy_(values, non_blocking=True)
+            _, self._event = written_event(self._device)
+
+    def _judge(self, batches: list[_Batch], joined: Tensor) -> None:
+        values, is_scaled = joined[: sum(len(batch.labels) for batch in batches)].tolist(), self.is_scaled
+        for step, labels, _ in () if math.isfinite(sum(values)) else batches:
+            own, values = values[: len(labels)], values[len(labels) :]
+            if first := _first_fault(labels, own, is_scaled=is_scaled):
+                self._findings.append(Finding(step, *first))
+
+    @property
+    def is_scaled(self) -> bool:
+        return LossScaling.count != self._scalings
+
+
+@lru_cache(maxsize=256)
+def _stride_for(numel: int) -> int:
+    return next((stride for stride in _STRIDES if stride * _LEAST_SAMPLE <= numel), 1)
+
+
+def _first_fault(
+    labels: Sequence[tuple[Seen, str]], values: list[float], *, is_scaled: bool
+) -> tuple[Seen, str] | None:
+    """An output counts only if it has harmed the loss or a gradient: padding may hold NaN, and masked logits -inf."""
+    faults = [(label, value) for label, value in zip(labels, values, strict=True) if not math.isfinite(value)]
+    faults = [(label, value) for label, value in faults if label[0] is not Seen.MODEL_OUTPUT or math.isnan(value)]
+    in_gradients = [label for label, _ in faults if label[0] >= Seen.GRADIENT]
+    has_nan_output = any(seen < Seen.LOSS and math.isnan(value) for (seen, _), value in faults)
+    if any(seen is Seen.LOSS for (seen, _), _ in faults) or (in_gradients and has_nan_output):
+        return faults[0][0]
+    return in_gradients[0] if in_gradients and not is_scaled else None
