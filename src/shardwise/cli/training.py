@@ -149,6 +149,7 @@ def add_sharding(group: Any, *, auto_precision: str) -> None:
     option(group, "--no-prefetch", bool, "do not gather weights ahead of their use")
     option(group, "--no-overlap", bool, "do not overlap gradient reduces with backward")
     option(group, "--lockstep", bool, "promise that every input runs the same modules, which saves some messages")
+    option(group, "--checksums", bool, "check weights for flipped bits before each update; with --copies, mend them")
     option(group, "--timeout", values.positive, "longest wait for another rank", "SECONDS")
 
 
@@ -246,7 +247,7 @@ def _refuse_idle_options(settings: Settings, *, previews: bool) -> None:
             "--offload-state cannot be used with --optimizer adamw-8bit. Leave out one or the other. --offload keeps "
             "8-bit moments on the host."
         )
-    for name in ("copies_on_host", "min_ranks", "respawn"):
+    for name in ("copies_on_host", "min_ranks", "max_evictions", "respawn"):
         if settings.copies == 1 and getattr(settings, name) != getattr(Settings, name):
             raise ShardwiseError(f"{_flag(name)} needs --copies 2.")
     for name in ("lora_alpha", "lora_dropout", "lora_targets", "quantize"):

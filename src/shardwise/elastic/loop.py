@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 from shardwise import comm
 from shardwise.comm import abort, regrouping
+from shardwise.diagnosis.recorder import recorder
+from shardwise.elastic.membership.eviction import Eviction
 from shardwise.elastic.membership.faults import FatalError, StateLostError, is_comm_error, may_be_fault, without_frames
-from shardwise.elastic.membership.quorum import RESTARTING, Membership, Quorum, StoreLostError
+from shardwise.elastic.membership.job_store import StoreLostError
+from shardwise.elastic.membership.quorum import RESTARTING, Membership, Quorum
 from shardwise.elastic.protocol import CommitProtocol
 from shardwise.elastic.state.checkpointer import Checkpointer
 from shardwise.elastic.state.recovery_point import Decays, RecoveryPoint
 from shardwise.elastic.state.tracked import TrackedState
 from shardwise.elastic.step import Change, Reason, Result
 from shardwise.elastic.stepper import Stepper, UserFunctions
-from shardwise.errors import RemoteRankError, ShardwiseError
+from shardwise.errors import CorruptionError, RemoteRankError, ShardwiseError
 from shardwise.launch.console import describe
 from shardwise.launch.signals import StopRequest
 
@@ -28,6 +31,7 @@ class Limits(NamedTuple):
     save_every: int | None
     min_ranks: int
     timeout: float
+    eviction: Eviction
 
 
 class Loop:
@@ -64,11 +68,14 @@ class Loop:
     def _run(self, step: int | None) -> Result:
         with ExitStack() as stack:
             stack.enter_context(abort.recovering(self._limits.timeout))
+            if self._checkpointer:
+                self._members.fence_in(self._checkpointer.checkpoints.folder)
             stack.enter_context(self._members.in_run(self._limits.timeout))
             stack.enter_context(self._recovery.tracking())
             if self._checkpointer:
-                self._checkpointer.checkpoints.set_fence(lambda: self._members.watchdog.fence())
+                self._checkpointer.checkpoints.set_fence(self._members.confirm)
                 stack.callback(self._checkpointer.checkpoints.release)
+                stack.callback(self._checkpointer.settle)
             self._recovery.capture()
             if comm.joining() and not self._members.await_invitation():
                 return Result(self._limits.steps or 0, "finished", 0, 1)
@@ -77,6 +84,8 @@ class Loop:
             try:
                 return self._train_through_faults(step)
             except BaseException as error:
+                if self._checkpointer and not isinstance(error, KeyboardInterrupt):
+                    self._checkpointer.settle()  # The next start can resume from it. The abort would cut it short.
                 if self._lost_store is None and not (self._members.restarts and isinstance(error, StateLostError)):
                     self._members.fail(f"Rank {self._members.rank} failed: {describe(error)}")
                 abort.abort_all()
@@ -97,12 +106,16 @@ class Loop:
                 elif comm.joining():
                     self._recover(self._no_decays, time.monotonic())
                 if not self._protocol.progress.has_begun:
+                    self._members.require_shared_folder(self._protocol.host_group)
                     self._stepper.begin(step, self._checkpointer)
                 return self._train()
             except FatalError as fatal:
                 raise fatal.error from fatal.error.__cause__
             except BaseException as error:
-                if not may_be_fault(error):
+                if isinstance(error, CorruptionError) and self._protocol.progress.has_begun:
+                    if self._protocol.host_group.rank == 0:  # A recovery leaves a corrupt shard out.
+                        _logger.warning("%s The job goes back to its last commit, from sound copies.", error.cause)
+                elif not may_be_fault(error):
                     raise
                 abort.abort_all()
                 self._stepper.is_computing, fault = False, without_frames(error)
@@ -114,7 +127,10 @@ class Loop:
             has_joiners = stepper.commit_callbacks(self._stop.signal)
             step, reason = self._protocol.progress.step, self._reason()
             if self._checkpointer and step and (reason or stepper.saves or (every and step % every == 0)):
-                self._checkpointer.save(step, prune=self._lost_store is None)
+                is_last = bool(reason or self._lost_store)
+                self._checkpointer.save(step, prune=self._lost_store is None, wait=is_last or has_joiners)
+            elif self._checkpointer:  # Taking in joiners would cut a save short.
+                self._checkpointer.poll(wait=has_joiners)
             stepper.saves = False
             if self._checkpointer and self._lost_store:
                 # An error, as the ranks that still reach the store may go on, and these must not pass for the job.
@@ -124,6 +140,8 @@ class Loop:
             if reason in ("finished", "stopped"):
                 stepper.finish()
             if not (reason or has_joiners):
+                recorder.step = step
+                self._limits.eviction.evict_if_slow(self._protocol.host_group)
                 stepper.compute()
             elif self._regroup(None, leaving=bool(reason), admit=not reason) and reason:
                 host_group = self._protocol.host_group
@@ -144,15 +162,15 @@ class Loop:
         """Form a quorum: after a `fault`, to take in joiners, or to leave. Returns whether all may leave."""
         began, protocol, stepper = time.monotonic(), self._protocol, self._stepper
         quorum = self._next_quorum(fault, leaving=leaving, admit=admit)
-        if not quorum.lost and all(report["leaving"] for report in quorum.reports):
+        if not (quorum.lost or quorum.has_moved) and all(report["leaving"] for report in quorum.reports):
             with suppress(ShardwiseError):  # One of the ranks may hold the store, which the others still read.
                 protocol.host_group.barrier()
             return True
-        has_lost = bool(quorum.lost)
+        has_lost = bool(quorum.lost) or quorum.has_moved
         protocol.note_quorum(quorum)
         while (decays := self._reconcile(quorum)) is None:
             quorum = self._next_quorum(fault, leaving=False, admit=False)
-            has_lost |= bool(quorum.lost)
+            has_lost |= bool(quorum.lost) or quorum.has_moved
             protocol.note_quorum(quorum)
         stepper.signal = max(report["signal"] for report in quorum.reports)
         if fault is not None and not (has_lost or stepper.signal or self._lost_store):
@@ -189,6 +207,8 @@ class Loop:
         try:
             return members.await_quorum(report, alarm=is_fault, admit=admit, max_wait=max_wait)
         except StoreLostError as error:
+            if members.lacks_fence:
+                raise ShardwiseError(f"{error}. To outlive the store's host, give Elastic a checkpoint_dir.") from error
             if self._checkpointer is None or self._lost_store:
                 raise
             self._lost_store = error
@@ -224,11 +244,12 @@ class Loop:
         self._protocol.recover(decays, began, emergency=emergency, then=self._announce)
         if self._checkpointer:
             self._checkpointer.checkpoints.claim(self._protocol.host_group)
+            self._stepper.saves |= self._checkpointer.has_lost_a_save()
 
     def _announce(self, change: Change) -> None:
         if change.from_checkpoint:  # The step that asked to stop has been taken back.
             self._stepper.stops = False
-        if (change.lost or change.joined) and self._lost_store is None:
+        if (change.lost or change.joined or change.from_checkpoint) and self._lost_store is None:
             self._changes.append(change)
             self._stepper.unannounced = change.after(self._stepper.unannounced)
             if self._protocol.host_group.rank == 0:

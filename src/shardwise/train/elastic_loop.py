@@ -5,6 +5,7 @@ from collections import deque
 from contextlib import ExitStack, suppress
 
 import shardwise as sw
+from shardwise.checkpoint.live import finish_earlier_saves
 from shardwise.elastic import Step
 from shardwise.train.loop import Loop
 
@@ -30,6 +31,7 @@ class ElasticLoop(Loop):
             checkpoint_dir=self._folder.checkpoints if settings.keep else None,
             keep=max(settings.keep, 1),
             min_ranks=settings.min_ranks,
+            max_evictions=settings.max_evictions,
             copies_on_host=settings.copies_on_host or None,
             trainable_only=bool(settings.lora_rank),
             fingerprint=f"{self._recipe.model_fingerprint} {self._recipe.data_fingerprint} {self._recipe.steps}",
@@ -85,6 +87,9 @@ class ElasticLoop(Loop):
             self._mark_sound(step.index - 1)
             self._is_out_of_patience = False
         self._judge(step, step.index)  # The last rank 0 may have died before it wrote that evaluation down.
+
+    def _await_save(self) -> None:
+        finish_earlier_saves()  # `Elastic` has started it.
 
     def _take_over(self, step: int) -> None:
         self._lock.take()  # In a bucket only rank 0 holds it, and this rank may have just become that.

@@ -87,11 +87,13 @@ class Settings:
     prefetch: bool = True
     overlap: bool = True
     lockstep: bool = False
+    checksums: bool = False
     timeout: float = 600.0
 
     copies: int = 1
     copies_on_host: bool = False
     min_ranks: int = 1
+    max_evictions: int = 0
     respawn: bool = False
 
     def check_ranks(self, ranks: int) -> None:

@@ -9,9 +9,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from shardwise.comm import Channel, HostGroup, InBarrierError, Phase
+from shardwise.comm import Channel, HostGroup, InBarrierError, Phase, Work, activity
+from shardwise.diagnosis.recorder import recorder
+from shardwise.diagnosis.watcher import watch
 from shardwise.engine.runtime.consistency import ConsistencyCheck, Digests
 from shardwise.engine.runtime.evaluation import Evaluations
+from shardwise.engine.runtime.finite import FiniteWatch
 from shardwise.engine.runtime.reducer import GradReducer
 from shardwise.engine.runtime.schedules import EntryPoint, Pass, Schedules, Target
 from shardwise.engine.runtime.unit import MOST_PREFETCHED, Unit, UnshardCache
@@ -37,6 +40,7 @@ class Coordinator:
         self.reducer = GradReducer(host_group)
         self.journal = Journal(host_group)
         self.consistency = ConsistencyCheck(host_group, self.journal)
+        self.finite = FiniteWatch(host_group)
         self.backward_pending = False
         """A forward has recorded a graph that has not been used yet, so a loss may be about to read weights."""
         self.is_committed = False
@@ -50,6 +54,7 @@ class Coordinator:
         self._models_not_in_lockstep = 0
         self._average = Collective("the replicas' gradients", self._average_replicas)
         self.register(self._average)
+        watch(self.channel)
 
     @classmethod
     def of(cls, host_group: HostGroup) -> "Coordinator":
@@ -107,6 +112,7 @@ class Coordinator:
             entry.below, self._cache, is_training=entry.module.training, syncs_buffers=first is not None
         )
         started, schedule = self._schedules.forward(entry, phase)
+        recorder.enter("forward" if phase == Phase.FORWARD else "evaluation")
         with self._running(started):
             if first is not None:
                 self.channel.need(phase, first.operation)
@@ -126,11 +132,14 @@ class Coordinator:
                 self._cache.reshard(unit)
         self._schedules.remember(started)
         self.backward_pending |= torch.is_grad_enabled()
+        if not self.backward_pending:  # Otherwise the loss comes next, which is compute too.
+            recorder.enter("data")
 
     def unshard(self, unit: Unit) -> None:
         """Make sure that `unit.gathered` has the current weights."""
         unit.context.require_sharded()
         unit.context.ran_since_step = unit.context.may_have_views = True
+        activity.moves += 1
         running = self._current_pass(unit)
         if unit not in self._cache.held:
             self._cache.make_room_for(unit)
@@ -263,6 +272,7 @@ class Coordinator:
             torch.autograd.Variable._execution_engine.queue_callback(end)
             started.end_callback = weakref.ref(end)
             self._pass, self._ran_backward = started, True
+            recorder.enter("backward")
             self._propose(Phase.BACKWARD, schedule)
         return self._pass
 
@@ -277,6 +287,7 @@ class Coordinator:
         self._schedules.remember(ended)
         self._pass = None
         self.backward_pending &= not contexts
+        recorder.enter("data")
         for context in contexts:
             context.num_backwards += 1
 
@@ -356,6 +367,8 @@ class Coordinator:
         self._ran_backward, self._may_owe_gradients = False, phase == Phase.CALL
         with profiled("wait for ranks", call):
             self._flush(list(self.reducer.buckets))
+            if phase == Phase.CALL:
+                self.finite.collect()
             self.channel.sync_point(phase, call)
 
     def _average_replicas(self) -> None:
@@ -369,14 +382,20 @@ class Coordinator:
             raise ShardwiseError(
                 "Another rank uses a model that this rank has deleted. Delete it on all ranks at once."
             )
+        if timeline := activity.timeline:
+            before = timeline.switch(Work.COMMUNICATION)
         with outside_inference_mode():
             torch._C._set_grad_enabled(False)
             if isinstance(target, Unit):
                 self._cache.start_gather(target)
             elif isinstance(target, FlatParam):
                 self.reducer.start_reduce(target, operation)
+                self.finite.has_reduced = True
             else:
                 target.run()
+        if timeline:
+            timeline.switch(before)
+        activity.moves += 1
         self.consistency.record(operation)
 
     def describe(self, operation: int) -> str:
@@ -385,7 +404,7 @@ class Coordinator:
         return f"the weights of {target.name}" if isinstance(target, Unit) else f"the gradients of {target.unit_name}"
 
     def digests(self) -> list[int]:
-        return [self.reducer.usage, *self.consistency.digests()]
+        return [self.reducer.usage, bool(self.finite.findings), *self.consistency.digests()]
 
     def edits_digest(self) -> int:
         return self.consistency.edits_digest()
@@ -393,13 +412,13 @@ class Coordinator:
     def on_common_forward(self, lowest: Sequence[int], highest: Sequence[int]) -> None:
         """What is kept for working alone goes before the activations come."""
         self._evaluations.host_copies.clear()
-        low, high = Digests(*lowest[1:]), Digests(*highest[1:])
+        low, high = Digests(*lowest[2:]), Digests(*highest[2:])
         if (low.weights, low.others) == (high.weights, high.others):
             self.journal.meet(same_weights=True, same_others=True, is_call=False)
 
     def on_sync_point(self, phase: Phase, lowest: Sequence[int], highest: Sequence[int]) -> None:
         self._evaluations.on_sync_point(phase)
-        low, high = Digests(*lowest[1:]), Digests(*highest[1:])
+        low, high = Digests(*lowest[2:]), Digests(*highest[2:])
         with torch.inference_mode(False), torch.no_grad():
             # While a forward ends, another rank may be in the middle of a backward, and keeps what it has.
             if phase > Phase.FORWARD_END:
@@ -417,3 +436,5 @@ class Coordinator:
             if self.journal.meet(same_weights=same_weights, same_others=same_others, is_call=phase == Phase.CALL):
                 high = high._replace(weights=low.weights)
         self.consistency.check(phase, low, high)
+        if phase == Phase.CALL:
+            self.finite.on_call(has_findings=bool(highest[1]))
