@@ -1,8 +1,8 @@
 """What it costs to watch for stuck and slow ranks: one job takes its steps with the diagnosis on and off by turns.
 
 Only one step in seven is timed by the diagnosis, so a sample is the sum of seven steps of a kind. The figure is the
-median, over `pairs` such samples, of the slowest rank's time with it over that without. While it is off, the engine still
-sets a few attributes for each unit, as it does with SHARDWISE_DIAGNOSIS=0.
+median, over `pairs` such samples, of the slowest rank's time with it over that without. While it is off, the engine
+still sets a few attributes for each unit, as it does with SHARDWISE_DIAGNOSIS=0.
 """
 
 from collections.abc import Iterator

@@ -5,15 +5,14 @@ import secrets
 import pytest
 import torch
 
-from tests.support.forkserver import ONE_THREAD
+from tests.support.forkserver import NO_METADATA_SERVICE, ONE_THREAD
 from tests.support.pool import RankPool
 
 pytest_plugins = ["tests.support.durations", "tests.support.buckets"]
 
 torch.set_num_threads(1)
-os.environ.update(ONE_THREAD)
+os.environ.update(ONE_THREAD | NO_METADATA_SERVICE)
 os.environ["SHARDWISE_SECRET"] = secrets.token_hex(16)  # So that no test makes a file in the home folder.
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # So that none asks a cloud's metadata service for credentials.
 
 # With more ranks than cores, a gloo thread that wakes and takes the core spins on a lock that the thread it displaced
 # holds. Under this policy a thread that wakes waits its turn. Every process that a test starts inherits it.

@@ -27,6 +27,8 @@ from tests.support.forked import ROOM, Launch, room_address
 PRELOAD = "tests.support.preload"
 # With more ranks than cores, OpenMP's threads spend far longer spinning for each other than computing.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+# Without this, a process that finds no keys for a bucket asks the cloud's metadata service for some.
+NO_METADATA_SERVICE = {"AWS_EC2_METADATA_DISABLED": "true"}
 
 _ROOT = str(Path(__file__).parents[2])
 _MAIN = f"__import__('sys').path.insert(0, {_ROOT!r}); __import__('importlib').import_module({__name__!r})._main()"
@@ -69,7 +71,7 @@ def _read_at_import(environment):
 
 
 # As it is before any test has run. Servers and pools outlive the test that starts them, and inherit nothing from it.
-ENVIRONMENT = os.environ | ONE_THREAD
+ENVIRONMENT = os.environ | ONE_THREAD | NO_METADATA_SERVICE
 
 
 @contextmanager

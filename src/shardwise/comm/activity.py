@@ -44,6 +44,6 @@ def collectives_begun() -> tuple[int, int]:
     counts = {}
     for group in list(dist.distributed_c10d._world.pg_map):
         with suppress(RuntimeError, AttributeError):  # Not every back end counts.
-            backends = {group._get_backend(device) for device in group._device_types}
+            backends: set[Any] = {group._get_backend(device) for device in group._device_types}
             counts[group] = sum(backend._get_sequence_number_for_group() for backend in backends)
     return counts.get(dist.group.WORLD, 0), sum(counts.values())  # type: ignore[arg-type]

@@ -15,8 +15,8 @@ import yaml
 import shardwise as sw
 from shardwise import comm
 from shardwise.checkpoint.storage import Lock
-from shardwise.engine import origin_of_nan
 from shardwise.diagnosis.recorder import recorder
+from shardwise.engine import origin_of_nan
 from shardwise.launch.console import say
 from shardwise.launch.signals import STOP_SIGNALS, StopRequest
 from shardwise.train.best import Best
