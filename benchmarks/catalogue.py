@@ -34,7 +34,11 @@ BENCHMARKS = {
     "scale": Benchmark(160, alone=False),
     "convergence": Benchmark(160, alone=False, needs=_TRAINING),
 }
-BY_NAME_ONLY = {"goodput": Benchmark(0), "bucket": Benchmark(0, needs=("transformers", "obstore", "s3fs"))}
+BY_NAME_ONLY = {
+    "goodput": Benchmark(0),
+    "diagnosis": Benchmark(0),
+    "bucket": Benchmark(0, needs=("transformers", "obstore", "s3fs")),
+}
 """These are long, or need a server that pip does not install. Neither `all` nor `python -m tests.gpu` runs them."""
 
 

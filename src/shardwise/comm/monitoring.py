@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from types import TracebackType
+from typing import Any
 
 import torch.distributed as dist
 
@@ -33,7 +34,8 @@ class RankMonitor:
     """Records in the store which ranks of one host group have arrived or given up. It takes global ranks."""
 
     def __init__(self, store: dist.Store, name: str, ranks: Sequence[int], rank: int) -> None:
-        self._store, self._own = store, dist.PrefixStore(name, store)
+        self._store = store
+        self._own: Any = dist.PrefixStore(name, store)  # torch's stubs lack `append`.
         self._ranks, self._rank = ranks, rank
         self._has_given_up = False
 
