@@ -161,7 +161,10 @@ def local(tensor: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor) and tensor._role is not Role.GRADIENT and scope.optimizer is None:
         flat = tensor._spec.param.flat
         flat.context.before_lending(flat)
+        alias = alias.detach()  # So that it is the base of its views, and lives for as long as the user keeps one.
         flat.context.lent[flat, id(alias)] = alias
+        if tensor._role is Role.WEIGHT:
+            flat.context.raw_aliases[flat][id(alias)] = alias
     return alias
 
 
