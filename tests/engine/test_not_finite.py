@@ -101,6 +101,25 @@ def test_a_scaler_excuses_gradients_but_not_the_forward(ranks, where, count):
     assert len(ranks.run(2, train, where, {}, (0, 2), (1,), 6, False, True)[0]) == count
 
 
+def _crosses_ranks_in_forward():
+    def share(module, args, output):
+        dist.all_reduce(mean := output.detach().mean())
+        return output - mean
+
+    model, rank = sw.shard(seeded(Net)), dist.get_rank()
+    spoil(model, "forward", lambda: rank == 1)
+    model.blocks[1].register_forward_hook(share)
+    with logged() as messages:
+        model(batch(rank)).sum().backward()
+        sw.join(model)
+    return messages
+
+
+def test_a_rank_that_got_the_nan_from_another_is_not_its_origin(ranks):
+    (message,), _ = ranks.run(2, _crosses_ranks_in_forward)
+    assert "arose on rank 1 (host " in message and "blocks.1. It also arose on rank 0." in message
+
+
 class _WithLoss(Net):
     def forward(self, x, labels):
         logits = super().forward(x).masked_fill(torch.tensor([False, False, True]), -math.inf)

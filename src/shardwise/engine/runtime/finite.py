@@ -60,8 +60,8 @@ class FiniteWatch:
         everyone = self._host_group.exchange([socket.gethostname(), own])
         by_step: dict[int, dict[int, Finding]] = defaultdict(dict)
         for rank, (_, rows) in enumerate(everyone):
-            for step, seen, name in sorted(rows, key=lambda row: row[1] == Seen.REDUCED):
-                by_step[step].setdefault(rank, Finding(step, Seen(seen), name))
+            for step, seen, name, position in sorted(rows, key=lambda row: row[1] == Seen.REDUCED):
+                by_step[step].setdefault(rank, Finding(step, Seen(seen), name, position))
         for step, found in sorted(by_step.items()):
             if step > self._last_bad + 1:
                 self.origin = self._describe(found, [host for host, _ in everyone])
@@ -79,9 +79,10 @@ class FiniteWatch:
                 f"It is in the reduced gradient of {next(iter(found.values())).name}, and in too few elements to tell "
                 "from which rank. From now on all elements are checked."
             )
-        first, *others = sorted(own, key=lambda rank: (own[rank].seen, rank))
+        # A collective within the model, such as SyncBatchNorm's, takes a NaN to the other ranks' later units.
+        first, *others = sorted(own, key=lambda rank: (own[rank].seen, own[rank].position, rank))
         place = _PLACES[own[first].seen].format(own[first].name)
-        if others and len(own) == len(ranks) and len(set(own.values())) == 1:
+        if others and len(own) == len(ranks) and len({(each.seen, each.name) for each in own.values()}) == 1:
             return f"It arose on every rank, {place}. So suspect what they share: the weights, the rate or the loss."
         also = f" It also arose on {name_ranks(sorted(ranks[rank] for rank in others))}." if others else ""
         return f"It arose on rank {ranks[first]} (host {hosts[first]}), {place}.{also}"

@@ -38,6 +38,8 @@ class Finding(NamedTuple):
     step: int
     seen: Seen
     name: str
+    position: int
+    """How many samples came before it in its step."""
 
 
 class _Batch(NamedTuple):
@@ -149,8 +151,8 @@ class Samples:
         values, is_scaled = joined[: sum(len(batch.labels) for batch in batches)].tolist(), self.is_scaled
         for step, labels, _ in () if math.isfinite(sum(values)) else batches:
             own, values = values[: len(labels)], values[len(labels) :]
-            if first := _first_fault(labels, own, is_scaled=is_scaled):
-                self._findings.append(Finding(step, *first))
+            if (first := _first_fault(labels, own, is_scaled=is_scaled)) is not None:
+                self._findings.append(Finding(step, *labels[first], first))
 
     @property
     def is_scaled(self) -> bool:
@@ -162,14 +164,15 @@ def _stride_for(numel: int) -> int:
     return next((stride for stride in _STRIDES if stride * _LEAST_SAMPLE <= numel), 1)
 
 
-def _first_fault(
-    labels: Sequence[tuple[Seen, str]], values: list[float], *, is_scaled: bool
-) -> tuple[Seen, str] | None:
+def _first_fault(labels: Sequence[tuple[Seen, str]], values: list[float], *, is_scaled: bool) -> int | None:
     """An output counts only if it has harmed the loss or a gradient: padding may hold NaN, and masked logits -inf."""
-    faults = [(label, value) for label, value in zip(labels, values, strict=True) if not math.isfinite(value)]
-    faults = [(label, value) for label, value in faults if label[0] is not Seen.MODEL_OUTPUT or math.isnan(value)]
-    in_gradients = [label for label, _ in faults if label[0] >= Seen.GRADIENT]
-    has_nan_output = any(seen < Seen.LOSS and math.isnan(value) for (seen, _), value in faults)
-    if any(seen is Seen.LOSS for (seen, _), _ in faults) or (in_gradients and has_nan_output):
-        return faults[0][0]
+    faults = {
+        index: seen
+        for index, ((seen, _), value) in enumerate(zip(labels, values, strict=True))
+        if math.isnan(value) or (math.isinf(value) and seen is not Seen.MODEL_OUTPUT)
+    }
+    in_gradients = [index for index, seen in faults.items() if seen >= Seen.GRADIENT]
+    has_nan_output = any(seen < Seen.LOSS and math.isnan(values[index]) for index, seen in faults.items())
+    if Seen.LOSS in faults.values() or (in_gradients and has_nan_output):
+        return min(faults)
     return in_gradients[0] if in_gradients and not is_scaled else None
