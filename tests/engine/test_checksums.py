@@ -98,6 +98,8 @@ def flips_in_copies(name):
                 part.append(next(each for each, value in module._parameters.items() if value is not None))
                 flip(module._parameters[part[0]])
 
+        if block == 0:
+            sw.local(linear.weight).norm()  # What is over before the gather does not keep it from being checked.
         with linear.register_forward_pre_hook(strike):
             job.backward()
         with pytest.raises(sw.CorruptionError, match=rf"Rank 1 .* computed with a corrupt copy of blocks\.{block}\."):
@@ -167,19 +169,41 @@ def test_no_edit_is_a_false_alarm(ranks, tmp_path, name):
     ranks.run(2, edits, name, tmp_path)
 
 
-def _hidden_by_an_edit():
+def _hidden(how, folder):
     job = Training("full")
+    model, optimizer = job.model, job.optimizer
     job.step()
-    victim = job.victim(1)
+    sw.save(folder / "trained", model, optimizer, trainable_only=True)
+    sw.save(folder / "weights", model)
+    victim = job.victim(2 if how == "a load of the trained weights" else 1)
+    if how == "an earlier read":
+        sw.local(victim.parameter).norm()
+        job.backward()
     if job.rank == 1:
-        flip(victim.values)
-    victim.parameter.data.mul_(0.5)
+        is_state = how in ("a load of the weights", "an earlier read")
+        flip(optimizer.state[victim.parameter]["exp_avg"]._local if is_state else victim.values)
+    if how == "an edit":
+        victim.parameter.data.mul_(0.5)
+    elif how == "a load of the trained weights":
+        sw.load(folder / "trained", model, optimizer, trainable_only=True)
+    elif how == "a load of the weights":
+        sw.load(folder / "weights", model)
+    elif how == "a new module":
+        model.blocks[1].added = nn.Identity()
+        model.blocks[1].added.gain = nn.Parameter(torch.ones(4))
+    elif how == "parking":
+        with sw.offloaded(model, optimizer):
+            pass
     with pytest.raises(sw.CorruptionError, match=victim.name):
         job.step()
 
 
-def test_an_edit_does_not_hide_a_flip(ranks):
-    ranks.run(2, _hidden_by_an_edit)
+@pytest.mark.parametrize(
+    "how",
+    ["an edit", "an earlier read", "a load of the trained weights", "a load of the weights", "a new module", "parking"],
+)
+def test_nothing_hides_a_flip(ranks, tmp_path, how):
+    ranks.run(2, _hidden, how, tmp_path)
 
 
 def _uneven_ranks_on_a_mesh():

@@ -132,9 +132,10 @@ def load_with(
         _load_objects(statefuls, match, doing)
         doing = f"Loading {folder} failed after it was verified, so load again before training"
         averaged = [pair for average in statefuls.averages.values() for pair in average.records()]
+        filled = [fill.values for fill in match.fills]
         with (
             host_group.raise_on_all_ranks(CheckpointError, doing),
-            writing(statefuls.modules, list(statefuls.optimizers.values()), averaged),
+            writing(statefuls.modules, list(statefuls.optimizers.values()), averaged, replaced=filled),
         ):
             adopt_owners(owners)
             _apply(match, new_states, reader)

@@ -112,7 +112,7 @@ def gathered(module: Models, *, writeback: bool = False, discard: bool = False) 
                     "writeback=True to keep it, or discard=True to drop it."
                 )
     if writeback:
-        with writing(inside, replaces=False):
+        with writing(inside):
             _write_back(stand_ins, inside)
     _keep_gradients(stand_ins, gradients_before)
 

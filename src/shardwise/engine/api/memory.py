@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from shardwise.comm import BufferPool, host_empty, return_memory
+from shardwise.engine.model.integrity import seal_shards
 from shardwise.engine.model.lookup import (
     Models,
     modules_within,
@@ -75,6 +76,7 @@ def _keep_on(model: ShardedModel, *, host: bool) -> None:
         flat.grad_pool = BufferPool(model.mesh.device, on_host=host)
         for grad in (param.grad for param in flat.params if param.grad is not None):
             _move(grad, model.mesh.device, host=host)
+    seal_shards([model])
 
 
 @torch.inference_mode(False)

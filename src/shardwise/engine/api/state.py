@@ -134,18 +134,18 @@ def writing(
     optimizers: Sequence[Optimizer] = (),
     more: Sequence[tuple[ShardedParam, Record]] = (),
     *,
-    replaces: bool = True,
+    replaced: Sequence[Tensor] = (),
 ) -> Iterator[None]:
     """Every rank enters this, after a sync point, to write to the pieces' values or to the optimizers' state.
 
     Gathered copies then count as stale, and a rank that reads this one's shards waits for the end of the block.
-    Unless the block `replaces` the values, those that it writes come from the old ones, and are as corrupt as they.
+    Values that are not among the `replaced` come from the old ones, and are as corrupt as they.
     """
     params = sharded_params_in(parameters_of(models, "writing", local=True))
     for each in models_of(params):
         each.before_update()
-        if each.checksums is not None and replaces:
-            each.checksums.before_load()
+        if each.checksums is not None:
+            each.checksums.before_load(replaced, optimizers)
     for journal, records in records_by_journal(params, optimizers, more).items():
         journal.withdraw(records)
     try:

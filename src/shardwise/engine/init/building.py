@@ -13,6 +13,7 @@ from shardwise.engine.init.materializer import Materializer
 from shardwise.engine.init.quantizing import Quantizer, take_apart_weights
 from shardwise.engine.init.validation import check_model, check_ranks_agree
 from shardwise.engine.model.changes import LateGradients, make_buffers_whole, take_in_changes, watch_registrations
+from shardwise.engine.model.integrity import inherit_damage
 from shardwise.engine.model.sharded_model import ShardedModel
 from shardwise.engine.model.stepping import watch_optimizers
 from shardwise.engine.modules.libraries import patch_peft
@@ -99,6 +100,7 @@ class Builder:
         for each in self._absorbed:
             each.before_update()
             each.detach()
+        inherit_damage(made, self._absorbed)
         handover = Handover(self._absorbed, host_group)
         for each in made:
             self._fill(each, pieces, handover, late)

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import product
 from typing import cast
 
 import torch
@@ -44,6 +45,13 @@ def seal_shards(models: Iterable[ShardedModel]) -> None:
     for model in models:
         if model.checksums is not None:
             model.checksums.seal()
+
+
+def inherit_damage(models: Iterable[ShardedModel], absorbed: Iterable[ShardedModel]) -> None:
+    """Local. Sharding a model again copies its values, and any flip with them."""
+    for model, old in product(models, absorbed):
+        if model.checksums is not None and old.checksums is not None:
+            model.checksums.inherit(old.checksums)
 
 
 def has_corrupt_shard(models: Iterable[ShardedModel]) -> bool:

@@ -243,6 +243,10 @@ class ShardedModel(ModelContext):
     def _note_training(self) -> None:
         self._trained_since_sync.update(each for each in self.buffers.stateful if each.training)
 
+    def before_moving(self) -> None:
+        if self.checksums is not None:
+            self.checksums.before_edit()
+
     def before_lending(self, flat: FlatParam) -> None:
         if self.checksums is not None:
             self.checksums.before_lending(flat)

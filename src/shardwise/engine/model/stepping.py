@@ -187,9 +187,9 @@ def _begin_update(optimizer: Optimizer, params: list[ShardedParam]) -> None:
     if not model_of(params[0]).coordinator.is_committed:
         sync_point_for_step(optimizer, params)
     for model in models_of(params):
-        model.before_update()
         if model.checksums is not None:
             model.checksums.before_step(optimizer, params)
+        model.before_update()
     for journal, records in records_by_journal(params, [optimizer]).items():
         journal.withdraw(records)
     scope.enter_step(optimizer)

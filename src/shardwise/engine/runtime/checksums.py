@@ -9,9 +9,10 @@ it, and is never taken for damage. The seals are verified before the edit, which
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import compress
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,12 +23,12 @@ from shardwise.engine.storage.flat import FlatParam, ShardedParam, Versions
 from shardwise.engine.tensor.sharded import ShardedTensor
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_Label = TypeVar("_Label")
 
 
 class _Seal(NamedTuple):
     memory: "weakref.ref[Tensor]"
     version: Hashable
-    names: list[str]
     sums: Tensor
 
 
@@ -46,69 +47,106 @@ class Checksums:
     def __init__(self, context: ModelContext, flats: list[FlatParam]) -> None:
         self._context, self._flats = context, flats
         self._weights: dict[FlatParam, _Seal] = {}
-        self._state: dict[tuple[ShardedParam, int, str], _Seal] = {}
+        self._state: weakref.WeakKeyDictionary[Optimizer, dict[tuple[ShardedParam, str], _Seal]]
+        self._state = weakref.WeakKeyDictionary()
         self._gathers: dict[FlatParam, _Gathers] = {}
         self._lent: set[FlatParam] = set()
-        """Those of which `local` has handed out memory since the last comparison."""
-        self._is_verified = False
-        self.damaged: str | None = None
-        """What has changed at rest on this rank. It stays so until weights are loaded."""
+        """Those that were gathered before or while `local` handed out their memory, since the last comparison."""
+        self._is_editing = self._state_lacks_seals = False
+        self._damaged_weights: dict[Tensor, str] = {}
+        self._damaged_state: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+
+    @property
+    def damaged(self) -> str | None:
+        """What has changed at rest on this rank. It stays so until a load replaces it."""
+        return next(iter([*self._damaged_weights.values(), *self._damaged_state.values()]), None)
+
+    def inherit(self, old: "Checksums") -> None:
+        """From a model whose values this one has taken over."""
+        own = {param.parameter for flat in self._flats for param in flat.params}
+        self._damaged_weights |= {each: name for each, name in old._damaged_weights.items() if each in own}
+        self._damaged_state |= old._damaged_state
 
     # Shards at rest.
 
     def seal(self, flats: Iterable[FlatParam] | None = None) -> None:
         """Those that have no seal that holds."""
-        self._is_verified, held = False, self._held()
+        self._is_editing, held = False, self._held()
         with self._context.compute_stream.entered():
             for flat in self._flats if flats is None else flats:
                 if flat not in held and not self._is_sealed(flat) and not flat.shard.is_meta:
-                    names = [param.name for param in flat.params] * (1 if flat.residual is None else 2)
-                    self._weights[flat] = _Seal(weakref.ref(flat.shard), flat.versions(), names, _at_rest(flat))
+                    self._weights[flat] = _Seal(weakref.ref(flat.shard), flat.versions(), _at_rest(flat))
+            if flats is None and self._state_lacks_seals:
+                self._state_lacks_seals = bool(held)
+                for optimizer in self._state:
+                    self._seal_state(optimizer, held)
+
+    def _seal_state(self, optimizer: Optimizer, held: Container[FlatParam]) -> None:
+        old, seals = self._state[optimizer], {}
+        for param in [param for flat in self._flats if flat not in held for param in flat.params]:
+            state = optimizer.state.get(param.parameter)
+            for name, value in state.items() if isinstance(state, dict) else ():
+                if isinstance(value, ShardedTensor) and not (own := value._local).is_inference():
+                    seal = old.get((param, name))
+                    holds = seal is not None and seal.memory() is own and seal.version == own._version
+                    seals[param, name] = seal if seal and holds else _Seal(weakref.ref(own), own._version, _sums([own]))
+        self._state[optimizer] = seals
 
     def before_step(self, optimizer: Optimizer, params: Sequence[ShardedParam]) -> None:
-        """Its kernels count no version."""
+        """The seals have just been verified. Its kernels count no version."""
+        self._is_editing = True
         for flat in {param.flat for param in params if param.grad is not None or param.flat in self._aliased}:
             self._weights.pop(flat, None)
             self._gathers.pop(flat, None)
-        self._state = {key: seal for key, seal in self._state.items() if key[1] != id(optimizer)}
+        self._state.pop(optimizer, None)
 
     def after_step(self, optimizer: Optimizer, params: Sequence[ShardedParam]) -> None:
         self.before_step(optimizer, params)  # A closure's forward may have sealed them in between.
+        self._state[optimizer], self._state_lacks_seals = {}, True
         self.seal()
-        held = self._held()
-        with self._context.compute_stream.entered():
-            for param in params:
-                state = optimizer.state.get(param.parameter) if param.context is self._context else None
-                for name, value in state.items() if isinstance(state, dict) and param.flat not in held else ():
-                    if isinstance(value, ShardedTensor) and not (own := value._local).is_inference():
-                        names = [f"the optimizer's {name} for {param.name}"]
-                        seal = _Seal(weakref.ref(own), own._version, names, _sums([own]))
-                        self._state[param, id(optimizer), name] = seal
 
     def before_edit(self) -> None:
         """Once for a run of edits, or a loop over the parameters would read the whole model for each."""
-        if not self._is_verified:
+        if not self._is_editing:
             self.verify()
+        self._is_editing = self._state_lacks_seals = True
 
     def before_lending(self, flat: FlatParam) -> None:
         self.before_edit()
-        self._lent.add(flat)
         self._weights.pop(flat, None)
-        self._gathers.pop(flat, None)
-        self._state = {key: seal for key, seal in self._state.items() if key[0].flat is not flat}
+        if self._gathers.pop(flat, None):
+            self._lent.add(flat)
+        for optimizer, seals in self._state.items():
+            self._state[optimizer] = {key: seal for key, seal in seals.items() if key[0].flat is not flat}
 
-    def before_load(self) -> None:
-        self._state, self.damaged = {}, None
+    def before_load(self, replaced: Sequence[Tensor], optimizers: Iterable[Optimizer]) -> None:
+        """What a load leaves out, such as the frozen weights beside an adapter, stays as damaged as it was."""
+        damaged = self._damaged_weights
+        for param in [param for flat in self._flats for param in flat.params if param.parameter in damaged]:
+            if any(
+                each.shape == param.values.shape and each.data_ptr() == param.values.data_ptr() for each in replaced
+            ):
+                del damaged[param.parameter]
+        for optimizer in optimizers:
+            self._state[optimizer] = {}
+            self._damaged_state.pop(optimizer, None)
 
     def verify(self) -> None:
         """Local. The host waits for the device."""
+        checks: list[tuple[list[tuple[ShardedParam, Optimizer | None, str]], Tensor]] = []
         with outside_transforms(), self._context.compute_stream.entered():
-            pairs = [(self._weights[flat], _at_rest(flat)) for flat in self._flats if self._is_sealed(flat)]
-            for seal in self._state.values():
-                if (own := seal.memory()) is not None and own._version == seal.version:
-                    pairs.append((seal, _sums([own])))
-            found = _first_true([(seal.names, now != seal.sums.to(now.device)) for seal, now in pairs])
-        self.damaged, self._is_verified = self.damaged or found, True
+            for flat in filter(self._is_sealed, self._flats):
+                params = flat.params * (1 if flat.residual is None else 2)
+                checks.append(([(param, None, "") for param in params], _differs(self._weights[flat], _at_rest(flat))))
+            for optimizer, seals in self._state.items():
+                for (param, name), seal in seals.items():
+                    if (own := seal.memory()) is not None and own._version == seal.version:
+                        checks.append(([(param, optimizer, name)], _differs(seal, _sums([own]))))
+            for param, owner, name in _flagged(checks):
+                if owner is None:
+                    self._damaged_weights[param.parameter] = param.name
+                else:
+                    self._damaged_state.setdefault(owner, f"the optimizer's {name} for {param.name}")
 
     def _is_sealed(self, flat: FlatParam) -> bool:
         seal = self._weights.get(flat)
@@ -129,7 +167,9 @@ class Checksums:
         held = self._held()
         with self._context.compute_stream.entered():
             for (flat, buffer), version in zip(buffers.items(), versions, strict=True):
-                if flat not in held and self._gathers_of(flat, version) is None:
+                if flat in held:
+                    self._lent.add(flat)
+                elif self._gathers_of(flat, version) is None:
                     own = _sums([buffer[flat.own][param.region] for param in flat.params])
                     self._gathers[flat] = _Gathers((version, flat.compute_dtype), own)
 
@@ -160,7 +200,7 @@ class Checksums:
                     checks.append(([param.name for param in flat.params], differs))
             for gathers in self._gathers.values():
                 gathers.extremes = None
-            return _first_true(checks)
+            return next(iter(_flagged(checks)), None)
 
     def _gathers_of(self, flat: FlatParam, version: Versions) -> _Gathers | None:
         found = self._gathers.get(flat)
@@ -179,12 +219,17 @@ def _sums(tensors: list[Tensor]) -> Tensor:
     return torch.stack([each.detach().as_strided((len(each),), (1,)).view(dtype).sum(dtype=dtype) for each in tensors])
 
 
-def _first_true(checks: list[tuple[list[str], Tensor]]) -> str | None:
-    """Each device is waited for once."""
-    by_device: dict[torch.device, list[tuple[list[str], Tensor]]] = defaultdict(list)
-    for names, flags in checks:
-        by_device[flags.device].append((names, flags))
+def _differs(seal: _Seal, sums: Tensor) -> Tensor:
+    return sums != seal.sums.to(sums.device)
+
+
+def _flagged(checks: list[tuple[list[_Label], Tensor]]) -> list[_Label]:
+    """The labels whose flags are true. Each device is waited for once."""
+    by_device: dict[torch.device, list[tuple[list[_Label], Tensor]]] = defaultdict(list)
+    for labels, flags in checks:
+        by_device[flags.device].append((labels, flags))
+    found: list[_Label] = []
     for own in by_device.values():
-        if True in (found := torch.cat([flags for _, flags in own]).tolist()):
-            return [name for names, _ in own for name in names][found.index(True)]
-    return None
+        if True in (are_true := torch.cat([flags for _, flags in own]).tolist()):
+            found += compress([label for labels, _ in own for label in labels], are_true)
+    return found

@@ -115,6 +115,10 @@ class ModelContext(ABC):
         """Call before any change to the shards or to their optimizer state."""
 
     @abstractmethod
+    def before_moving(self) -> None:
+        """Call before a shard's values go to new memory."""
+
+    @abstractmethod
     def before_lending(self, flat: Any) -> None:
         """Call before the user may write to a flat's shard, or to state that goes with it. It works in a pass too."""
 

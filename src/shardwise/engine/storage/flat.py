@@ -249,6 +249,7 @@ class FlatParam:
     @torch.inference_mode(False)
     def store(self, master: Tensor) -> None:
         """Make `master`, from any device, this rank's shard, in new memory of the kind that the options ask for."""
+        self.context.before_moving()
         self.allocate()
         if self.residual is None:
             self.shard.copy_(master)
