@@ -10,7 +10,7 @@ import torch.distributed as dist
 import shardwise as sw
 from shardwise.comm import world
 from shardwise.comm.communicators import P2PCommunicator
-from shardwise.diagnosis.recorder import TIMED_EVERY, recorder
+from shardwise.diagnosis.recorder import TIMED_EVERY, Recorder, recorder
 from shardwise.diagnosis.report import Report
 from shardwise.diagnosis.slow import WINDOW, Sample, slow_ranks
 from tests.diagnosis.support import Net, Training, diagnosing, said
@@ -35,6 +35,7 @@ def lags_behind(folder, kind):
         for _ in range(20 * STEPS):
             if is_slow and kind == "data":
                 dawdle()
+            dist.all_reduce(torch.zeros(1))  # As for a count of tokens. The other rank waits here, and does not work.
             training.step()
             if world().any("Rank 1 (" in said(folder).split("is slow in")[0][-99:] and "slow" in said(folder), ""):
                 return
@@ -57,6 +58,26 @@ def has_more_rows():
 def test_ranks_time_the_same_steps_and_count_their_inputs(ranks):
     for samples, rows in zip(ranks.run(2, has_more_rows), (2, 8), strict=True):
         assert [(each.step, each.forwards, each.elements) for each in samples] == [(7, 1, 4 * rows), (14, 1, 4 * rows)]
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+@dataclass(slots=True)
+class Slotted:
+    x: torch.Tensor
+
+
+class Unreadable(dict):
+    def values(self):
+        raise NotImplementedError
+
+
+def test_a_batch_of_any_class_is_counted_or_passed_over():
+    own = Recorder()
+    own.note_inputs([Attributes(x=torch.ones(2)), Slotted(torch.ones(3)), Slotted, Unreadable()])
+    assert own._inputs == [1, 5, 5]
 
 
 def reports_with(odd, steps=range(WINDOW)):

@@ -6,6 +6,7 @@ The loop sets attributes here and calls nothing, as that happens several times f
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
@@ -34,6 +35,8 @@ class Activity:
         """Set during a step that is being timed."""
         self.last_transfer: Any = None
         """The device, and the event after the newest op on any of its comm streams."""
+        self.pairwise: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        """For the default process group, how many of the operations that it has numbered were sends and receives."""
 
 
 activity = Activity()
@@ -41,9 +44,13 @@ activity = Activity()
 
 def collectives_begun() -> tuple[int, int]:
     """Of the program's own, by this rank: in the default process group, and in all groups. From any thread."""
-    counts = {}
-    for group in list(dist.distributed_c10d._world.pg_map):
-        with suppress(RuntimeError, AttributeError):  # Not every back end counts.
-            backends: set[Any] = {group._get_backend(device) for device in group._device_types}
-            counts[group] = sum(backend._get_sequence_number_for_group() for backend in backends)
-    return counts.get(dist.group.WORLD, 0), sum(counts.values())  # type: ignore[arg-type]
+    counts = {group: operations_in(group) for group in list(dist.distributed_c10d._world.pg_map)}
+    world: Any = dist.group.WORLD
+    return counts[world] - activity.pairwise.get(world, 0) if world in counts else 0, sum(counts.values())
+
+
+def operations_in(group: Any) -> int:
+    with suppress(RuntimeError, AttributeError):  # Not every back end counts.
+        backends = {group._get_backend(device) for device in group._device_types}
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    return 0

@@ -3,6 +3,9 @@
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from itertools import islice
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -26,6 +29,8 @@ class Recorder:
         """How many are done. A loop that has resumed may set it."""
         self.phase = "setup"
         self.device_bytes = 0
+        self.thread = 0
+        """The one whose step is being timed."""
         self.restart()
 
     def restart(self) -> None:
@@ -48,9 +53,11 @@ class Recorder:
     def note_inputs(self, inputs: Any) -> None:
         """Those of an outermost forward in a timed step."""
         self._inputs[0] += 1
-        for tensor in _tensors_in(inputs, _DEEPEST_INPUT):
-            self._inputs[1] += tensor.numel()
-            self._inputs[2] += tensor.numel() * (tensor.size(1) if tensor.dim() > 1 and not tensor.is_nested else 1)
+        with suppress(Exception):  # This runs the methods of the user's classes, and must never end a job.
+            for tensor in _tensors_in(inputs, _DEEPEST_INPUT):
+                length = tensor.size(1) if tensor.dim() > 1 and not tensor.is_nested else 1
+                self._inputs[1] += tensor.numel()
+                self._inputs[2] += tensor.numel() * length
 
     def end_update(self, optimizer: object, device: torch.device) -> None:
         """Of several optimizers that take turns, one ends the steps."""
@@ -75,6 +82,8 @@ class Recorder:
             # Here, since another thread would wait for the allocator's lock, with the GIL, when the device hangs.
             self.device_bytes = torch.cuda.max_memory_allocated(device)
         self._count += 1
+        if self._count % TIMED_EVERY == 0:
+            self.thread = get_ident()
         self._inputs = [0.0, 0.0, 0.0]
         activity.timeline = self._timeline = Timeline(device) if self._count % TIMED_EVERY == 0 else None
 
@@ -84,13 +93,17 @@ def _tensors_in(value: Any, depth: int) -> Iterable[torch.Tensor]:
         if not isinstance(value, torch.nn.Parameter):
             yield value
     elif depth:
-        members: Any = value.values() if isinstance(value, Mapping) else value
-        if hasattr(value, "__dataclass_fields__") and not isinstance(value, Mapping):
-            with suppress(TypeError):
-                members = list(vars(value).values())
-        if isinstance(value, Mapping) or isinstance(members, list | tuple):
-            for member in list(members)[:_MOST_INPUTS]:
-                yield from _tensors_in(member, depth - 1)
+        for member in islice(_members_of(value), _MOST_INPUTS):
+            yield from _tensors_in(member, depth - 1)
+
+
+def _members_of(value: Any) -> Iterable[Any]:
+    """By its type, as a batch's `__getattr__` may raise anything for a name that it lacks."""
+    if issubclass(kind := type(value), Mapping):
+        return value.values()
+    if issubclass(kind, list | tuple):
+        return value
+    return [getattr(value, field.name, None) for field in fields(kind)] if is_dataclass(kind) else ()
 
 
 recorder = Recorder()

@@ -11,6 +11,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from shardwise.comm import counting_barriers
 from shardwise.comm.streams import on_switching_stream
+from shardwise.diagnosis.collectives import BLOCKING, PAIRWISE, not_counted, timed_as_waiting
 from shardwise.engine.modules.libraries import with_address
 from shardwise.engine.modules.saving import patch_saving
 from shardwise.engine.modules.tables import is_sharded_module
@@ -37,7 +38,7 @@ def patch_torch(take_in: TakeIn) -> torch.library.Library:
     """`take_in` gets the parameters whose gradients are about to be clipped or unscaled, as some may be new ones."""
     patch_saving()
     nn.Module._save_to_state_dict = _saving_borrowed(nn.Module._save_to_state_dict)  # type: ignore[method-assign]
-    replace_wrapped(torch.distributed.barrier, counting_barriers)
+    _patch_collectives()
     nn.modules.module.register_module_module_registration_hook(_check_new_child)
     _apply_function.__name__ = "apply"  # By which torch.compile knows an alias, as in `fused = Fused.apply`.
     _SingleLevelFunction.apply = classmethod(_apply_function)  # type: ignore[attr-defined]
@@ -53,6 +54,15 @@ def patch_torch(take_in: TakeIn) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")  # The cache keeps it, and so its kernel, alive.
     library.impl("_has_compatible_shallow_copy_type", _before_data_assignment, "PythonTLSSnapshot")
     return library
+
+
+def _patch_collectives() -> None:
+    dist = torch.distributed
+    replace_wrapped(dist.barrier, lambda barrier: uncompiled(timed_as_waiting(counting_barriers(barrier))))
+    for name in BLOCKING:
+        replace_wrapped(getattr(dist, name, None), lambda collective: uncompiled(timed_as_waiting(collective)))
+    for name in PAIRWISE:
+        setattr(dist.ProcessGroup, name, uncompiled(not_counted(getattr(dist.ProcessGroup, name))))
 
 
 def replace_wrapped(decorated: Any, wrap: Callable[[Any], Any]) -> None:
