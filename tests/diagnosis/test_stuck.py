@@ -3,6 +3,8 @@
 import ctypes
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -23,6 +25,9 @@ def sleeps(folder, pause):
     with diagnosing(folder, SECONDS):
         training = Training()
         training.step()
+        if dist.get_rank() < 2:  # Neither puts rank 1 ahead of the others.
+            dist.send(torch.zeros(1), 0) if dist.get_rank() else dist.recv(torch.zeros(1), 1)
+        dist.monitored_barrier()
         if dist.get_rank() == 1:
             hang_until_said(folder, "hang_until_said")
             time.sleep(SECONDS)  # It would be said again by now.
@@ -142,6 +147,7 @@ def nears_the_timeout(folder):
 def test_the_ranks_are_grouped_by_stack_before_the_timeout(ranks, tmp_path):
     ranks.run(3, nears_the_timeout, tmp_path)
     _, table = said(tmp_path).split("the timeout is 3 s. All ranks, by stack:\n")
+    assert table.count("in nears_the_timeout") == 2
     assert table.startswith("  Rank 2 (") and "\n  Ranks 0-1:\n" in table and table.endswith("in barrier\n")
 
 
@@ -185,6 +191,40 @@ def test_compiled_code_that_runs_is_not_compiling():
     frames = ["/x/torch/_dynamo/eval_frame.py:1 in _fn", "/x/torch/_inductor/output_code.py:1 in __call__"]
     assert not stacks.long_task(frames)
     assert stacks.long_task([*frames, "/x/torch/_inductor/compile_fx.py:1 in compile_fx"])
+
+
+def test_a_data_set_that_reads_a_file_is_not_loading_a_checkpoint():
+    frames = ["/x/torch/utils/data/_utils/fetch.py:1 in fetch", "/x/torch/serialization.py:1 in load"]
+    assert stacks.long_task(frames[1:]) and not stacks.long_task(frames)
+
+
+def test_a_stack_leaves_the_engine_out():
+    within = ["/x/contextlib.py:1 in __enter__", "/x/shardwise/engine/runtime/coordinator.py:1 in forward"] * 5
+    assert stacks.lines_of(["train.py:1 in main", *within], 2)[0] == "    train.py:1 in main"
+
+
+MANY_THREADS = """
+import threading
+from shardwise.diagnosis.process import OwnFiles
+for _ in range(101):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+assert OwnFiles().stack(threading.get_ident())[0].endswith("in <module>")
+"""
+
+OWN_HANDLER = """
+import asyncio, os, signal
+from shardwise.diagnosis import process
+from shardwise.diagnosis.report import HOLDS_GIL, Report
+files, report, process._FRESH_SECONDS, process._DUMP_SECONDS = process.OwnFiles(), Report(0, "", os.getpid()), 0, 0
+signal.signal(signal.SIGURG, lambda *_: os._exit(1))
+files.note(report, 0)
+assert asyncio.run(process.examine(report)).fault == HOLDS_GIL
+"""
+
+
+@pytest.mark.parametrize("program", [MANY_THREADS, OWN_HANDLER], ids=["many threads", "its own handler"])
+def test_examining_an_unusual_process(program):
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def refuses(text):

@@ -6,14 +6,18 @@ open them, through /proc.
 """
 
 import asyncio
+import ctypes
 import faulthandler
 import fcntl
+import gc
 import json
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +29,8 @@ _NOTE, _DUMP = "shardwise-note", "shardwise-dump"
 _NOTE_BYTES = 4096
 _FRESH_SECONDS = 3.0
 _DUMP_SECONDS = 2.0
+# The `signal` module knows nothing of the handlers that faulthandler or a native library has set.
+_handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
 
 class OwnFiles:
@@ -33,9 +39,15 @@ class OwnFiles:
         self._scratch, self._note, self._dump = map(_unnamed_file, ("shardwise-stack", _NOTE, _DUMP))
         for appended in (self._scratch, self._dump):
             fcntl.fcntl(appended, fcntl.F_SETFL, os.O_APPEND)
-        self._has_handler = signal.getsignal(_SIGNAL) == signal.SIG_DFL
-        if self._has_handler:
+        self._handler = None
+        if not _handler_of(_SIGNAL):
             faulthandler.register(_SIGNAL, self._dump, all_threads=True)
+            self._handler = _handler_of(_SIGNAL)
+
+    @property
+    def _has_handler(self) -> bool:
+        """The program may set its own at any time, as for a scheduler's warning, and must not get our signal then."""
+        return self._handler is not None and _handler_of(_SIGNAL) == self._handler
 
     def stack(self, thread: int) -> list[str]:
         """`sys._current_frames` would keep that thread's tensors alive, and can deadlock in Python 3.11."""
@@ -43,10 +55,10 @@ class OwnFiles:
             os.ftruncate(self._scratch, 0)
             faulthandler.dump_traceback(self._scratch, all_threads=True)
             dump = os.pread(self._scratch, os.fstat(self._scratch).st_size, 0)
-        return stacks.parse(dump.decode(errors="replace"), thread)
+        return stacks.parse(dump.decode(errors="replace"), thread) or _stack_from_frames(thread)
 
     def note(self, report: Report, thread: int) -> None:
-        noted = json.dumps([time.monotonic(), thread, vars(report)])
+        noted = json.dumps([time.monotonic(), thread, self._has_handler, vars(report)])
         os.pwrite(self._note, noted.encode().ljust(_NOTE_BYTES), 0)
 
     def disown(self) -> None:
@@ -55,6 +67,19 @@ class OwnFiles:
             faulthandler.unregister(_SIGNAL)
         for descriptor in (self._scratch, self._note, self._dump):
             os.close(descriptor)
+
+
+def _stack_from_frames(thread: int) -> list[str]:
+    """faulthandler gives only the newest 100 threads."""
+    collects = gc.isenabled()
+    gc.disable()  # It is a collection within the next call that deadlocks.
+    try:
+        frame = sys._current_frames().get(thread)
+    finally:
+        if collects:
+            gc.enable()
+    walked = traceback.walk_stack(frame) if frame else ()
+    return [f"{each.f_code.co_filename}:{line} in {each.f_code.co_name}" for each, line in walked][::-1]
 
 
 def _unnamed_file(name: str) -> int:
@@ -80,13 +105,13 @@ async def examine(silent: Report) -> Report:
         return Report(silent.rank, silent.host, silent.pid, ENDED if os.path.isdir("/proc/self") else silent.fault)
     with suppress(OSError, KeyError, ValueError):
         files = _files_of(silent.pid)
-        noted_at, thread, fields = json.JSONDecoder().raw_decode(files[_NOTE].read_text())[0]
+        noted_at, thread, has_handler, fields = json.JSONDecoder().raw_decode(files[_NOTE].read_text())[0]
         report, age = Report(**fields), time.monotonic() - noted_at
         report.host_bytes = resident_bytes(silent.pid)
         if state in "Tt" or age > _FRESH_SECONDS:  # Otherwise it was only late with its answer.
             report.fault = {"T": STOPPED, "t": STOPPED, "D": IN_KERNEL}.get(state, HOLDS_GIL)
             report.still, report.waiting = report.still + age, ""
-        if report.fault in (HOLDS_GIL, IN_KERNEL):
+        if has_handler and report.fault in (HOLDS_GIL, IN_KERNEL):
             report.stack = stacks.parse(await _dump_of(silent.pid, files[_DUMP]), thread)
         return report
     return silent

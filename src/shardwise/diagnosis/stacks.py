@@ -13,12 +13,15 @@ _COMPILING = re.compile(
     r"|/torch/fx/(passes|experimental)/|/torch/_functorch/partitioners|/triton/(compiler/|runtime/(autotuner|build))"
     r"|/torch/utils/cpp_extension| in (autotune_to_one_config|precompile)$"
 )
-_SAVING = re.compile(r"/torch/serialization\.py|/safetensors/|/shardwise/checkpoint/| in save_pretrained$")
+_SAVING = re.compile(
+    r"/torch/serialization\.py|/safetensors/|/(shardwise|torch/distributed)/checkpoint/| in (save|from)_pretrained$"
+)
+_LOADER = re.compile(r"/torch/utils/data/")
 _COLLECTIVE = re.compile(r"/torch/distributed/(?:distributed_c10d|c10d_logger)\.py:\S+ in (\w+)$")
 _MODULE_CALL = re.compile(r"/torch/nn/modules/module\.py:\S+ in _call_impl$")
 _PLUMBING = re.compile(
-    r"/torch/(nn/modules/module|_dynamo/eval_frame|utils/_contextlib|distributed/c10d_logger)\.py:|^<frozen runpy>"
-    r"|/shardwise/(comm/|launch/|engine/modules/forward)"
+    r"/torch/(nn/modules/module|_dynamo/(eval_frame|external_utils)|utils/_contextlib|distributed/c10d_logger)\.py:"
+    r"|^<frozen runpy>|/contextlib\.py:|/shardwise/(comm|diagnosis|launch|engine/(?!api/)\w+)/"
 )
 _MOST_GROUPS = 6
 
@@ -38,6 +41,8 @@ def parse(dump: str, thread: int) -> list[str]:
 
 def long_task(stack: Sequence[str]) -> str:
     """What it does, if that is known to take long on one rank while nothing is wrong."""
+    if any(map(_LOADER.search, stack)):  # A data set may read its samples as others read a checkpoint.
+        return ""
     if any(map(_COMPILING.search, stack)):
         return "compiling"
     return "saving or loading" if any(map(_SAVING.search, stack)) else ""
@@ -45,7 +50,7 @@ def long_task(stack: Sequence[str]) -> str:
 
 def collective(stack: Sequence[str]) -> str:
     """The function of `torch.distributed` that it is in, if any."""
-    names = [found[1] for frame in stack[-6:] if (found := _COLLECTIVE.search(frame))]
+    names = [found[1] for frame in stack[-8:] if (found := _COLLECTIVE.search(frame))]
     return next((name for name in names if name != "wrapper"), "")
 
 
