@@ -200,6 +200,7 @@ def test_a_data_set_that_reads_a_file_is_not_loading_a_checkpoint():
 
 def test_a_stack_leaves_the_engine_out():
     within = ["/x/contextlib.py:1 in __enter__", "/x/shardwise/engine/runtime/coordinator.py:1 in forward"] * 5
+    within += ["<frozen importlib._bootstrap>:1 in _find_and_load"] * 5
     assert stacks.lines_of(["train.py:1 in main", *within], 2)[0] == "    train.py:1 in main"
 
 

@@ -21,7 +21,7 @@ _COLLECTIVE = re.compile(r"/torch/distributed/(?:distributed_c10d|c10d_logger)\.
 _MODULE_CALL = re.compile(r"/torch/nn/modules/module\.py:\S+ in _call_impl$")
 _PLUMBING = re.compile(
     r"/torch/(nn/modules/module|_dynamo/(eval_frame|external_utils)|utils/_contextlib|distributed/c10d_logger)\.py:"
-    r"|^<frozen runpy>|/contextlib\.py:|/shardwise/(comm|diagnosis|launch|engine/(?!api/)\w+)/"
+    r"|^<frozen (runpy|importlib)|/contextlib\.py:|/shardwise/(comm|diagnosis|launch|engine/(?!api/)\w+)/"
 )
 _MOST_GROUPS = 6
 
