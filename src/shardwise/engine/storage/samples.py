@@ -128,7 +128,7 @@ class Samples:
     def _add(self, batch: _Batch) -> None:
         if batch.values.is_cpu:
             self._judge([batch], batch.values)
-        elif len(self._waiting) < _MOST_WAITING:
+        elif len(self._waiting) < _MOST_WAITING and not batch.values.is_meta:  # A simulated job has no values.
             self._waiting.append(batch)
 
     def _advance(self) -> None:
