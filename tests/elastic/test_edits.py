@@ -25,7 +25,7 @@ def test_a_death_and_an_edit_through_local(tmp_path, fault):
 
 
 class KeepsLocal:
-    """It halves the weights after each of three steps, through a view that it keeps."""
+    """It halves the weights after each of three steps, through an alias that it keeps."""
 
     def __init__(self, *, renews):
         self.renews = renews
@@ -33,7 +33,7 @@ class KeepsLocal:
     def run(self, folder, at):
         model = sw.shard(torch.nn.Linear(64, 4, bias=False))
         model.weight.data.fill_(1)
-        kept = [sw.local(model.weight).view(-1)]  # Nothing else keeps the tensor that it is a view of.
+        kept = [sw.local(model.weight).view(-1).data]  # This keeps none of the tensors that it came from.
 
         def after_step(step):
             kept[0].data.mul_(0.5)

@@ -107,7 +107,7 @@ class RecoveryPoint:
         self._live = None
 
     def _is_intact(self) -> bool:
-        """False after an edit that gave no warning, as one through `detach()` of a tensor from `local` may."""
+        """False after an edit that gave no warning."""
         return self._live is not None and versions(self._live) == self._versions
 
     def is_edited(self) -> bool:

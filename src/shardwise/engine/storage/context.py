@@ -66,9 +66,9 @@ class ModelContext(ABC):
         """The model has run since its last step, so a loss or a metric may read its weights."""
         self.may_have_views = False
         """It has been unsharded since its weights last changed."""
-        self.raw_aliases: dict[Any, WeakValueDictionary[int, torch.Tensor]] = {}
+        self.raw_aliases: dict[Any, WeakValueDictionary[int, torch.Tensor | torch.UntypedStorage]] = {}
         """By flat, what `local` has handed out of its weights. A native kernel writes there and counts no version."""
-        self.lent: WeakValueDictionary[tuple[Any, int], torch.Tensor] = WeakValueDictionary()
+        self.lent: WeakValueDictionary[tuple[Any, int], torch.UntypedStorage] = WeakValueDictionary()
         """By flat and `id`, what the user has from `local`, outside an optimizer's step. Gradients do not count."""
         self.samples = Samples(self.device, self.compute_stream) if is_enabled() else None
         self.checksums: CopyChecker | None = None

@@ -161,10 +161,24 @@ def local(tensor: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor) and tensor._role is not Role.GRADIENT and scope.optimizer is None:
         flat = tensor._spec.param.flat
         flat.context.before_lending(flat)
-        alias = alias.detach()  # So that it is the base of its views, and lives for as long as the user keeps one.
-        flat.context.lent[flat, id(alias)] = alias
+        alias = _with_own_storage(alias)
+        storage = alias.untyped_storage()
+        flat.context.lent[flat, id(storage)] = storage
         if tensor._role is Role.WEIGHT:
-            flat.context.raw_aliases[flat][id(alias)] = alias
+            flat.context.raw_aliases[flat][id(storage)] = storage
+    return alias
+
+
+def _with_own_storage(tensor: Tensor) -> Tensor:
+    """The same memory and version counter, in a new storage object.
+
+    That object lives for as long as anything made from the result does: a view, its `.data` or a NumPy array.
+    """
+    start = int(tensor.storage_offset()) * tensor.itemsize if tensor.numel() else 0
+    storage = tensor.untyped_storage()[start : start + tensor.nbytes]
+    with torch.inference_mode(tensor.is_inference()):
+        alias = tensor.detach()
+        alias.data = tensor.new_empty(0).set_(storage, 0, tensor.shape)
     return alias
 
 
