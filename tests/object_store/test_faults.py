@@ -2,8 +2,10 @@
 
 import itertools
 import logging
+import re
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import torch
 import shardwise as sw
 from shardwise.cli import main
 from shardwise.errors import ConflictError, DamagedError
-from shardwise.object_store import locate
+from shardwise.object_store import aws, locate
 from tests.checkpoint.training import Net, build, rank
 from tests.object_store.support import PARTS_WIDTH, Hold, stamped, use_small_parts, version_in
 from tests.support import s3_servers
@@ -249,3 +251,43 @@ def test_an_upload_copies_what_it_is_given_and_takes_it_in_any_order(bucket, mon
             upload.seek(index * len(buffer))
             upload.write(buffer.fill_(index).numpy())
     assert bucket.get("a") == b"".join(bytes([index]) * len(buffer) for index in sorted(order))
+
+
+@pytest.mark.parametrize("fault", [503, DROP])
+def test_words_in_a_name_are_not_taken_for_the_stores_answer(bucket, fault):
+    faults = iter([fault] * 4)
+    bucket.proxy.rule = lambda request: next(faults, None)
+    locate(bucket.url("certificates/redirects")).write_bytes(b"x")
+    assert bucket.get("certificates/redirects") == b"x"
+
+
+@pytest.mark.parametrize("code", ["AccessDenied", "InternalError"])
+def test_a_deletion_that_is_denied_is_said_once_and_not_waited_for(bucket, caplog, code):
+    asked = []
+
+    def refuse(request):
+        if request.target.endswith("?delete") and (code == "AccessDenied" or not asked):
+            asked.append(keys := re.findall("<Key>.*?</Key>", request.body.decode()))
+            errors = "".join(f"<Error>{key}<Code>{code}</Code><Message>No</Message></Error>" for key in keys)
+            return f"<DeleteResult>{errors}</DeleteResult>".encode()
+
+    bucket.proxy.rule = refuse
+    for version in (1, 2):
+        sw.save(bucket.url("a"), *stamped(version))
+    assert version_in(bucket.url("a")) == 2
+    if code == "AccessDenied":
+        assert len(asked) == 2 and caplog.text.count("cannot be deleted") == caplog.text.count(code) == 1
+    else:
+        assert len(bucket.objects()) == 3 and not caplog.text
+
+
+def test_credentials_that_cannot_be_renewed_are_waited_for_and_named(bucket, monkeypatch):
+    def fail():
+        raise RuntimeError(s3_servers.SECRET)
+
+    monkeypatch.setenv("SHARDWISE_STORE_TIMEOUT", "0.1")
+    monkeypatch.setattr(aws, "_GOOD_FOR", timedelta(0))
+    monkeypatch.setattr(locate(bucket.url()).client.aws._credentials, "get_frozen_credentials", fail)
+    with pytest.raises(OSError, match="credentials could not be renewed") as raised:
+        locate(bucket.url("a")).read_bytes()
+    assert raised.value.is_passing and s3_servers.SECRET not in str(raised.value)

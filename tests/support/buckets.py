@@ -43,7 +43,7 @@ class Request:
 
 
 class Proxy(ThreadingHTTPServer):
-    """`rule(request)` may edit a request or block. It returns None, a status to answer with, or a fault."""
+    """`rule(request)` may edit a request or block. It returns None, a fault, or a status or body to answer with."""
 
     request_queue_size = 128
 
@@ -86,7 +86,10 @@ class _Handler(BaseHTTPRequestHandler):
         fault = self.server.rule(request)
         if fault == DROP:
             return self.hang_up()
-        status, reply_headers, body = _refusal(fault) if isinstance(fault, int) else self.forward(request)
+        if isinstance(fault, bytes):
+            status, reply_headers, body = 200, [], fault
+        else:
+            status, reply_headers, body = _refusal(fault) if isinstance(fault, int) else self.forward(request)
         request.body, request.reply_bytes = b"", len(body)
         if fault == LOSE_REPLY or (fault == CUT_REPLY and not body):
             return self.hang_up()

@@ -25,6 +25,8 @@ T = TypeVar("T")
 # The statuses and codes that the docs of S3, GCS and Azure say to try again. So is a request that gets no reply.
 _PASSING_STATUSES = {None, 408, 429, 500, 502, 503, 504}
 _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted"}
+# A request to delete is answered with 200, and a code for each object that stays. These are their statuses.
+_DELETION_STATUSES = {"AccessDenied": 403, "InternalError": 500, "ServiceUnavailable": 503, "SlowDown": 503}
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SHARDWISE_STORE_")
 _is_impatient = ContextVar("is_impatient", default=False)
 _logger = logging.getLogger("shardwise")
@@ -70,6 +72,7 @@ class Client:
         from shardwise.object_store.aws import Account
 
         self.root, self.timeout = root, _store_timeout()
+        self._warnings = set[str]()
         self.aws = Account(root.partition("://")[2]) if root.startswith("s3") else None
         self.store = self._connect(retries=2)
         self.patient_store = self._connect(retries=1000)
@@ -101,6 +104,11 @@ class Client:
         except (BaseError, OSError) as error:
             failure = _reported(error, what, self.root)
         raise failure
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            _logger.warning("%s", message)
 
     def _connect(self, *, retries: int) -> Any:
         from obstore.exceptions import BaseError
@@ -159,22 +167,27 @@ def _settings(root: str) -> str:
 
 
 def _reported(error: Exception, what: object, root: str) -> OSError:
-    text, kind = str(error), type(error).__name__
+    # The words that are looked for may also be in the name of the object, the bucket or the server.
+    text, kind = re.sub(r"https?://\S+", "", str(error)), type(error).__name__
     found_status, found_code = re.search(r"status code: (\d{3})", text), re.search(r"<Code>(\w{1,60})</Code>", text)
     status, code = int(found_status[1]) if found_status else None, found_code[1] if found_code else None
+    if undeleted := re.search(r"DeleteObjects request failed .*\(code: (\w{1,60})\)", text, re.DOTALL):
+        status, code = _DELETION_STATUSES.get(undeleted[1], 400), undeleted[1]
     number, is_passing = errno.EIO, False
     answer = f"the store answered {status}" + f" ({code})" * bool(code)
     if code in ("NoSuchBucket", "ContainerNotFound"):
         reason = f"there is no bucket {root}. Make it first, or check its name and {_settings(root)}"
-    elif isinstance(error, FileNotFoundError):
+    elif isinstance(error, FileNotFoundError) or code == "NoSuchKey":
         return FileNotFoundError(errno.ENOENT, "No such object", str(what))
     elif status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
         number, reason = errno.EACCES, f"{answer}. Check the bucket's permissions, and {_settings(root)}"
     elif code not in _PASSING_CODES and kind in ("AlreadyExistsError", "PreconditionError"):
         number, reason = errno.EEXIST, "another program has changed it. Try again"
-    elif status == 301 or "redirect" in text.lower() or code == "AuthorizationHeaderMalformed":
+    elif "External AWS credential provider" in text:
+        is_passing, reason = True, "the credentials could not be renewed. Log in again, or check the profile or role"
+    elif status == 301 or (status is None and "redirect" in text.lower()) or code == "AuthorizationHeaderMalformed":
         reason = "the bucket is in another region. Set AWS_REGION to the bucket's"
-    elif "certificate" in text.lower():
+    elif status is None and "certificate" in text.lower():
         reason = "the store's TLS certificate is not trusted. Set SSL_CERT_FILE to its authority's certificate"
     elif status is None and kind not in ("GenericError", "OSError"):
         reason = f"the store cannot do that ({kind}). Check {_settings(root)}"

@@ -213,6 +213,10 @@ class ObjectPath:
             except FileNotFoundError:  # GCS and Azure stop at an object that is gone.
                 for key in keys if len(keys) > 1 else ():
                     delete([key])
+            except StoreError as error:
+                if not error.is_passing:  # A save that is committed goes on, so nothing else would say it.
+                    self.client.warn_once("delete", f"Old files in {self.root} cannot be deleted, and pile up. {error}")
+                raise
 
         if keys := [(self / name).key for name in names]:
             delete(keys)
