@@ -2,15 +2,17 @@
 
 import itertools
 import logging
+import multiprocessing
 import re
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, thread
 from datetime import timedelta
 
 import pytest
 import torch
 
 import shardwise as sw
+from shardwise.checkpoint.storage import bucket_staging
 from shardwise.cli import main
 from shardwise.errors import ConflictError, DamagedError
 from shardwise.object_store import aws, locate
@@ -291,3 +293,40 @@ def test_credentials_that_cannot_be_renewed_are_waited_for_and_named(bucket, mon
     with pytest.raises(OSError, match="credentials could not be renewed") as raised:
         locate(bucket.url("a")).read_bytes()
     assert raised.value.is_passing and s3_servers.SECRET not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "name", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_ENDPOINT_URL_S3"]
+)
+def test_a_setting_with_a_stray_character_is_named(bucket, monkeypatch, caplog, name):
+    value = bucket.variables.get(name, s3_servers.SECRET)
+    monkeypatch.setenv(name, value + (" " if "URL" in name else "\n"))
+    said = _everything_said(lambda: sw.save(bucket.url("a"), Net()), caplog)
+    assert f"{name.removesuffix('_S3')}, or the setting" in said and value not in said
+
+
+def test_a_panic_of_obstore_is_an_ordinary_error(bucket, monkeypatch):
+    monkeypatch.setattr(aws.Account, "_refuse_stray_characters", lambda *_: None)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "token\n")
+    with pytest.raises(sw.CheckpointError, match="PanicException"):
+        sw.save(bucket.url("a"), Net())
+
+
+def test_a_fork_of_a_process_that_has_used_a_bucket_is_refused_and_does_not_hang(bucket):
+    def read():
+        with pytest.raises(OSError, match='"spawn"'):
+            path.read_bytes()
+
+    (path := locate(bucket.url("a"))).write_bytes(b"x")
+    (child := multiprocessing.get_context("fork").Process(target=read, daemon=True)).start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def test_a_save_with_a_large_plain_file_ends_after_the_main_thread(bucket, monkeypatch):
+    monkeypatch.setattr(bucket_staging, "_LARGE_COPY_BYTES", 0)
+    with monkeypatch.context() as at_exit:
+        at_exit.setattr(thread, "_shutdown", True)
+        sw.save(bucket.url("a"), *stamped(1), format="megatron")
+    assert "a/.metadata" in bucket.objects()
+    assert version_in(bucket.url("a")) == 1

@@ -7,7 +7,7 @@ from shardwise.object_store.client import Stat, StoreError, Version, impatiently
 from shardwise.object_store.conditions import require_conditional_puts
 from shardwise.object_store.path import AnyPath, ObjectPath, PathLike, is_url, locate, uploading
 from shardwise.object_store.prefetch import Prefetcher
-from shardwise.object_store.streams import PART_BYTES, Upload
+from shardwise.object_store.streams import PART_BYTES, Upload, in_parallel
 
 __all__ = [
     "PART_BYTES",
@@ -20,6 +20,7 @@ __all__ = [
     "Upload",
     "Version",
     "impatiently",
+    "in_parallel",
     "is_url",
     "locate",
     "require_conditional_puts",

@@ -34,7 +34,9 @@ class Account:
             session = botocore.session.get_session()
             self._credentials: Any = None if self._is_anonymous else session.get_credentials()
             self._client = session.create_client("s3", os.environ.get("AWS_REGION") or None, config=config)
-            if self._is_anonymous or (self._credentials and self._credentials.get_frozen_credentials()):
+            keys = self._credentials and self._credentials.get_frozen_credentials()
+            if self._is_anonymous or keys:
+                self._refuse_stray_characters(keys or ())
                 return
         except (*self._errors, ValueError) as error:
             problem = type(error).__name__  # Its text may hold the endpoint.
@@ -72,6 +74,17 @@ class Account:
                 pass
             except self._errors as error:
                 self._warn(error)
+
+    def _refuse_stray_characters(self, keys: Iterable[str | None]) -> None:
+        """A secret that was made with `echo` ends in a line break. obstore panics at one, as no header can hold it."""
+        names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+        settings = dict(zip(names, keys, strict=False))
+        settings |= {"AWS_REGION": self._client.meta.region_name, "AWS_ENDPOINT_URL": self._client.meta.endpoint_url}
+        for name, value in settings.items():
+            if value and (value != value.strip() or not value.isprintable()):
+                raise CheckpointError(
+                    f"{name}, or the setting that stands for it, has a line break or a space at one end. Remove that."
+                )
 
     def _current_credentials(self) -> dict[str, Any]:
         key, secret, token, *_ = self._credentials.get_frozen_credentials()

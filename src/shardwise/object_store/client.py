@@ -29,6 +29,7 @@ _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflic
 _DELETION_STATUSES = {"AccessDenied": 403, "InternalError": 500, "ServiceUnavailable": 503, "SlowDown": 503}
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SHARDWISE_STORE_")
 _is_impatient = ContextVar("is_impatient", default=False)
+_runtime_pid: int | None = None
 _logger = logging.getLogger("shardwise")
 
 
@@ -97,11 +98,17 @@ class Client:
         """`send()`, with obstore's errors turned into ours."""
         from obstore.exceptions import BaseError
 
+        _require_own_runtime(what)
         try:
             return send()
         except StoreError:
             raise
         except (BaseError, OSError) as error:
+            failure = _reported(error, what, self.root)
+        except BaseException as error:
+            # Rust's panics are no `Exception`, so the other ranks would not be told of one.
+            if type(error).__name__ != "PanicException":
+                raise
             failure = _reported(error, what, self.root)
         raise failure
 
@@ -150,6 +157,18 @@ def _client_for(root: str, pid: int, variables: object) -> Client:
     return Client(root)
 
 
+def _require_own_runtime(what: object) -> None:
+    """obstore's first request starts threads, which a fork lacks. A request there would wait for them for ever."""
+    global _runtime_pid
+    _runtime_pid = _runtime_pid or os.getpid()
+    if _runtime_pid != os.getpid():
+        raise StoreError(
+            errno.ENOTSUP,
+            f"This process cannot reach {what}, as it is a fork of one that had already used a bucket. Start it with "
+            'the "spawn" method, or fork before the first URL is used.',
+        )
+
+
 def _store_timeout() -> float:
     given = os.environ.get("SHARDWISE_STORE_TIMEOUT") or "120"
     with suppress(ValueError):
@@ -166,7 +185,7 @@ def _settings(root: str) -> str:
     }[root[0]]
 
 
-def _reported(error: Exception, what: object, root: str) -> OSError:
+def _reported(error: BaseException, what: object, root: str) -> OSError:
     # The words that are looked for may also be in the name of the object, the bucket or the server.
     text, kind = re.sub(r"https?://\S+", "", str(error)), type(error).__name__
     found_status, found_code = re.search(r"status code: (\d{3})", text), re.search(r"<Code>(\w{1,60})</Code>", text)

@@ -3,18 +3,35 @@
 import errno
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from shardwise.object_store.client import Client, Stat, StoreError
+
+T = TypeVar("T")
 
 PART_BYTES = 16 << 20
 """How much one request carries."""
 PARALLEL_REQUESTS = 8
 _MOST_PARTS = 9000  # S3 and GCS allow 10,000, and an upload's size is only an estimate.
+
+
+def in_parallel(call: Callable[[T], None], items: Iterable[T], threads: int) -> None:
+    """One at a time if this is a background save that has outlived the main thread: Python then stops all pools."""
+    pool, futures = ThreadPoolExecutor(threads), []
+    try:
+        for item in items:
+            try:
+                futures.append(pool.submit(call, item))
+            except RuntimeError:
+                call(item)
+        for future in futures:
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Download(io.RawIOBase):
@@ -48,8 +65,7 @@ class Download(io.RawIOBase):
         if len(into) <= PART_BYTES:
             fill(0)
         else:
-            with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-                list(pool.map(fill, range(0, len(into), PART_BYTES)))
+            in_parallel(fill, range(0, len(into), PART_BYTES), PARALLEL_REQUESTS)
         self._position += len(into)
         return len(into)
 

@@ -16,7 +16,6 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from shardwise.checkpoint.storage.disk import files_under
 from shardwise.checkpoint.storage.lease import lease_over
 from shardwise.checkpoint.storage.staging import STAGING_PREFIX, TOKEN, Staging
 from shardwise.errors import CheckpointError, ConflictError
-from shardwise.object_store import ObjectPath, Upload, Version, impatiently, require_conditional_puts
+from shardwise.object_store import ObjectPath, Upload, Version, impatiently, in_parallel, require_conditional_puts
 
 JOURNAL = ".shardwise-commit"
 _BEGUN = ".begun"
@@ -244,9 +243,7 @@ def _replay(folder: ObjectPath, journal: dict[str, Any]) -> None:
     def copy(name: str) -> None:
         (staged / name).copy_to(folder / name)
 
-    # A background save, which has only small files here, may outlive the main thread. Python then starts no pool.
     large = [name for name in others if sizes[name] > _LARGE_COPY_BYTES]
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(copy, large))
+    in_parallel(copy, large, 16)
     for name in (*(name for name in others if name not in large), marker):
         copy(name)
