@@ -121,6 +121,22 @@ def test_names_may_have_any_printable_character(bucket):
     assert "my run/é 100%+[a]#1=*/shardwise.json" in bucket.objects()
 
 
+@pytest.mark.parametrize("stray", ["run//logs/events", "run/./a", "run/Icon\r"])
+def test_a_key_that_obstore_cannot_name_is_passed_over_with_a_warning(bucket, caplog, pytestconfig, stray):
+    if pytestconfig.getoption("--seaweedfs"):
+        pytest.skip("SeaweedFS cleans such keys")
+    for key in ("run/", stray, "run/notes/a"):
+        bucket.put(key, b"")
+    for _ in range(2):
+        sw.save(bucket.url("run"), *trained())
+    assert_identical(loaded_plain(bucket.url("run")), _expected())
+    assert stray in bucket.objects() and len(bucket.objects()) == 6
+    assert locate(bucket.url("run")).children()[1] == ["notes"]
+    assert caplog.text.count("passed over") == 1 and repr(stray)[1:6] in caplog.text
+    with pytest.raises(OSError, match="Rename or delete it"):  # A folder of data is not read in part.
+        locate(bucket.url("run")).files(recursive=True)
+
+
 def _llama():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -398,6 +398,7 @@ def test_a_url_gives_the_rows_and_the_errors_of_a_path(bucket, tmp_path, name):
     texts = {"plain/a.txt": "a", "plain/sub/b.csv": "text\nb", "plain/test.jsonl": '{"text": "t"}', "plain/.x.txt": "x"}
     texts |= {"plain/p.png": "p", "carded/README.md": CARD, "carded/parts/a.txt": "a", "carded/parts/b.txt": "b"}
     texts |= {"bad/rows.jsonl": '{"text": "a"}\n{"text', "plain/old/metrics.jsonl": '{"step": 1}'}
+    texts["plain/spark.json/part-0.json"] = '{"text": "s"}'
     recipe = dict.fromkeys(("model", "model_fingerprint", "data", "data_fingerprint", "steps", "fixed", "adjustable"))
     texts["plain/old/run.json"] = json.dumps({"shardwise_run": recipe, "finished": False})
     for file, text in texts.items():
@@ -405,7 +406,8 @@ def test_a_url_gives_the_rows_and_the_errors_of_a_path(bucket, tmp_path, name):
         path.write_text(text)
     pq.write_table(pa.table({"text": ["c"]}), tmp_path / "data/plain/c.parquet")
     bucket.upload(tmp_path / "data", "data")
-    bucket.put("data/plain/empty/", b"")
+    for marker in ("empty", "spark.json", "empty.json"):
+        bucket.put(f"data/plain/{marker}/", b"")
 
     def read(root):
         try:

@@ -1,15 +1,19 @@
-"""What obstore lacks for S3, from botocore: AWS's own search for credentials, and the list of unfinished uploads."""
+"""What obstore lacks for S3, from botocore: AWS's search for credentials, unfinished uploads, and odd keys."""
 
+import errno
 import logging
 import os
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from shardwise.errors import CheckpointError
+from shardwise.object_store.client import StoreError
 
 # botocore renews temporary credentials at least this long before they expire.
 _GOOD_FOR = timedelta(minutes=10)
+_UNREADABLE = re.compile(r"(^|/)\.{0,2}/|(^|/)\.\.?$|[\x00-\x1f\x7f]")
 _logger = logging.getLogger("shardwise")
 
 
@@ -55,6 +59,29 @@ class Account:
         if self._is_anonymous:
             return {"config": config | {"skip_signature": True}}
         return {"config": config, "credential_provider": self._current_credentials}
+
+    def readable_children(self, prefix: str) -> dict[str, Any]:
+        """As obstore's `list_with_delimiter`, less the keys that it cannot name, any one of which makes it fail."""
+        try:
+            paginator = self._client.get_paginator("list_objects_v2")
+            pages = list(paginator.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"))
+        except self._errors as error:
+            reason = type(error).__name__
+        else:
+            folders = [each["Prefix"] for page in pages for each in page.get("CommonPrefixes", ())]
+            files = [each for page in pages for each in page.get("Contents", ()) if not _UNREADABLE.search(each["Key"])]
+            fields = {"path": "Key", "size": "Size", "last_modified": "LastModified", "e_tag": "ETag", "version": None}
+            return {
+                "common_prefixes": [key.removesuffix("/") for key in folders if not _UNREADABLE.search(key)],
+                "objects": [
+                    {ours: each.get(theirs) for ours, theirs in fields.items()}
+                    for each in files
+                    if each["Key"] != prefix
+                ],
+            }
+        failure = StoreError(errno.EIO, f"A listing of s3://{self._bucket}/{prefix} failed ({reason}).")
+        failure.is_passing = True  # obstore has just been allowed the same request.
+        raise failure
 
     def unfinished_uploads(self, prefix: str) -> list[UnfinishedUpload]:
         """A killed upload's parts are in no listing, and are paid for until it is aborted."""

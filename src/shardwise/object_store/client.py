@@ -202,6 +202,11 @@ def _reported(error: BaseException, what: object, root: str) -> OSError:
         number, reason = errno.EACCES, f"{answer}. Check the bucket's permissions, and {_settings(root)}"
     elif code not in _PASSING_CODES and kind in ("AlreadyExistsError", "PreconditionError"):
         number, reason = errno.EEXIST, "another program has changed it. Try again"
+    elif kind == "InvalidPathError":
+        key = re.search(r'path: (".*"),', str(error))
+        number = errno.EILSEQ
+        reason = f"the key {key[1] if key else 'of an object'} has '//', '.' or '..' as a folder, or a control "
+        reason += "character, and cannot be read. Rename or delete it"
     elif "External AWS credential provider" in text:
         is_passing, reason = True, "the credentials could not be renewed. Log in again, or check the profile or role"
     elif status == 301 or (status is None and "redirect" in text.lower()) or code == "AuthorizationHeaderMalformed":

@@ -101,7 +101,14 @@ class ObjectPath:
 
     def is_dir(self) -> bool:
         """Whether any object has this prefix."""
-        first: Any = self.client.request(self, lambda store: next(iter(store.list(self.key or None, chunk_size=2)), []))
+        try:
+            first: Any = self.client.request(
+                self, lambda store: next(iter(store.list(self.key or None, chunk_size=2)), [])
+            )
+        except StoreError as error:
+            if error.errno == errno.EILSEQ:
+                return True
+            raise
         return any(self._is_below(each["path"]) for each in first)
 
     def exists(self) -> bool:
@@ -109,7 +116,15 @@ class ObjectPath:
 
     def children(self) -> tuple[dict[str, Stat], list[str]]:
         """The objects in this folder by name, and the names of its subfolders."""
-        found = self.client.request(self, lambda store: store.list_with_delimiter(self.key or None))
+        client = self.client
+        try:
+            found = client.request(self, lambda store: store.list_with_delimiter(self.key or None))
+        except StoreError as error:
+            # Such a key is another program's, as when it joined "run/" and "/logs", and must not stop a save or load.
+            if error.errno != errno.EILSEQ or (aws := client.aws) is None:
+                raise
+            client.warn_once("key", f"{error} Until then it is passed over.")
+            found = client.request(self, lambda _: aws.readable_children(self._prefix))
         subfolders = filter(self._is_below, found["common_prefixes"])
         return self._by_name(found["objects"]), [key.removeprefix(self._prefix) for key in subfolders]
 
@@ -300,7 +315,7 @@ def locate(given: PathLike) -> AnyPath:
     if not re.fullmatch(rf"[A-Za-z0-9$][\w.-]*{account}", bucket, re.ASCII) or "?" in key:
         raise CheckpointError(
             f"A URL is {scheme}://BUCKET/PATH, with no credentials, port or query. Those come from environment "
-            "variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL."
+            "variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL. Neither a name nor a pattern may have a `?`."
         )
     return ObjectPath(f"{_SCHEMES[scheme]}://{bucket}", "") / key
 

@@ -102,7 +102,8 @@ def detect(folder: AnyPath) -> str:
     if folder.is_file() and _holds_checkpoint(folder.parent):
         raise CheckpointError(f"{folder} is a file in a checkpoint. Give its folder, {folder.parent}")
     if not folder.is_dir():
-        what = "nothing has that prefix" if isinstance(folder, ObjectPath) else "it is not a folder"
+        is_absent = isinstance(folder, ObjectPath) and not folder.is_file()
+        what = "nothing has that prefix" if is_absent else "it is not a folder"
         raise CheckpointError(f"There is no checkpoint at {folder}: {what}. Give the path passed to save.")
     if any(folder.glob("model*.safetensors")):
         raise CheckpointError(

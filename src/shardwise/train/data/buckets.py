@@ -50,8 +50,9 @@ def listing(folder: ObjectPath) -> dict[PurePath, ObjectPath]:
     """As `walk`, by relative name."""
     found = {PurePath(name): path for name, path in objects_in(folder, recursive=True).items()}
     written = set(_written_by_runs(folder, list(found)))
-    # Consoles and Hadoop mark a folder by an empty object.
-    markers = {name for name, path in found.items() if not path.stat().st_size and format_by_name(name) is None}
+    # Consoles and Hadoop mark a folder by an empty object, and Spark names folders like files, as in `train.parquet`.
+    empty = (name for name, path in found.items() if not path.stat().st_size)
+    markers = {name for name in empty if format_by_name(name) is None or not (folder / str(name)).is_file()}
     return {
         name: path
         for name, path in found.items()
