@@ -1,6 +1,7 @@
 """The checkpoint plugin: Lightning's single files, and folders in which each rank writes its own ranges."""
 
 import os
+import re
 import shutil
 import threading
 from concurrent.futures import Future
@@ -48,6 +49,7 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options:
             raise CheckpointError(f"{type(self).__name__} takes no storage_options. Leave them out, or subclass it.")
+        path = with_single_slashes(path)
         if LIVE in checkpoint:
             self._save_folder(checkpoint, locate(path))
         elif filesystem := _filesystem_of(path):
@@ -65,19 +67,22 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
 
     def _save_folder(self, checkpoint: dict[str, Any], path: AnyPath) -> None:
         self.wait()
-        statefuls = checkpoint[LIVE].statefuls()
+        statefuls, format = checkpoint[LIVE].statefuls(), "native" if self.format == AUTO else self.format
         host_group, folder, extra = statefuls.host_group, path, None
         if host_group.size == 1 and world().rank != 0:  # Nothing is sharded, so rank 0 has all of it.
             return
         with host_group.raise_on_all_ranks(CheckpointError, f"Could not save to {path}"):
             if host_group.rank == 0:
                 extra = as_plain({key: value for key, value in checkpoint.items() if key != LIVE})
-                folder = self._make_room(path) if isinstance(path, Path) else path
+                if isinstance(path, Path):
+                    folder = self._make_room(path)
+                elif self.async_save:  # As `_make_room` takes the name on a disk.
+                    formats.reserve_in_bucket(path, format)
+                    _forget_listings(path)
         folder = locate(os.fsdecode(host_group.broadcast_bytes(os.fsencode(str(folder)))))
         options: dict[str, Any] = {"then": partial(_forget_listings, path)}
         if folder != path:
             options = {"then": partial(_replace, cast(Path, path), cast(Path, folder))}
-        format = "native" if self.format == AUTO else self.format
         self._saving = save_statefuls(
             folder, statefuls, extra=extra, format=format, wait=not self.async_save, **options
         )
@@ -97,7 +102,7 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         """Of a folder, the plain data; the strategy then reads each rank's ranges. Nothing unpickles unrestricted."""
         self.wait()
-        if filesystem := _filesystem_of_file(path):
+        if filesystem := _filesystem_of_file(path := _as_stored(path)):
             with filesystem.open(path, "rb") as file:
                 return read_file(file, path)[0]
         source = locate(path)
@@ -112,7 +117,7 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
 
     def remove_checkpoint(self, path: Any) -> None:
         """Called on rank 0. What a background save replaces stays until that save has succeeded."""
-        if _filesystem_of_file(path):
+        if _filesystem_of_file(path := _as_stored(path)):
             super().remove_checkpoint(path)
         elif self._saving is None:
             _remove(locate(path))
@@ -139,6 +144,18 @@ class ShardwiseCheckpointIO(TorchCheckpointIO):
             obsolete, self._obsolete = self._obsolete, []
             for path in obsolete if succeeded else ():
                 _remove(path)
+
+
+def with_single_slashes(path: Any) -> Any:
+    """To fsspec `a//b` and `a/b` are two places in a bucket, so Lightning would not find the folders that we write."""
+    return re.sub("(?<=[^:/])//+", "/", path) if isinstance(path, str) and is_url(path) else path
+
+
+def _as_stored(path: Any) -> Any:
+    """Another strategy may have written a file under the very name that is given."""
+    if (tidy := with_single_slashes(path)) != path and (filesystem := _filesystem_of(path)) and filesystem.isfile(path):
+        return path
+    return tidy
 
 
 def _filesystem_of(path: Any) -> Any:

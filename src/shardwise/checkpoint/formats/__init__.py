@@ -25,6 +25,7 @@ from shardwise.checkpoint.formats.registry import (
     readable_format_in,
     refuse_other_format,
     remove_from_bucket,
+    reserve_in_bucket,
 )
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "refuse_other_format",
     "remove_from_bucket",
     "require_file_path",
+    "reserve_in_bucket",
     "with_master",
     "write_file",
 ]

@@ -19,6 +19,7 @@ import torch
 
 from shardwise.checkpoint.formats import deepspeed
 from shardwise.checkpoint.schema.contents import Contents, Key, Metadata, Plain
+from shardwise.checkpoint.storage.bucket_staging import reserve
 from shardwise.checkpoint.storage.replacing import finish_interrupted
 from shardwise.checkpoint.storage.staging import STAGING_PREFIX
 from shardwise.comm import HostGroup
@@ -130,6 +131,12 @@ def refuse_other_format(folder: AnyPath, name: str) -> None:
             f"{folder} holds a checkpoint in the {found} format, which one in the {name} format will not replace. "
             "Choose another folder, or delete that checkpoint."
         )
+
+
+def reserve_in_bucket(folder: ObjectPath, name: str) -> None:
+    """Make the folder exist for a save in this format that has yet to begin. Its commit removes the trace."""
+    refuse_other_format(folder, name)
+    reserve(folder, MARKERS[name][0])
 
 
 def remove_from_bucket(folder: ObjectPath, confirm: Callable[[], None] = lambda: None) -> None:

@@ -184,6 +184,11 @@ class BucketStaging(Staging):
         )
 
 
+def reserve(folder: ObjectPath, marker: str) -> None:
+    """Leave in `folder` what a save with this marker leaves if it is killed at its start."""
+    (folder / f"{STAGING_PREFIX}{'0' * 16}-{marker}" / _BEGUN).write_bytes(b"\n")
+
+
 def finish_interrupted(folder: ObjectPath) -> Version | None:
     """Carry out the journal unless that has been done, and return its version then.
 
