@@ -4,6 +4,7 @@ import argparse
 import collections
 import os
 import pathlib
+import re
 import shutil
 
 import numpy as np
@@ -308,3 +309,22 @@ def test_all_ranks_together_read_the_files_twice(copy, ranks):
     )
     assert 1.9 * size < sum(read) < 2.1 * size
     assert max(read) < 0.65 * size
+
+
+@pytest.mark.filterwarnings("ignore:.*no values for again")  # `rewrite` parts empty tensors that shared a storage.
+@pytest.mark.parametrize("name", ["zero2-bf16", "zero3"])
+def test_the_names_that_compiling_and_checkpoint_wrapper_add_are_dropped(copy, saved, name):  # noqa: F811
+    def wrapped(name):
+        return "_orig_mod." + re.sub(r"^(blocks\.\d|frozen)\.", r"\1._checkpoint_wrapped_module.", name)
+
+    def wrap(tree):
+        tree["module"] = {f"_orig_mod.{name}": value for name, value in tree["module"].items()}
+        tree["param_shapes"] = [{wrapped(name): shape for name, shape in own.items()} for own in tree["param_shapes"]]
+        tree["buffer_names"] = list(map(wrapped, tree["buffer_names"]))
+        tree["shared_params"] = {wrapped(alias): wrapped(first) for alias, first in tree["shared_params"].items()}
+        for key in ("frozen_param_shapes", "frozen_param_fragments"):
+            tree[key] = {wrapped(name): value for name, value in tree[key].items()}
+
+    for path in (folder := copy(name)).glob("*model_states.pt"):
+        rewrite(path, wrap)
+    assert_holds(stored(folder, name), told(saved / name)["saved"])

@@ -14,6 +14,7 @@ import torch
 
 from shardwise.checkpoint.formats.deepspeed.archive import Archive, Member, Span
 from shardwise.checkpoint.formats.deepspeed.folder import OPTIMIZER_FILE, PARALLEL_CURE, Listing, mixed
+from shardwise.checkpoint.formats.deepspeed.names import model_archive
 from shardwise.checkpoint.formats.deepspeed.optimizer import SavedOptimizer, saved_optimizer
 from shardwise.checkpoint.formats.deepspeed.pickles import SavedTensor, counts
 from shardwise.errors import CheckpointError
@@ -96,7 +97,7 @@ class Layout:
             )
             spans = self._spans(archive, self._partitions(archive, optimizer), rank)
         if self.is_stage3:
-            archive = files.archive(self._listing.models[rank]) if rank else self._model
+            archive = model_archive(files, self._listing.models[rank]) if rank else self._model
             with files.blaming(archive.name):
                 self._require_same(self._model, archive, _model_identity(self._model), _model_identity(archive))
                 spans |= self._spans(archive, self._fragments(archive), rank)

@@ -10,6 +10,7 @@ import torch
 from shardwise.checkpoint.formats.deepspeed.archive import Archive, Files, Member, Span
 from shardwise.checkpoint.formats.deepspeed.extras import EXTRA_STATE, Surroundings, plain_of
 from shardwise.checkpoint.formats.deepspeed.folder import PARALLEL_CURE, Listing, list_files
+from shardwise.checkpoint.formats.deepspeed.names import model_archive
 from shardwise.checkpoint.formats.deepspeed.optimizer import optimizer_data
 from shardwise.checkpoint.formats.deepspeed.partitions import MASTER, Layout, Placement, span_from_json
 from shardwise.checkpoint.formats.deepspeed.pickles import SavedTensor
@@ -118,7 +119,7 @@ class ZeroReader:
 
     def _open_first_files(self, listing: Listing) -> None:
         self._files = Files(listing.folder)
-        self._model = self._files.archive(listing.models[0])
+        self._model = model_archive(self._files, listing.models[0])
         with self._files.blaming(self._model.name):
             _refuse_model_parallelism(self._model.tree, listing.folder)
         if listing.optimizers:
