@@ -45,6 +45,7 @@ MODELS = {
 EXPERTS = {
     "experts": {"num_moe_experts": 3, "add_bias_linear": False},
     "experts in every other layer": {"num_moe_experts": 2, "moe_layer_freq": 2, "add_bias_linear": False},
+    "experts and multi-token prediction": {"num_moe_experts": 2, "mtp_num_layers": 2, "add_bias_linear": False},
 }
 
 

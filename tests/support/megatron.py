@@ -23,6 +23,7 @@ WITH_MEGATRON = PRELOAD, "megatron.core.models.gpt"
 NEW_MEGATRON = Path(os.environ.get("NEW_MEGATRON") or Path(sys.prefix, "megatron")).absolute()
 """The folder of a second version, beside the venv's own."""
 VOCAB, LENGTH = 38, 6
+_PREDICTION = "megatron.core.transformer.multi_token_prediction"
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies"
 
 
@@ -61,6 +62,8 @@ def megatron_on_cpu(tensor_parallel=1, pipeline_parallel=1, expert_parallel=1):
             mock.patch(f"{_STRATEGIES}.filesystem_async._get_write_results_queue", queue.Queue)
             if megatron_version() < (0, 17)
             else nullcontext(),
+            # Without Transformer Engine, the classes that the new version asks about are not there.
+            mock.patch(f"{_PREDICTION}.is_inference_column_parallel_linear", lambda _: False, create=True),
         ):
             parallel_state.initialize_model_parallel(
                 tensor_parallel, pipeline_parallel, expert_model_parallel_size=expert_parallel
@@ -75,7 +78,7 @@ def gpt(seed, *, tied=False, **options):
     """A GPTModel with no constant parameter, so that no two can be mixed up unnoticed."""
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
     from megatron.core.transformer import TransformerConfig
 
     config = TransformerConfig(
@@ -94,9 +97,10 @@ def gpt(seed, *, tied=False, **options):
     )
     spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=config.normalization)
     first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-    model = GPTModel(
-        config, spec, VOCAB, LENGTH, pre_process=first, post_process=last, share_embeddings_and_output_weights=tied
-    )
+    parts = {"pre_process": first, "post_process": last, "share_embeddings_and_output_weights": tied}
+    if config.mtp_num_layers:
+        parts["mtp_block_spec"] = get_gpt_mtp_block_spec(config, spec, use_transformer_engine=False)
+    model = GPTModel(config, spec, VOCAB, LENGTH, **parts)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -20,7 +20,12 @@ _LAYER = re.compile(rf"({_BLOCK})(\d+)\.(.+)")
 _STACKED_LAYERS = re.compile(rf"({_BLOCK})(\D.*)")
 _EXPERT = re.compile(r"(.*\.experts\.)local_experts\.(\d+)\.(.+)")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts\.)experts\.(\D.*)")
-_LINEAR_WEIGHT = re.compile(r"(.*\.linear_\w+)\.weight")
+# A layer of multi-token prediction. Later versions have renamed the module, and kept its key. Mamba's is a whole stack.
+_PREDICTOR = re.compile(
+    r"((?:.*\.)?mtp\.layers\.\d+\.)(transformer_layer|mtp_model_layer)(\.(?!layers\.|final_norm).+)"
+)
+_PREDICTOR_KEY = "transformer_layer"
+_LINEAR_WEIGHT = re.compile(r"(.*\.(?:linear_\w+|eh_proj))\.weight")
 _EXTRA_STATE_ITEM = re.compile(rf"(.+\.{EXTRA_STATE})/shard_(\d+(?:\.\d+)*)_[\d.]+")
 _FUSED_NORMS = {
     ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
@@ -69,7 +74,9 @@ class ModelKeys:
         return referenced
 
     def _fused(self, name: str) -> str:
-        return _replace_all(name, _FUSED_NORMS.items()) if self._fuses_norms and _LAYER.fullmatch(name) else name
+        is_in_layer = _LAYER.fullmatch(name) or _PREDICTOR.fullmatch(name)
+        name = _with_predictor(name, _PREDICTOR_KEY)
+        return _replace_all(name, _FUSED_NORMS.items()) if self._fuses_norms and is_in_layer else name
 
     def _ref_of(self, name: str) -> ItemRef:
         item, position = self._fused(name), []
@@ -120,12 +127,14 @@ class Spelling:
     def __init__(self, saved: Collection[str], wanted: Collection[str]) -> None:
         self._wanted = set(wanted)
         self._saved_prefix, self._wanted_prefix = wrapper_prefix(saved), wrapper_prefix(wanted)
+        self._predictor = next((match[2] for match in map(_PREDICTOR.fullmatch, wanted) if match), _PREDICTOR_KEY)
 
     def __call__(self, name: str) -> str:
         if name in self._wanted:
             return name
         if name.startswith(self._saved_prefix):
             name = self._wanted_prefix + name.removeprefix(self._saved_prefix)
+        name = _with_predictor(name, self._predictor)
         apart = _replace_all(name, ((fused, own) for own, fused in _FUSED_NORMS.items()))
         spellings = (name, apart, _replace_all(name, _FUSED_NORMS.items()))
         return next((spelling for spelling in spellings if spelling in self._wanted), apart)
@@ -136,6 +145,10 @@ def wrapper_prefix(names: Iterable[str]) -> str:
     matches = (re.match(r"((?:.*\.)?)decoder\.layers\.\d+\.(self_attention|mlp\.linear_)", name) for name in names)
     prefixes = {match[1] for match in matches if match}
     return prefixes.pop() if len(prefixes) == 1 else ""
+
+
+def _with_predictor(name: str, module: str) -> str:
+    return _PREDICTOR.sub(rf"\1{module}\3", name)
 
 
 def _replace_all(name: str, replacements: Iterable[tuple[str, str]]) -> str:
