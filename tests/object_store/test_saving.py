@@ -162,6 +162,13 @@ def test_an_export_replaces_the_last_and_starts_a_model(ranks, bucket, tmp_path)
         assert set(os.listdir(copy)) == {".shardwise-commit", *os.listdir(tmp_path / "local")}
 
 
+def test_an_export_does_not_take_the_name_of_an_object(bucket):
+    bucket.put("model", b"mine")
+    with pytest.raises(sw.CheckpointError, match="is a file"):
+        sw.export(bucket.url("model"), Net())
+    assert bucket.objects() == ["model"]
+
+
 def test_an_export_of_several_parts_and_dtypes_is_exact(bucket, tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(3000, 3000).bfloat16(), torch.nn.LayerNorm(7), torch.nn.Linear(9, 9))
     sw.export(bucket.url("model"), model)
@@ -216,6 +223,10 @@ def test_a_url_survives_pathlib_and_never_becomes_a_local_folder(bucket, tmp_pat
             call("hdfs://cluster/run", Net())
         with pytest.raises(sw.CheckpointError, match="joined to the folder"):
             call(os.path.abspath(bucket.url("run")), Net())
+        for form in ('"{}"', " {}", "simplecache::{}"):  # Docker's --env-file keeps quotes.
+            for given in (text := form.format(bucket.url("run")), Path(text)):
+                with pytest.raises(sw.CheckpointError, match="before a s3:// URL"):
+                    call(given, Net())
     assert not os.listdir(tmp_path)
     assert locate(f"file://{tmp_path}/a") == tmp_path / "a"
 

@@ -301,7 +301,7 @@ def locate(given: PathLike) -> AnyPath:
         return given
     text = _text_of(given)
     if (url := _URL.match(text)) is None:
-        return _local(Path(text).expanduser().absolute())
+        return _local(text)
     scheme = url["scheme"].lower()
     if scheme == "file":
         return Path("/", url["rest"].lstrip("/"))
@@ -325,11 +325,19 @@ def _text_of(given: str | os.PathLike[str]) -> str:
     return str(given) if _URL.match(str(given).lstrip()) else os.fspath(given)
 
 
-def _local(path: Path) -> Path:
+def _local(text: str) -> Path:
+    path = Path(text).expanduser().absolute()
     for folder in (path, *path.parents):
-        if folder.name.endswith(":") and folder.name[:-1] in _SCHEMES and not folder.exists():
+        scheme = re.search(r"([A-Za-z0-9]+):$", folder.name)
+        if not (scheme and (scheme[1].lower() in _SCHEMES or f"{folder.name}//" in text)) or folder.exists():
+            continue
+        if before := folder.name[: scheme.start()]:
             raise CheckpointError(
-                f"A {folder.name}// URL has been joined to the folder {folder.parent}, as os.path.abspath does. "
-                "Pass the URL as it is."
+                f"There is {before!r} before a {scheme[0]}// URL, which would make it a folder on this host. Pass the "
+                "URL alone, without quotes, spaces or a chain of protocols."
             )
+        raise CheckpointError(
+            f"A {folder.name}// URL has been joined to the folder {folder.parent}, as os.path.abspath does. "
+            "Pass the URL as it is."
+        )
     return path

@@ -34,6 +34,8 @@ def holds_model(folder: AnyPath) -> bool:
 
 
 def refuse_other_kind(folder: AnyPath, stem: str) -> None:
+    if folder.is_file():  # A bucket would take the files beside it, and could then not be copied to a disk.
+        raise CheckpointError(f"{folder} is a file, and an export is a folder. Choose another path.")
     if stem == ADAPTER or not folder.is_dir():
         return
     if stem == MODEL and (folder / "adapter_config.json").exists():
