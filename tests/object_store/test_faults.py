@@ -95,6 +95,31 @@ def test_a_commit_whose_reply_is_lost_is_found_though_a_reader_has_completed_it(
     assert version_in(url) == 2
 
 
+def test_a_reader_that_helps_with_a_commit_may_be_overtaken_by_the_save(bucket):
+    def is_copy(request):
+        return "x-amz-copy-source" in request.headers
+
+    saving, reading = Hold(is_copy), Hold(is_copy)
+
+    def as_seaweedfs(request):
+        """It answers 400 to a copy whose source is gone."""
+        reading(request)
+        return 400 if is_copy(request) else None
+
+    bucket.proxy.rule = saving
+    with ThreadPoolExecutor() as pool:
+        save = pool.submit(sw.save, bucket.url("a"), *stamped(1), format="megatron")
+        saving.wait()
+        bucket.proxy.rule = as_seaweedfs
+        load = pool.submit(version_in, bucket.url("a"))
+        reading.wait()
+        bucket.proxy.rule = lambda request: None
+        saving.release()
+        save.result()
+        reading.release()
+        assert load.result() == 1
+
+
 def test_a_put_that_met_another_under_way_is_tried_again(bucket):
     answers = iter([409])
     bucket.proxy.rule = lambda request: next(answers, None) if _is_commit(request) else None

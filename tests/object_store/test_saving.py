@@ -10,10 +10,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import shardwise as sw
+from shardwise.checkpoint import offline
 from shardwise.checkpoint.storage import bucket_files
 from shardwise.cli.entry import main
 from shardwise.errors import DamagedError
 from shardwise.object_store import locate, prefetch
+from shardwise.weights.files import weight_files
 from tests.checkpoint.training import Net, assert_identical, build, loaded_plain, local_state, train, trained
 from tests.support.buckets import with_variables
 
@@ -193,6 +195,17 @@ def test_weights_that_are_cut_short_or_replaced_meanwhile_are_refused(bucket, tm
     bucket.proxy.rule = replace_after_the_header
     with pytest.raises(sw.ShardwiseError, match="replaced while it was being read"):
         sw.shard(torch.nn.Linear(4, 4, device="meta"), weights=bucket.url("w.safetensors"))
+
+
+def test_weights_that_vanish_as_they_are_opened_are_not_converted_to_an_empty_checkpoint(bucket, tmp_path, monkeypatch):
+    def then_gone(path):
+        files = weight_files(path)
+        bucket.delete("model/model.safetensors")
+        return files
+
+    sw.export(bucket.url("model"), Net())
+    monkeypatch.setattr(offline, "weight_files", then_gone)
+    assert main(["checkpoint", "convert", bucket.url("model"), str(tmp_path / "out"), "--to", "native"]) == 1
 
 
 def test_the_commands_take_urls(bucket, tmp_path, capsys):

@@ -44,8 +44,8 @@ def open_checkpoint(path: AnyPath, config: dict[str, Any] | None = None) -> Iter
     with host_group.raise_on_all_ranks(CheckpointError, f"Could not read {path}"):
         if lightning_loading.is_single_file(path):
             opened = OpenCheckpoint(path, LIGHTNING, FileReader(lightning_loading.read_file(path, path)[0]))
-        elif formats.readable_format_in(path) is None and weight_files(path):
-            opened = OpenCheckpoint(path, HUGGING_FACE, _WeightsReader(path))
+        elif formats.readable_format_in(path) is None and (files := weight_files(path)):
+            opened = OpenCheckpoint(path, HUGGING_FACE, _WeightsReader(path, files))
         else:
             name, target = formats.detect(path), None if config is None else Metadata({}, config)
             opened = OpenCheckpoint(path, name, formats.by_name(name).open_reader(path, host_group, target))
@@ -250,8 +250,8 @@ def _untied(config: dict[str, Any]) -> dict[str, Any]:
 class _WeightsReader:
     """A `Reader` of weights that are not a checkpoint: a safetensors file, or a Hugging Face folder of them."""
 
-    def __init__(self, path: AnyPath) -> None:
-        self._entries = read_entries(weight_files(path))
+    def __init__(self, path: AnyPath, files: list[AnyPath]) -> None:
+        self._entries = read_entries(files)
         specs = {Key(MODEL, name): Spec(entry.shape, entry.dtype) for name, entry in self._entries.items()}
         configs = path / "config.json", path / "generation_config.json"
         self.metadata = Metadata(specs, *(read_json(file) if file.is_file() else None for file in configs))

@@ -210,7 +210,12 @@ class ObjectPath:
         """Within the store if it can, and otherwise through this process."""
         size = self.stat().st_size
         if target.root == self.root and size <= _LARGEST_COPY:
-            self.client.request(self, lambda store: store.copy(self.key, target.key))
+            try:
+                self.client.request(self, lambda store: store.copy(self.key, target.key))
+            except StoreError as error:
+                if error.status == 400:  # SeaweedFS says so of a source that has gone meanwhile.
+                    self.stat()
+                raise
             return
         with self.open("rb") as source, target.upload(size) as upload:
             shutil.copyfileobj(source, upload, 64 << 20)
