@@ -201,6 +201,35 @@ def test_a_checkpoint_that_is_replaced_during_a_load_is_not_called_damaged(bucke
     assert not isinstance(raised.value, DamagedError)
 
 
+@pytest.mark.parametrize(
+    ("format", "is_pruned"),
+    [("native", True), ("dcp", False), *(pytest.param("megatron", each, marks=pytest.mark.slow) for each in (0, 1))],
+)
+def test_nor_is_one_that_is_replaced_or_pruned_before_any_read(bucket, tmp_path, format, is_pruned):
+    def put(folder):
+        for key in bucket.objects():
+            bucket.delete(key)
+        if folder:
+            bucket.upload(tmp_path / folder, "a")
+
+    def change_before_that_read(request):
+        if request.method == "GET" and "range" not in request.headers and next(reads) == turn:
+            put(None if is_pruned else "2")
+
+    for version in (1, 2):
+        sw.save(tmp_path / str(version), *stamped(version), format=format)
+    bucket.proxy.rule = change_before_that_read
+    for turn in itertools.count():
+        put("1")
+        reads = itertools.count()
+        try:
+            assert version_in(bucket.url("a")) in (1, 2)
+        except sw.CheckpointError as error:
+            assert not isinstance(error, DamagedError) and re.search("Load again|There is no checkpoint", str(error))
+        if next(reads) <= turn:
+            break
+
+
 @pytest.mark.parametrize("header", ["if-match", "if-none-match", None])
 def test_a_store_that_ignores_or_lacks_conditions_is_refused(bucket, pytestconfig, monkeypatch, header):
     if header and pytestconfig.getoption("--seaweedfs"):

@@ -28,7 +28,7 @@ from shardwise.object_store import ObjectPath, Upload, Version, impatiently, in_
 
 JOURNAL = ".shardwise-commit"
 _BEGUN = ".begun"
-_PLACEHOLDER = (
+PLACEHOLDER = (
     b"Shardwise is replacing these files. If it was killed, run `shardwise checkpoint verify` on the folder.\n"
 )
 _LARGE_COPY_BYTES = 64 << 20
@@ -242,7 +242,7 @@ def _replay(folder: ObjectPath, journal: dict[str, Any]) -> None:
     if journal["old_marker"] and others:
         # While the files change, other programs must fail to open the folder. Unlike a deletion, this has a condition.
         with suppress(ConflictError):
-            (folder / marker).put_if(_PLACEHOLDER, journal["old_marker"])
+            (folder / marker).put_if(PLACEHOLDER, journal["old_marker"])
     folder.delete(journal["obsolete"])
 
     def copy(name: str) -> None:

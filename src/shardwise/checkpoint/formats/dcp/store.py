@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 
 import torch
@@ -12,6 +12,7 @@ from shardwise.checkpoint.formats.dcp.files import InBucket, OnDisk
 from shardwise.checkpoint.formats.dcp.index import METADATA, Chunk, Extent, TensorItem, decode_index
 from shardwise.checkpoint.formats.dcp.sidecar import Sidecar, sidecar_name, token_of
 from shardwise.checkpoint.schema.contents import checksum
+from shardwise.checkpoint.storage.bucket_staging import PLACEHOLDER
 from shardwise.checkpoint.storage.disk import raise_if_transient
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError, DamagedError
@@ -30,22 +31,26 @@ class Store:
         self._located: dict[Chunk, StoredTensor] = {}
         self._verified: set[Extent] = set()
         self._sizes: dict[str, int] = {}
+        self._opened: object = None
+        """The checksum of the metadata."""
         # Rank 0 says which save this is and that its files are there; the others give them time to show up.
         self._leads = host_group.rank == 0
         self._files = InBucket(folder, self._leads) if isinstance(folder, ObjectPath) else OnDisk(folder, self._leads)
         data = None
         with host_group.raise_on_all_ranks(CheckpointError, f"Could not read {folder}"):
             if host_group.rank == 0:
-                data = self.read_file(METADATA)
-                self._parse(data)
-                self._files.check(self._sizes)
+                with self._unless_replaced():
+                    data = self._files.read_whole(METADATA)
+                    self._parse(data)
+                    self._files.check(self._sizes)
         data = host_group.broadcast_bytes(data)
         if host_group.rank != 0:
             self._parse(data)
 
     def read_file(self, name: str) -> bytes:
-        data = self._files.read_whole(name)
-        self._check_file(name, data)
+        with self._unless_replaced():
+            data = self._files.read_whole(name)
+            self._check_file(name, data)
         return data
 
     def read_value(self, name: str) -> bytes:
@@ -104,6 +109,7 @@ class Store:
         self._files.close()
 
     def _parse(self, data: bytes) -> None:
+        self._opened = checksum(data)
         self.index = decode_index(data, str(self.folder / METADATA))
         for file, offset, length in self.index.extents():
             self._sizes[file] = max(self._sizes.get(file, 0), offset + length)
@@ -116,6 +122,20 @@ class Store:
     def _check_file(self, name: str, data: bytes) -> None:
         if self.sidecar and self.sidecar.files.get(name) != checksum(data):
             raise DamagedError(f"{self.folder / name} is damaged: its checksum is wrong. Use another checkpoint.")
+
+    @contextmanager
+    def _unless_replaced(self) -> Iterator[None]:
+        """In a bucket, files that are missing or do not match are no damage if another save has come meanwhile."""
+        try:
+            yield
+        except DamagedError:
+            if isinstance(self._files, InBucket):
+                now = PLACEHOLDER
+                with suppress(FileNotFoundError):
+                    now = (self.folder / METADATA).read_bytes()
+                if now == PLACEHOLDER or checksum(now) != self._opened:
+                    raise CheckpointError(f"Another job has replaced or pruned {self.folder}. Load again.") from None
+            raise
 
     @contextmanager
     def _archive(self, name: str, extent: Extent) -> Iterator[Archive]:

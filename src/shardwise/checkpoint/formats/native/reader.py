@@ -59,9 +59,13 @@ def open_reader(folder: AnyPath, host_group: HostGroup, target: Metadata | None)
 
 def _read_manifest(folder: AnyPath) -> bytes:
     path = folder / manifest.NAME
-    if path.stat().st_size > manifest.MAX_BYTES or not path.is_file():
-        raise DamagedError(f"{path} is not a manifest: it is no regular file, or far too large.")
-    return path.read_bytes()
+    try:
+        is_file = path.is_file()  # Before `stat`, so that one which goes between the two is not called damaged.
+        if path.stat().st_size > manifest.MAX_BYTES or not is_file:
+            raise DamagedError(f"{path} is not a manifest: it is no regular file, or far too large.")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is gone: another job has replaced or pruned it. Load again.") from None
 
 
 class NativeReader(ABC):
