@@ -2,16 +2,20 @@
 
 import itertools
 import logging
+import multiprocessing
+import re
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, thread
+from datetime import timedelta
 
 import pytest
 import torch
 
 import shardwise as sw
+from shardwise.checkpoint.storage import bucket_staging
 from shardwise.cli import main
 from shardwise.errors import ConflictError, DamagedError
-from shardwise.object_store import locate
+from shardwise.object_store import aws, locate
 from tests.checkpoint.training import Net, build, rank
 from tests.object_store.support import PARTS_WIDTH, Hold, stamped, use_small_parts, version_in
 from tests.support import s3_servers
@@ -89,6 +93,31 @@ def test_a_commit_whose_reply_is_lost_is_found_though_a_reader_has_completed_it(
         hold.release()
         saving.result()
     assert version_in(url) == 2
+
+
+def test_a_reader_that_helps_with_a_commit_may_be_overtaken_by_the_save(bucket):
+    def is_copy(request):
+        return "x-amz-copy-source" in request.headers
+
+    saving, reading = Hold(is_copy), Hold(is_copy)
+
+    def as_seaweedfs(request):
+        """It answers 400 to a copy whose source is gone."""
+        reading(request)
+        return 400 if is_copy(request) else None
+
+    bucket.proxy.rule = saving
+    with ThreadPoolExecutor() as pool:
+        save = pool.submit(sw.save, bucket.url("a"), *stamped(1), format="megatron")
+        saving.wait()
+        bucket.proxy.rule = as_seaweedfs
+        load = pool.submit(version_in, bucket.url("a"))
+        reading.wait()
+        bucket.proxy.rule = lambda request: None
+        saving.release()
+        save.result()
+        reading.release()
+        assert load.result() == 1
 
 
 def test_a_put_that_met_another_under_way_is_tried_again(bucket):
@@ -172,6 +201,35 @@ def test_a_checkpoint_that_is_replaced_during_a_load_is_not_called_damaged(bucke
     assert not isinstance(raised.value, DamagedError)
 
 
+@pytest.mark.parametrize(
+    ("format", "is_pruned"),
+    [("native", True), ("dcp", False), *(pytest.param("megatron", each, marks=pytest.mark.slow) for each in (0, 1))],
+)
+def test_nor_is_one_that_is_replaced_or_pruned_before_any_read(bucket, tmp_path, format, is_pruned):
+    def put(folder):
+        for key in bucket.objects():
+            bucket.delete(key)
+        if folder:
+            bucket.upload(tmp_path / folder, "a")
+
+    def change_before_that_read(request):
+        if request.method == "GET" and "range" not in request.headers and next(reads) == turn:
+            put(None if is_pruned else "2")
+
+    for version in (1, 2):
+        sw.save(tmp_path / str(version), *stamped(version), format=format)
+    bucket.proxy.rule = change_before_that_read
+    for turn in itertools.count():
+        put("1")
+        reads = itertools.count()
+        try:
+            assert version_in(bucket.url("a")) in (1, 2)
+        except sw.CheckpointError as error:
+            assert not isinstance(error, DamagedError) and re.search("Load again|There is no checkpoint", str(error))
+        if next(reads) <= turn:
+            break
+
+
 @pytest.mark.parametrize("header", ["if-match", "if-none-match", None])
 def test_a_store_that_ignores_or_lacks_conditions_is_refused(bucket, pytestconfig, monkeypatch, header):
     if header and pytestconfig.getoption("--seaweedfs"):
@@ -249,3 +307,80 @@ def test_an_upload_copies_what_it_is_given_and_takes_it_in_any_order(bucket, mon
             upload.seek(index * len(buffer))
             upload.write(buffer.fill_(index).numpy())
     assert bucket.get("a") == b"".join(bytes([index]) * len(buffer) for index in sorted(order))
+
+
+@pytest.mark.parametrize("fault", [503, DROP])
+def test_words_in_a_name_are_not_taken_for_the_stores_answer(bucket, fault):
+    faults = iter([fault] * 4)
+    bucket.proxy.rule = lambda request: next(faults, None)
+    locate(bucket.url("certificates/redirects")).write_bytes(b"x")
+    assert bucket.get("certificates/redirects") == b"x"
+
+
+@pytest.mark.parametrize("code", ["AccessDenied", "InternalError"])
+def test_a_deletion_that_is_denied_is_said_once_and_not_waited_for(bucket, caplog, code):
+    asked = []
+
+    def refuse(request):
+        if request.target.endswith("?delete") and (code == "AccessDenied" or not asked):
+            asked.append(keys := re.findall("<Key>.*?</Key>", request.body.decode()))
+            errors = "".join(f"<Error>{key}<Code>{code}</Code><Message>No</Message></Error>" for key in keys)
+            return f"<DeleteResult>{errors}</DeleteResult>".encode()
+
+    bucket.proxy.rule = refuse
+    for version in (1, 2):
+        sw.save(bucket.url("a"), *stamped(version))
+    assert version_in(bucket.url("a")) == 2
+    if code == "AccessDenied":
+        assert len(asked) == 2 and caplog.text.count("cannot be deleted") == caplog.text.count(code) == 1
+    else:
+        assert len(bucket.objects()) == 3 and not caplog.text
+
+
+def test_credentials_that_cannot_be_renewed_are_waited_for_and_named(bucket, monkeypatch):
+    def fail():
+        raise RuntimeError(s3_servers.SECRET)
+
+    monkeypatch.setenv("SHARDWISE_STORE_TIMEOUT", "0.1")
+    monkeypatch.setattr(aws, "_GOOD_FOR", timedelta(0))
+    monkeypatch.setattr(locate(bucket.url()).client.aws._credentials, "get_frozen_credentials", fail)
+    with pytest.raises(OSError, match="credentials could not be renewed") as raised:
+        locate(bucket.url("a")).read_bytes()
+    assert raised.value.is_passing and s3_servers.SECRET not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "name", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_ENDPOINT_URL_S3"]
+)
+def test_a_setting_with_a_stray_character_is_named(bucket, monkeypatch, caplog, name):
+    value = bucket.variables.get(name, s3_servers.SECRET)
+    monkeypatch.setenv(name, value + (" " if "URL" in name else "\n"))
+    said = _everything_said(lambda: sw.save(bucket.url("a"), Net()), caplog)
+    assert f"{name.removesuffix('_S3')}, or the setting" in said and value not in said
+
+
+def test_a_panic_of_obstore_is_an_ordinary_error(bucket, monkeypatch):
+    monkeypatch.setattr(aws.Account, "_refuse_stray_characters", lambda *_: None)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "token\n")
+    with pytest.raises(sw.CheckpointError, match="PanicException"):
+        sw.save(bucket.url("a"), Net())
+
+
+def test_a_fork_of_a_process_that_has_used_a_bucket_is_refused_and_does_not_hang(bucket):
+    def read():
+        with pytest.raises(OSError, match='"spawn"'):
+            path.read_bytes()
+
+    (path := locate(bucket.url("a"))).write_bytes(b"x")
+    (child := multiprocessing.get_context("fork").Process(target=read, daemon=True)).start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def test_a_save_with_a_large_plain_file_ends_after_the_main_thread(bucket, monkeypatch):
+    monkeypatch.setattr(bucket_staging, "_LARGE_COPY_BYTES", 0)
+    with monkeypatch.context() as at_exit:
+        at_exit.setattr(thread, "_shutdown", True)
+        sw.save(bucket.url("a"), *stamped(1), format="megatron")
+    assert "a/.metadata" in bucket.objects()
+    assert version_in(bucket.url("a")) == 1

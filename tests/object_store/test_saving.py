@@ -10,10 +10,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import shardwise as sw
+from shardwise.checkpoint import offline
 from shardwise.checkpoint.storage import bucket_files
 from shardwise.cli.entry import main
 from shardwise.errors import DamagedError
 from shardwise.object_store import locate, prefetch
+from shardwise.weights.files import weight_files
 from tests.checkpoint.training import Net, assert_identical, build, loaded_plain, local_state, train, trained
 from tests.support.buckets import with_variables
 
@@ -121,6 +123,22 @@ def test_names_may_have_any_printable_character(bucket):
     assert "my run/é 100%+[a]#1=*/shardwise.json" in bucket.objects()
 
 
+@pytest.mark.parametrize("stray", ["run//logs/events", "run/./a", "run/Icon\r"])
+def test_a_key_that_obstore_cannot_name_is_passed_over_with_a_warning(bucket, caplog, pytestconfig, stray):
+    if pytestconfig.getoption("--seaweedfs"):
+        pytest.skip("SeaweedFS cleans such keys")
+    for key in ("run/", stray, "run/notes/a"):
+        bucket.put(key, b"")
+    for _ in range(2):
+        sw.save(bucket.url("run"), *trained())
+    assert_identical(loaded_plain(bucket.url("run")), _expected())
+    assert stray in bucket.objects() and len(bucket.objects()) == 6
+    assert locate(bucket.url("run")).children()[1] == ["notes"]
+    assert caplog.text.count("passed over") == 1 and repr(stray)[1:6] in caplog.text
+    with pytest.raises(OSError, match="Rename or delete it"):  # A folder of data is not read in part.
+        locate(bucket.url("run")).files(recursive=True)
+
+
 def _llama():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -144,6 +162,13 @@ def test_an_export_replaces_the_last_and_starts_a_model(ranks, bucket, tmp_path)
         torch.testing.assert_close(opened.state_dict(), _llama().state_dict(), rtol=0, atol=0)
         sw.export(tmp_path / "local", _llama(), **options)
         assert set(os.listdir(copy)) == {".shardwise-commit", *os.listdir(tmp_path / "local")}
+
+
+def test_an_export_does_not_take_the_name_of_an_object(bucket):
+    bucket.put("model", b"mine")
+    with pytest.raises(sw.CheckpointError, match="is a file"):
+        sw.export(bucket.url("model"), Net())
+    assert bucket.objects() == ["model"]
 
 
 def test_an_export_of_several_parts_and_dtypes_is_exact(bucket, tmp_path):
@@ -170,6 +195,17 @@ def test_weights_that_are_cut_short_or_replaced_meanwhile_are_refused(bucket, tm
     bucket.proxy.rule = replace_after_the_header
     with pytest.raises(sw.ShardwiseError, match="replaced while it was being read"):
         sw.shard(torch.nn.Linear(4, 4, device="meta"), weights=bucket.url("w.safetensors"))
+
+
+def test_weights_that_vanish_as_they_are_opened_are_not_converted_to_an_empty_checkpoint(bucket, tmp_path, monkeypatch):
+    def then_gone(path):
+        files = weight_files(path)
+        bucket.delete("model/model.safetensors")
+        return files
+
+    sw.export(bucket.url("model"), Net())
+    monkeypatch.setattr(offline, "weight_files", then_gone)
+    assert main(["checkpoint", "convert", bucket.url("model"), str(tmp_path / "out"), "--to", "native"]) == 1
 
 
 def test_the_commands_take_urls(bucket, tmp_path, capsys):
@@ -200,6 +236,10 @@ def test_a_url_survives_pathlib_and_never_becomes_a_local_folder(bucket, tmp_pat
             call("hdfs://cluster/run", Net())
         with pytest.raises(sw.CheckpointError, match="joined to the folder"):
             call(os.path.abspath(bucket.url("run")), Net())
+        for form in ('"{}"', " {}", "simplecache::{}"):  # Docker's --env-file keeps quotes.
+            for given in (text := form.format(bucket.url("run")), Path(text)):
+                with pytest.raises(sw.CheckpointError, match="before a s3:// URL"):
+                    call(given, Net())
     assert not os.listdir(tmp_path)
     assert locate(f"file://{tmp_path}/a") == tmp_path / "a"
 

@@ -1,15 +1,19 @@
-"""What obstore lacks for S3, from botocore: AWS's own search for credentials, and the list of unfinished uploads."""
+"""What obstore lacks for S3, from botocore: AWS's search for credentials, unfinished uploads, and odd keys."""
 
+import errno
 import logging
 import os
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from shardwise.errors import CheckpointError
+from shardwise.object_store.client import StoreError
 
 # botocore renews temporary credentials at least this long before they expire.
 _GOOD_FOR = timedelta(minutes=10)
+_UNREADABLE = re.compile(r"(^|/)\.{0,2}/|(^|/)\.\.?$|[\x00-\x1f\x7f]")
 _logger = logging.getLogger("shardwise")
 
 
@@ -34,7 +38,9 @@ class Account:
             session = botocore.session.get_session()
             self._credentials: Any = None if self._is_anonymous else session.get_credentials()
             self._client = session.create_client("s3", os.environ.get("AWS_REGION") or None, config=config)
-            if self._is_anonymous or (self._credentials and self._credentials.get_frozen_credentials()):
+            keys = self._credentials and self._credentials.get_frozen_credentials()
+            if self._is_anonymous or keys:
+                self._refuse_stray_characters(keys or ())
                 return
         except (*self._errors, ValueError) as error:
             problem = type(error).__name__  # Its text may hold the endpoint.
@@ -54,6 +60,29 @@ class Account:
             return {"config": config | {"skip_signature": True}}
         return {"config": config, "credential_provider": self._current_credentials}
 
+    def readable_children(self, prefix: str) -> dict[str, Any]:
+        """As obstore's `list_with_delimiter`, less the keys that it cannot name, any one of which makes it fail."""
+        try:
+            paginator = self._client.get_paginator("list_objects_v2")
+            pages = list(paginator.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"))
+        except self._errors as error:
+            reason = type(error).__name__
+        else:
+            folders = [each["Prefix"] for page in pages for each in page.get("CommonPrefixes", ())]
+            files = [each for page in pages for each in page.get("Contents", ()) if not _UNREADABLE.search(each["Key"])]
+            fields = {"path": "Key", "size": "Size", "last_modified": "LastModified", "e_tag": "ETag", "version": None}
+            return {
+                "common_prefixes": [key.removesuffix("/") for key in folders if not _UNREADABLE.search(key)],
+                "objects": [
+                    {ours: each.get(theirs) for ours, theirs in fields.items()}
+                    for each in files
+                    if each["Key"] != prefix
+                ],
+            }
+        failure = StoreError(errno.EIO, f"A listing of s3://{self._bucket}/{prefix} failed ({reason}).")
+        failure.is_passing = True  # obstore has just been allowed the same request.
+        raise failure
+
     def unfinished_uploads(self, prefix: str) -> list[UnfinishedUpload]:
         """A killed upload's parts are in no listing, and are paid for until it is aborted."""
         try:
@@ -72,6 +101,17 @@ class Account:
                 pass
             except self._errors as error:
                 self._warn(error)
+
+    def _refuse_stray_characters(self, keys: Iterable[str | None]) -> None:
+        """A secret that was made with `echo` ends in a line break. obstore panics at one, as no header can hold it."""
+        names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+        settings = dict(zip(names, keys, strict=False))
+        settings |= {"AWS_REGION": self._client.meta.region_name, "AWS_ENDPOINT_URL": self._client.meta.endpoint_url}
+        for name, value in settings.items():
+            if value and (value != value.strip() or not value.isprintable()):
+                raise CheckpointError(
+                    f"{name}, or the setting that stands for it, has a line break or a space at one end. Remove that."
+                )
 
     def _current_credentials(self) -> dict[str, Any]:
         key, secret, token, *_ = self._credentials.get_frozen_credentials()

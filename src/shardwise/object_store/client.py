@@ -25,8 +25,11 @@ T = TypeVar("T")
 # The statuses and codes that the docs of S3, GCS and Azure say to try again. So is a request that gets no reply.
 _PASSING_STATUSES = {None, 408, 429, 500, 502, 503, 504}
 _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted"}
+# A request to delete is answered with 200, and a code for each object that stays. These are their statuses.
+_DELETION_STATUSES = {"AccessDenied": 403, "InternalError": 500, "ServiceUnavailable": 503, "SlowDown": 503}
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SHARDWISE_STORE_")
 _is_impatient = ContextVar("is_impatient", default=False)
+_runtime_pid: int | None = None
 _logger = logging.getLogger("shardwise")
 
 
@@ -70,6 +73,7 @@ class Client:
         from shardwise.object_store.aws import Account
 
         self.root, self.timeout = root, _store_timeout()
+        self._warnings = set[str]()
         self.aws = Account(root.partition("://")[2]) if root.startswith("s3") else None
         self.store = self._connect(retries=2)
         self.patient_store = self._connect(retries=1000)
@@ -94,13 +98,24 @@ class Client:
         """`send()`, with obstore's errors turned into ours."""
         from obstore.exceptions import BaseError
 
+        _require_own_runtime(what)
         try:
             return send()
         except StoreError:
             raise
         except (BaseError, OSError) as error:
             failure = _reported(error, what, self.root)
+        except BaseException as error:
+            # Rust's panics are no `Exception`, so the other ranks would not be told of one.
+            if type(error).__name__ != "PanicException":
+                raise
+            failure = _reported(error, what, self.root)
         raise failure
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            _logger.warning("%s", message)
 
     def _connect(self, *, retries: int) -> Any:
         from obstore.exceptions import BaseError
@@ -142,6 +157,18 @@ def _client_for(root: str, pid: int, variables: object) -> Client:
     return Client(root)
 
 
+def _require_own_runtime(what: object) -> None:
+    """obstore's first request starts threads, which a fork lacks. A request there would wait for them for ever."""
+    global _runtime_pid
+    _runtime_pid = _runtime_pid or os.getpid()
+    if _runtime_pid != os.getpid():
+        raise StoreError(
+            errno.ENOTSUP,
+            f"This process cannot reach {what}, as it is a fork of one that had already used a bucket. Start it with "
+            'the "spawn" method, or fork before the first URL is used.',
+        )
+
+
 def _store_timeout() -> float:
     given = os.environ.get("SHARDWISE_STORE_TIMEOUT") or "120"
     with suppress(ValueError):
@@ -158,23 +185,33 @@ def _settings(root: str) -> str:
     }[root[0]]
 
 
-def _reported(error: Exception, what: object, root: str) -> OSError:
-    text, kind = str(error), type(error).__name__
+def _reported(error: BaseException, what: object, root: str) -> OSError:
+    # The words that are looked for may also be in the name of the object, the bucket or the server.
+    text, kind = re.sub(r"https?://\S+", "", str(error)), type(error).__name__
     found_status, found_code = re.search(r"status code: (\d{3})", text), re.search(r"<Code>(\w{1,60})</Code>", text)
     status, code = int(found_status[1]) if found_status else None, found_code[1] if found_code else None
+    if undeleted := re.search(r"DeleteObjects request failed .*\(code: (\w{1,60})\)", text, re.DOTALL):
+        status, code = _DELETION_STATUSES.get(undeleted[1], 400), undeleted[1]
     number, is_passing = errno.EIO, False
     answer = f"the store answered {status}" + f" ({code})" * bool(code)
     if code in ("NoSuchBucket", "ContainerNotFound"):
         reason = f"there is no bucket {root}. Make it first, or check its name and {_settings(root)}"
-    elif isinstance(error, FileNotFoundError):
+    elif isinstance(error, FileNotFoundError) or code == "NoSuchKey":
         return FileNotFoundError(errno.ENOENT, "No such object", str(what))
     elif status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
         number, reason = errno.EACCES, f"{answer}. Check the bucket's permissions, and {_settings(root)}"
     elif code not in _PASSING_CODES and kind in ("AlreadyExistsError", "PreconditionError"):
         number, reason = errno.EEXIST, "another program has changed it. Try again"
-    elif status == 301 or "redirect" in text.lower() or code == "AuthorizationHeaderMalformed":
+    elif kind == "InvalidPathError":
+        key = re.search(r'path: (".*"),', str(error))
+        number = errno.EILSEQ
+        reason = f"the key {key[1] if key else 'of an object'} has '//', '.' or '..' as a folder, or a control "
+        reason += "character, and cannot be read. Rename or delete it"
+    elif "External AWS credential provider" in text:
+        is_passing, reason = True, "the credentials could not be renewed. Log in again, or check the profile or role"
+    elif status == 301 or (status is None and "redirect" in text.lower()) or code == "AuthorizationHeaderMalformed":
         reason = "the bucket is in another region. Set AWS_REGION to the bucket's"
-    elif "certificate" in text.lower():
+    elif status is None and "certificate" in text.lower():
         reason = "the store's TLS certificate is not trusted. Set SSL_CERT_FILE to its authority's certificate"
     elif status is None and kind not in ("GenericError", "OSError"):
         reason = f"the store cannot do that ({kind}). Check {_settings(root)}"

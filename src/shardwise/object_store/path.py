@@ -101,7 +101,14 @@ class ObjectPath:
 
     def is_dir(self) -> bool:
         """Whether any object has this prefix."""
-        first: Any = self.client.request(self, lambda store: next(iter(store.list(self.key or None, chunk_size=2)), []))
+        try:
+            first: Any = self.client.request(
+                self, lambda store: next(iter(store.list(self.key or None, chunk_size=2)), [])
+            )
+        except StoreError as error:
+            if error.errno == errno.EILSEQ:
+                return True
+            raise
         return any(self._is_below(each["path"]) for each in first)
 
     def exists(self) -> bool:
@@ -109,7 +116,15 @@ class ObjectPath:
 
     def children(self) -> tuple[dict[str, Stat], list[str]]:
         """The objects in this folder by name, and the names of its subfolders."""
-        found = self.client.request(self, lambda store: store.list_with_delimiter(self.key or None))
+        client = self.client
+        try:
+            found = client.request(self, lambda store: store.list_with_delimiter(self.key or None))
+        except StoreError as error:
+            # Such a key is another program's, as when it joined "run/" and "/logs", and must not stop a save or load.
+            if error.errno != errno.EILSEQ or (aws := client.aws) is None:
+                raise
+            client.warn_once("key", f"{error} Until then it is passed over.")
+            found = client.request(self, lambda _: aws.readable_children(self._prefix))
         subfolders = filter(self._is_below, found["common_prefixes"])
         return self._by_name(found["objects"]), [key.removeprefix(self._prefix) for key in subfolders]
 
@@ -195,7 +210,12 @@ class ObjectPath:
         """Within the store if it can, and otherwise through this process."""
         size = self.stat().st_size
         if target.root == self.root and size <= _LARGEST_COPY:
-            self.client.request(self, lambda store: store.copy(self.key, target.key))
+            try:
+                self.client.request(self, lambda store: store.copy(self.key, target.key))
+            except StoreError as error:
+                if error.status == 400:  # SeaweedFS says so of a source that has gone meanwhile.
+                    self.stat()
+                raise
             return
         with self.open("rb") as source, target.upload(size) as upload:
             shutil.copyfileobj(source, upload, 64 << 20)
@@ -213,6 +233,10 @@ class ObjectPath:
             except FileNotFoundError:  # GCS and Azure stop at an object that is gone.
                 for key in keys if len(keys) > 1 else ():
                     delete([key])
+            except StoreError as error:
+                if not error.is_passing:  # A save that is committed goes on, so nothing else would say it.
+                    self.client.warn_once("delete", f"Old files in {self.root} cannot be deleted, and pile up. {error}")
+                raise
 
         if keys := [(self / name).key for name in names]:
             delete(keys)
@@ -282,7 +306,7 @@ def locate(given: PathLike) -> AnyPath:
         return given
     text = _text_of(given)
     if (url := _URL.match(text)) is None:
-        return _local(Path(text).expanduser().absolute())
+        return _local(text)
     scheme = url["scheme"].lower()
     if scheme == "file":
         return Path("/", url["rest"].lstrip("/"))
@@ -296,7 +320,7 @@ def locate(given: PathLike) -> AnyPath:
     if not re.fullmatch(rf"[A-Za-z0-9$][\w.-]*{account}", bucket, re.ASCII) or "?" in key:
         raise CheckpointError(
             f"A URL is {scheme}://BUCKET/PATH, with no credentials, port or query. Those come from environment "
-            "variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL."
+            "variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL. Neither a name nor a pattern may have a `?`."
         )
     return ObjectPath(f"{_SCHEMES[scheme]}://{bucket}", "") / key
 
@@ -306,11 +330,19 @@ def _text_of(given: str | os.PathLike[str]) -> str:
     return str(given) if _URL.match(str(given).lstrip()) else os.fspath(given)
 
 
-def _local(path: Path) -> Path:
+def _local(text: str) -> Path:
+    path = Path(text).expanduser().absolute()
     for folder in (path, *path.parents):
-        if folder.name.endswith(":") and folder.name[:-1] in _SCHEMES and not folder.exists():
+        scheme = re.search(r"([A-Za-z0-9]+):$", folder.name)
+        if not (scheme and (scheme[1].lower() in _SCHEMES or f"{folder.name}//" in text)) or folder.exists():
+            continue
+        if before := folder.name[: scheme.start()]:
             raise CheckpointError(
-                f"A {folder.name}// URL has been joined to the folder {folder.parent}, as os.path.abspath does. "
-                "Pass the URL as it is."
+                f"There is {before!r} before a {scheme[0]}// URL, which would make it a folder on this host. Pass the "
+                "URL alone, without quotes, spaces or a chain of protocols."
             )
+        raise CheckpointError(
+            f"A {folder.name}// URL has been joined to the folder {folder.parent}, as os.path.abspath does. "
+            "Pass the URL as it is."
+        )
     return path

@@ -19,6 +19,7 @@ import torch
 
 from shardwise.checkpoint.formats import deepspeed
 from shardwise.checkpoint.schema.contents import Contents, Key, Metadata, Plain
+from shardwise.checkpoint.storage.bucket_staging import reserve
 from shardwise.checkpoint.storage.replacing import finish_interrupted
 from shardwise.checkpoint.storage.staging import STAGING_PREFIX
 from shardwise.comm import HostGroup
@@ -102,7 +103,8 @@ def detect(folder: AnyPath) -> str:
     if folder.is_file() and _holds_checkpoint(folder.parent):
         raise CheckpointError(f"{folder} is a file in a checkpoint. Give its folder, {folder.parent}")
     if not folder.is_dir():
-        what = "nothing has that prefix" if isinstance(folder, ObjectPath) else "it is not a folder"
+        is_absent = isinstance(folder, ObjectPath) and not folder.is_file()
+        what = "nothing has that prefix" if is_absent else "it is not a folder"
         raise CheckpointError(f"There is no checkpoint at {folder}: {what}. Give the path passed to save.")
     if any(folder.glob("model*.safetensors")):
         raise CheckpointError(
@@ -129,6 +131,12 @@ def refuse_other_format(folder: AnyPath, name: str) -> None:
             f"{folder} holds a checkpoint in the {found} format, which one in the {name} format will not replace. "
             "Choose another folder, or delete that checkpoint."
         )
+
+
+def reserve_in_bucket(folder: ObjectPath, name: str) -> None:
+    """Make the folder exist for a save in this format that has yet to begin. Its commit removes the trace."""
+    refuse_other_format(folder, name)
+    reserve(folder, MARKERS[name][0])
 
 
 def remove_from_bucket(folder: ObjectPath, confirm: Callable[[], None] = lambda: None) -> None:

@@ -16,7 +16,6 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -25,11 +24,11 @@ from shardwise.checkpoint.storage.disk import files_under
 from shardwise.checkpoint.storage.lease import lease_over
 from shardwise.checkpoint.storage.staging import STAGING_PREFIX, TOKEN, Staging
 from shardwise.errors import CheckpointError, ConflictError
-from shardwise.object_store import ObjectPath, Upload, Version, impatiently, require_conditional_puts
+from shardwise.object_store import ObjectPath, Upload, Version, impatiently, in_parallel, require_conditional_puts
 
 JOURNAL = ".shardwise-commit"
 _BEGUN = ".begun"
-_PLACEHOLDER = (
+PLACEHOLDER = (
     b"Shardwise is replacing these files. If it was killed, run `shardwise checkpoint verify` on the folder.\n"
 )
 _LARGE_COPY_BYTES = 64 << 20
@@ -185,6 +184,11 @@ class BucketStaging(Staging):
         )
 
 
+def reserve(folder: ObjectPath, marker: str) -> None:
+    """Leave in `folder` what a save with this marker leaves if it is killed at its start."""
+    (folder / f"{STAGING_PREFIX}{'0' * 16}-{marker}" / _BEGUN).write_bytes(b"\n")
+
+
 def finish_interrupted(folder: ObjectPath) -> Version | None:
     """Carry out the journal unless that has been done, and return its version then.
 
@@ -238,15 +242,13 @@ def _replay(folder: ObjectPath, journal: dict[str, Any]) -> None:
     if journal["old_marker"] and others:
         # While the files change, other programs must fail to open the folder. Unlike a deletion, this has a condition.
         with suppress(ConflictError):
-            (folder / marker).put_if(_PLACEHOLDER, journal["old_marker"])
+            (folder / marker).put_if(PLACEHOLDER, journal["old_marker"])
     folder.delete(journal["obsolete"])
 
     def copy(name: str) -> None:
         (staged / name).copy_to(folder / name)
 
-    # A background save, which has only small files here, may outlive the main thread. Python then starts no pool.
     large = [name for name in others if sizes[name] > _LARGE_COPY_BYTES]
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(copy, large))
+    in_parallel(copy, large, 16)
     for name in (*(name for name in others if name not in large), marker):
         copy(name)
