@@ -95,6 +95,38 @@ def test_a_commit_whose_reply_is_lost_is_found_though_a_reader_has_completed_it(
     assert version_in(url) == 2
 
 
+def test_a_reader_that_stalls_in_a_commit_cannot_copy_over_a_later_save(bucket):
+    def is_copy(request):
+        return "x-amz-copy-source" in request.headers
+
+    def is_clean_up(request):
+        return request.method == "POST" and b".shardwise-" in request.body
+
+    url, reading, cleaning = bucket.url("a"), Hold(is_copy), Hold(lambda request: is_clean_up(request) and copies)
+    bucket.proxy.rule = lambda request: 403 if is_copy(request) else None
+    with pytest.raises(sw.CheckpointError):
+        sw.save(url, *stamped(1), format="megatron")
+    copies, bucket.proxy.rule = [], reading
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(version_in, url)
+        reading.wait()
+        bucket.proxy.rule = lambda request: None
+        assert version_in(url) == 1
+
+        def note_copies(request):
+            copies.extend([request] * is_copy(request))
+            return cleaning(request)
+
+        bucket.proxy.rule = note_copies
+        save = pool.submit(sw.save, url, *stamped(2), format="megatron")
+        cleaning.wait()
+        reading.release()
+        assert load.result() == 2
+        cleaning.release()
+        save.result()
+    assert version_in(url) == 2
+
+
 def test_a_reader_that_helps_with_a_commit_may_be_overtaken_by_the_save(bucket):
     def is_copy(request):
         return "x-amz-copy-source" in request.headers

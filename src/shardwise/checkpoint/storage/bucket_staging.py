@@ -64,6 +64,8 @@ class BucketStaging(Staging):
     def begin(self) -> None:
         self._confirm()
         self._found = {JOURNAL: finish_interrupted(self._folder), self._kind: (self._folder / self._kind).version()}
+        if self._found[JOURNAL]:
+            _delete_completed(self._folder)
         self._may_discard = True
         # This object also tells the files of a killed save from those of a checkpoint that has lost its marker.
         require_conditional_puts(self._staged / _BEGUN)
@@ -192,8 +194,8 @@ def reserve(folder: ObjectPath, marker: str) -> None:
 def finish_interrupted(folder: ObjectPath) -> Version | None:
     """Carry out the journal unless that has been done, and return its version then.
 
-    Several processes may do so at once, as all copy the same bytes. One that falls behind cannot undo a later save: the
-    files that it copies from are deleted by then.
+    Several processes may do so at once, as all copy the same bytes. One that falls behind cannot overwrite a later
+    save's files: that save begins by deleting those that it copies from.
     """
     path = folder / JOURNAL
     while True:
@@ -215,6 +217,13 @@ def finish_interrupted(folder: ObjectPath) -> Version | None:
             continue
         with suppress(ConflictError):
             return path.put_if(_done(journal["staged"]), stat.version)
+
+
+def _delete_completed(folder: ObjectPath) -> None:
+    """Delete the staged files of the last journal, if that is done. They remain if its save was killed."""
+    staged = json.loads((folder / JOURNAL).read_bytes()).get("done")
+    if isinstance(staged, str) and re.fullmatch(rf"{re.escape(STAGING_PREFIX)}{TOKEN}-[^/]+", staged):
+        (folder / staged).delete((folder / staged).files(recursive=True))
 
 
 def _done(staged: str) -> bytes:

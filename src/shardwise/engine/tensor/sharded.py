@@ -178,7 +178,7 @@ def _with_own_storage(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()[start : start + tensor.nbytes]
     with torch.inference_mode(tensor.is_inference()):
         alias = tensor.detach()
-        alias.data = tensor.new_empty(0).set_(storage, 0, tensor.shape)
+        alias.data = tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
     return alias
 
 
