@@ -101,6 +101,7 @@ def test_any_host_may_lose_power(cluster, lost):
     cluster.go_on(3)
     left = [host for host in range(3) if host != lost]
     cluster.assert_finished(left, [rank for rank, host in enumerate((0, 0, 1, 2)) if host in left])
+    assert "(silent for 4 s)" in cluster.launchers[left[0]].stderr
 
 
 @slow
@@ -173,3 +174,12 @@ def test_a_launcher_that_freezes_alone_costs_no_rank(cluster):
 def test_the_stores_launcher_outlives_its_own_ranks(cluster):
     cluster.start(ranks=(1, 1), kill=["0", 2])
     cluster.assert_finished([0, 1], [1])
+
+
+def test_the_stores_host_is_lost_after_its_ranks(cluster):
+    """As when a machine whose GPU has failed is restarted."""
+    cluster.start(ranks=(1, 1), kill=["0", 1], pauses=[3])
+    cluster.await_pause(3, 1)
+    cluster.launchers[0].process.kill()
+    cluster.go_on(3)
+    cluster.assert_finished([1], [1])

@@ -102,10 +102,15 @@ class Membership:
         return self._stores.main
 
     @property
+    def _has_standby(self) -> bool:
+        """Whether the store has anywhere to move to. Its own launcher may have no ranks left."""
+        is_elsewhere = self.me.standby not in ("", self._stores.home)
+        is_member = bool(self._token)
+        return len({member.standby for member in self.members}) > 1 or (is_elsewhere and is_member)
+
+    @property
     def _fence(self) -> Fence | None:
-        """A job on one launcher needs none, as its store has nowhere to move to."""
-        has_standby = len({member.standby for member in self.members}) > 1
-        return Fence(self._folder, self._token) if has_standby and self._folder and self._stores.address else None
+        return Fence(self._folder, self._token) if self._has_standby and self._folder and self._stores.address else None
 
     def fence_in(self, folder: AnyPath | None) -> None:
         """With a folder that all hosts share, the job outlives the host of its store."""
@@ -121,7 +126,7 @@ class Membership:
     @property
     def lacks_fence(self) -> bool:
         """Whether the store could move, if only there were a folder."""
-        return self._folder is None and len({member.standby for member in self.members}) > 1
+        return self._folder is None and self._has_standby
 
     def confirm(self) -> None:
         """Return only if the others have not gone on without this rank, even in a store that it knows nothing of."""

@@ -82,7 +82,8 @@ class HeartbeatMonitor:
 
 
 def _has_exited(member: Member) -> bool:
-    return bool(member.processes) and member.processes == namespace("pid") and start_time(member.pid) is None
+    is_here = bool(member.processes) and (member.machine, member.processes) == (host_id(), namespace("pid"))
+    return is_here and start_time(member.pid) is None
 
 
 def alarm_key(generation: int) -> str:
