@@ -41,4 +41,6 @@ def at(moment, step):
 
 outcome = elastic_run(Recipe(elastic=plan.get("elastic", {})), folder, at)
 torch.save(outcome, folder / f"outcome-{who}")
+while who in plan.get("awaits exit", ()) and not (folder / "go-exit").exists():
+    time.sleep(0.01)
 sys.exit(outcome["result"].exit_code)

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from shardwise import ShardwiseError
+from shardwise.launch import rendezvous
 from tests.cli.commands import SHARDWISE, Command, run, torchrun
 from tests.elastic.jobs import assert_undisturbed
 from tests.elastic.training import Recipe
@@ -69,3 +71,14 @@ def test_torchrun_restarts_from_the_emergency_checkpoint(tmp_path, monkeypatch):
     assert taken in ([0, 1, 2, 3, 4, 5], [0, 1, 2, 2, 3, 4, 5])
     assert steps(tmp_path, 0)[-1] == (5, 2)
     assert_undisturbed(outcomes(tmp_path), Recipe(), tmp_path, survivors=["0", "1"])
+
+
+@pytest.mark.parametrize(("node_rank", "awaited"), [(0, "--node-rank 1"), (1, "the first host")])
+def test_a_host_that_starts_alone_says_what_it_waits_for(monkeypatch, capsys, node_rank, awaited):
+    monkeypatch.setattr(rendezvous, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(rendezvous, "_START_SECONDS", 0.3)
+    with socket.socket() as silent, pytest.raises(ShardwiseError):
+        silent.bind(("127.0.0.1", 0))
+        rendezvous.RendezvousStore(rendezvous.NodeSpec(2, node_rank, port=node_rank * silent.getsockname()[1]), 1)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"waiting for {awaited}" in line and "use --join" in line

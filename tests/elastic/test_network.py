@@ -1,10 +1,12 @@
 """Three hosts, which are network namespaces on one switch, each with a real launcher."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -23,7 +25,7 @@ def ip(*argv):
 
 class Cluster:
     def __init__(self, stack, folder):
-        self._stack, self.folder, self.launchers = stack, folder, []
+        self._stack, self.folder, self.launchers, self._latest = stack, folder, [], {}
         *self._hosts, self._switch = (f"sw{os.getpid()}{name}" for name in "012s")
         for name in (*self._hosts, self._switch):
             ip("netns", "add", name)
@@ -51,7 +53,8 @@ class Cluster:
         with open("/proc/thread-self/ns/net") as ours, open(f"/var/run/netns/{self._hosts[host]}") as theirs:
             enter_network(theirs)
             try:
-                return self._stack.enter_context(Command(*SHARDWISE, "run", *flags, *self._job, cwd=ROOT))
+                self._latest[host] = Command(*SHARDWISE, "run", *flags, *self._job, cwd=ROOT)
+                return self._stack.enter_context(self._latest[host])
             finally:
                 enter_network(ours)
 
@@ -60,6 +63,10 @@ class Cluster:
 
     def go_on(self, step):
         (self.folder / f"go-{step}").touch()
+
+    def listens(self, host, port):
+        sockets = Path(f"/proc/{self._latest[host].process.pid}/net/tcp").read_text()
+        return f":{port:04X} 00000000:0000 0A" in sockets
 
     def unplug(self, host):
         """At the switch, so that the host itself sees only silence."""
@@ -183,3 +190,65 @@ def test_the_stores_host_is_lost_after_its_ranks(cluster):
     cluster.launchers[0].process.kill()
     cluster.go_on(3)
     cluster.assert_finished([1], [1])
+
+
+def test_an_exception_on_the_stores_host_is_no_loss_of_that_host(cluster):
+    """The other rank is in a long computation, so it does not look at the store."""
+    cluster.start(ranks=(1, 1), pauses=[1], **{"raise": ["0", 1]})
+    for launcher in cluster.launchers:
+        assert launcher.finish(60).code == 1 and "0 failed: ValueError: no such column" in launcher.stderr
+        assert "has moved" not in launcher.stderr
+
+
+def test_launchers_that_have_lost_ranks_follow_the_store_and_exit_with_0(cluster):
+    cluster.start(kill=["2", 1], pauses=[2, 4])
+    cluster.await_pause(2, 2)
+    cluster.launchers[0].process.kill()
+    cluster.go_on(2)
+    cluster.await_pause(4, 1)
+    cluster.launchers[2].wait_until(lambda: cluster.listens(2, 29500))
+    cluster.go_on(4)
+    cluster.assert_finished([1, 2], [1])
+
+
+@slow
+def test_host_0_wakes_after_two_moves_and_its_respawned_rank_joins(cluster):
+    cluster.start("--respawn", pauses=[1, 2, 3], await_joiner=3, size=2)
+    cluster.await_pause(1, 3)
+    cluster.signal(0, signal.SIGSTOP)
+    cluster.go_on(1)
+    cluster.await_pause(2, 2)
+    cluster.launchers[1].process.kill()
+    cluster.go_on(2)
+    cluster.await_pause(3, 1)
+    cluster.signal(0, signal.SIGCONT)
+    cluster.go_on(3)
+    cluster.assert_finished([0, 2], [2, "joiner"])
+
+
+@slow
+def test_a_host_that_has_joined_shows_the_way_too_and_refuses_the_first_command(cluster):
+    cluster.start(ranks=(1, 1), pauses=[2, 3], await_joiner=3, size=2)
+    cluster.await_pause(2, 2)
+    cluster.launchers[0].process.kill()
+    cluster.go_on(2)
+    cluster.launchers[1].wait_until(lambda: "--rdzv-endpoint" in cluster.launchers[1].stderr)
+    endpoint = re.search(r"--rdzv-endpoint (\S+)\.", cluster.launchers[1].stderr)[1]
+    cluster.launchers.append(cluster.run_on(0, "--join", "--nproc=1", f"--rdzv-endpoint={endpoint}"))
+    cluster.launchers[2].wait_until(lambda: cluster.listens(0, 29500))
+    mistaken = cluster.run_on(2, "--nnodes=2", "--node-rank=1", "--master-addr=10.77.0.1").finish()
+    assert mistaken.code == 1 and "has begun. To add ranks to it, use --join" in mistaken.stderr
+    cluster.go_on(3)
+    cluster.assert_finished([1, 2], [1, "joiner"])
+
+
+@slow
+def test_a_rank_that_was_dropped_is_not_blamed_once_the_store_is_gone(cluster):
+    cluster.start(ranks=(1, 2), kill=["2", 1], pauses=[3], awaits_exit=["1"])
+    cluster.await_pause(3, 2)
+    cluster.go_on(3)
+    cluster.launchers[1].wait_until(lambda: len(list(cluster.folder.glob("outcome-*"))) == 2)
+    cluster.launchers[0].process.kill()
+    cluster.launchers[0].finish()
+    cluster.go_on("exit")
+    assert cluster.launchers[1].finish().code == 0, cluster.launchers[1].stderr

@@ -5,7 +5,7 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -27,9 +27,15 @@ ADDRESS_VARIABLE = "SHARDWISE_STORE"
 STANDBY_VARIABLE = "SHARDWISE_STANDBY"
 MEMBER_VARIABLE = "SHARDWISE_MEMBER"
 
+BUSY, IDLE, LEFT = "busy", "idle", "left"
+"""A launcher's states: it has ranks in the job, it has none, or it is about to exit."""
+
 _START_SECONDS = 600.0
 _SILENCE_SECONDS = 15.0
+_QUIET_SECONDS = 20.0
 _ASK_SECONDS = 1.0
+_MOST_ASKED = 8  # Behind a partition each costs a wait.
+_IF_RUNNING = "To return to a job that is still running, use --join, with one of its hosts as --master-addr."
 
 T = TypeVar("T")
 
@@ -92,12 +98,14 @@ class RendezvousStore:
         self._name = uuid.uuid4().hex
         self._last_beats: dict[str, tuple[int, float]] = {}
         self._peers: list[str] = []
+        self._peers_seen = "", 0
         self._tried_at = -math.inf
         self._signpost: dist.Store | None = None
         self._client: StoreClient | None = None
         if not node.holds_store:
             _await_listener(node)
-        host = node.address if node.holds_store else self._own_address() or node.address
+        self._own_address = _own_address(node)  # Only once, as the name of a host that is lost may stop resolving.
+        host = node.address if node.holds_store else self._own_address or node.address
         self._own_root = open_store(host, node.port if node.holds_store else 0)
         self._own, self.standby = with_prefix(self._own_root), f"{host}:{self._own_root.port}"
         self.port = self._own_root.port if node.holds_store else node.port
@@ -105,7 +113,11 @@ class RendezvousStore:
         self._store: dist.Store | None = self._own if node.holds_store else self._connect_first()
         self.run_id = self._store.compare_set("run id", "", self._name).decode()
         self._own.set("run id", self.run_id)
+        self._first_port = int(self._store.compare_set("port", "", str(self.port)))
+        self._own.set("port", str(self._first_port))
         self._register(self._store)
+        if moved_to(self._own):
+            self._post_address()
         self.sizes = [] if node.join else self._await_nodes(self._store)
         """How many ranks each host starts with."""
 
@@ -117,7 +129,12 @@ class RendezvousStore:
         """The address that a joiner is given may be that of any launcher which knows where the store is."""
         try:
             if address := moved_to(store := self._connect(self.address)):
+                if not self.node.join:
+                    raise ShardwiseError(f"The job at {self.address} has begun. To add ranks to it, use --join.")
+                self._own.set(keys.CURRENT, address)
                 self.address, store = address, self._connect(address)
+        except ShardwiseError:
+            raise
         except RuntimeError as error:
             raise _no_job(self.node, error) from error
         return store
@@ -136,6 +153,7 @@ class RendezvousStore:
     def _register(self, store: dist.Store) -> None:
         append_line(store, "launchers", self._name)
         append_line(store, "standbys", self.standby)
+        store.add("standbys/count", 1)
 
     def follow(self) -> None:
         """Go where this host's ranks have said that the store is. If it is lost and they have not, ask around."""
@@ -144,17 +162,34 @@ class RendezvousStore:
             self._arrive_at(told)
         elif now > self._tried_at + _ASK_SECONDS:
             self._tried_at = now
-            if self._store is not None and not self._peers:
-                self._peers = (self.get("standbys") or "").split()
-            elif self._store is None and not self._arrive_at(self.address) and self._peers:
-                self._peers.append(peer := self._peers.pop(0))
-                with suppress(RuntimeError):
-                    if address := self._ask(self._connect(peer, _ASK_SECONDS)):
-                        self._own.set(keys.CURRENT, address)
+            if self._store is not None:
+                self._try(self._learn_peers, None)
+                if self.holds_store:  # So that at the end it need not wait for a launcher that went long before.
+                    self.other_states()
+            elif not self._arrive_at(self.address) and self._peers:
+                self._ask_next_peer()
 
-    def _ask(self, store: dist.Store) -> str | None:
-        with self._timed():
-            return moved_to(store) if self._is_our_jobs(store) else None
+    def _learn_peers(self, store: dist.Store) -> None:
+        if (seen := (self.address, store.add("standbys/count", 0))) != self._peers_seen:
+            found = store.get("standbys").decode().split()
+            self._peers = [peer for peer in dict.fromkeys([*found, *self._peers]) if peer != self.standby]
+            self._peers_seen = seen
+
+    def is_another_busy(self) -> bool:
+        """Whether any other launcher has ranks in the job. The store cannot tell if it is lost, new or left behind."""
+        return BUSY in self.other_states() or any(self._ask_next_peer() for _ in self._peers[:_MOST_ASKED])
+
+    def _ask_next_peer(self) -> bool:
+        """Whether that launcher is busy. If so, it knows where the store is, and is asked first the next time."""
+        told = moved_to(self._own) or ""
+        with suppress(RuntimeError), closing(StoreClient(self._peers[0], _ASK_SECONDS)) as client, client.timed():
+            peer = with_prefix(client.root)
+            if self._is_our_jobs(peer) and peer.check(["state"]) and peer.get("state").decode() == BUSY:
+                if address := moved_to(peer):
+                    self._own.compare_set(keys.CURRENT, told, address)  # A word from this host's ranks is newer.
+                return True
+        self._peers.append(self._peers.pop(0))
+        return False
 
     def _is_our_jobs(self, store: dist.Store) -> bool:
         """Another job may have come to listen at the same address."""
@@ -176,7 +211,7 @@ class RendezvousStore:
         """Answer at the job's own port too, so that `--join` can be given any host that is left."""
         with suppress(ShardwiseError):
             if self._signpost is None and not self.node.holds_store:
-                self._signpost = with_prefix(open_store(endpoint_of(self.standby)[0], self.port))
+                self._signpost = with_prefix(open_store(endpoint_of(self.standby)[0], self._first_port))
         if self._signpost is not None:
             self._signpost.set(keys.CURRENT, self.address)
         if self.holds_store:
@@ -192,11 +227,17 @@ class RendezvousStore:
         if store.add(f"node/{node.node_rank}/claims", 1) > 1:
             raise ShardwiseError(f"The job already has --node-rank {node.node_rank}. To add ranks to it, use --join.")
         store.set(f"node/{node.node_rank}", str(self.nproc))
-        nodes, deadline = [f"node/{index}" for index in range(node.nnodes)], time.monotonic() + _START_SECONDS
+        nodes, began, has_said = [f"node/{index}" for index in range(node.nnodes)], time.monotonic(), False
+
+        def absent() -> str:
+            return ", ".join(str(index) for index, key in enumerate(nodes) if not store.check([key]))
+
         while not store.check(nodes):
-            if time.monotonic() > deadline:
-                absent = [str(index) for index, key in enumerate(nodes) if not store.check([key])]
-                raise ShardwiseError(f"No host with --node-rank {', '.join(absent)} came in {_START_SECONDS:g} s.")
+            if time.monotonic() > began + _START_SECONDS:
+                raise ShardwiseError(f"No host with --node-rank {absent()} came in {_START_SECONDS:g} s.")
+            if time.monotonic() > began + _QUIET_SECONDS and not has_said:
+                has_said = True
+                say(f"shardwise: waiting for --node-rank {absent()}. {_IF_RUNNING}")
             time.sleep(0.05)
         return [int(store.get(key)) for key in nodes]
 
@@ -221,6 +262,7 @@ class RendezvousStore:
 
     def heartbeat(self, state: str) -> None:
         """Publish this launcher's `state`. Call this often: a launcher that stays silent is taken to have gone."""
+        self._own.set("state", state)
         self._try(lambda store: store.set(f"state/{self._name}", state), None)
         self._try(lambda store: store.add(f"beats/{self._name}", 1), 0)
 
@@ -242,27 +284,31 @@ class RendezvousStore:
         """The network interface that leads to the store's host, if that can be told."""
         if is_loopback(self.node.address):
             return loopback_interface()
-        own = self._own_address()
+        own = self._own_address
         return next((name for _, name in socket.if_nameindex() if own and interface_address(name) == own), None)
 
-    def _own_address(self) -> str | None:
-        """The one from which the first host is reached. None if that is this host, by a name that means loopback."""
-        if is_loopback(self.node.address):
-            return self.node.address
-        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
-            route.connect((self.node.address, 1))  # It only looks up the route.
-            return None if is_loopback(own := route.getsockname()[0]) else own
-        return None
+
+def _own_address(node: NodeSpec) -> str | None:
+    """The one from which the first host is reached. None if that is this host, by a name that means loopback."""
+    if is_loopback(node.address):
+        return node.address
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((node.address, 1))  # It only looks up the route.
+        return None if is_loopback(own := route.getsockname()[0]) else own
+    return None
 
 
 def _await_listener(node: NodeSpec) -> None:
-    deadline = time.monotonic() + (_SILENCE_SECONDS if node.join else _START_SECONDS)
+    began, has_said = time.monotonic(), False
     while True:
         try:
             return probe(f"{node.address}:{node.port}", 5)
         except OSError as error:
-            if time.monotonic() > deadline:
+            if time.monotonic() > began + (_SILENCE_SECONDS if node.join else _START_SECONDS):
                 raise _no_job(node, error) from error
+            if time.monotonic() > began + _QUIET_SECONDS and not has_said:
+                has_said = True
+                say(f"shardwise: waiting for the first host, at {node.address}:{node.port}. {_IF_RUNNING}")
             time.sleep(0.2)
 
 

@@ -9,13 +9,14 @@ from shardwise.launch import keys
 from shardwise.launch.console import say
 from shardwise.launch.failure import Failure
 from shardwise.launch.processes import Program, RankProcess, RankProcesses
-from shardwise.launch.rendezvous import NodeSpec, RendezvousStore
+from shardwise.launch.rendezvous import BUSY, IDLE, LEFT, NodeSpec, RendezvousStore
 from shardwise.launch.signals import StopRequest
 from shardwise.launch.worker_group import WorkerGroup
 
 _POLL_SECONDS = 0.05
 _LATE_EXIT_SECONDS = 0.2  # A rank can report a broken connection just before the death that broke it shows.
 _GRACE_AFTER_FAILURE_SECONDS = 2.0
+_SERVE_AFTER_FAILURE_SECONDS = 4 * _GRACE_AFTER_FAILURE_SECONDS
 _SUCCEEDED = "succeeded"
 
 
@@ -37,14 +38,24 @@ def launch(
     store = RendezvousStore(node or NodeSpec(), nproc)
     if elastic:
         store.put(keys.ELASTIC)
-    with RankProcesses() as processes, StopRequest(on_second=_interrupt) as stop:
-        try:
-            code = _supervise(WorkerGroup(store, processes, program, respawns), store, stop, grace)
-        finally:
-            store.heartbeat("left")
-    while store.holds_store and store.other_states() - {"left"}:
-        time.sleep(_POLL_SECONDS)
+    try:
+        with RankProcesses() as processes, StopRequest(on_second=_interrupt) as stop:
+            try:
+                code = _supervise(WorkerGroup(store, processes, program, respawns), store, stop, grace)
+            finally:
+                store.heartbeat(LEFT)
+    except ShardwiseError:
+        # If the store went at once, the other hosts would take this one for lost, and go on without it.
+        _serve_others(store, _SERVE_AFTER_FAILURE_SECONDS)
+        raise
+    _serve_others(store, grace if stop.signal else math.inf)
     return code
+
+
+def _serve_others(store: RendezvousStore, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while store.holds_store and store.other_states() - {LEFT} and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def _interrupt() -> None:
@@ -60,7 +71,7 @@ def _supervise(workers: WorkerGroup, store: RendezvousStore, stop: StopRequest, 
         store.follow()
         workers.monitor(respawn=not stopping and not stop.signal)
         members, running = workers.members, [rank for rank in workers.members if rank.running or rank in alive]
-        store.heartbeat("busy" if running else "idle")
+        store.heartbeat(BUSY if members else IDLE)  # Also if they have ended, until the outcome is in the store.
         if not stopping and (stopping := stop.signal or max((rank.stopped_by for rank in members), default=0)):
             deadline = time.monotonic() + grace
             if stop.signal:
@@ -78,7 +89,8 @@ def _supervise(workers: WorkerGroup, store: RendezvousStore, stop: StopRequest, 
             if time.monotonic() > completed_at + grace:
                 say(f"The job is complete. Killing {len(running)} ranks that have not exited {grace:g} s later.")
                 return 0
-        if store.node.nnodes > 1 and (message := store.get(keys.FAILED)):  # Our ranks may be waiting for that host's.
+        has_others = store.node.nnodes > 1 or store.node.join or not store.holds_store
+        if has_others and (message := store.get(keys.FAILED)):  # Our ranks may be waiting for that host's.
             failed_at = min(failed_at, time.monotonic())
             if time.monotonic() > failed_at + 2 * _GRACE_AFTER_FAILURE_SECONDS:
                 raise ShardwiseError(message)
@@ -89,7 +101,7 @@ def _job_goes_on(workers: WorkerGroup, store: RendezvousStore) -> bool:
     """Without any rank of this host."""
     if store.node.join and not workers.waiting and not workers.lost_members:  # None of them was ever taken in.
         return False
-    return "busy" in store.other_states() or (store.node.join and bool(workers.waiting))
+    return (store.node.join and bool(workers.waiting)) or store.is_another_busy()
 
 
 def _outcome(workers: WorkerGroup, store: RendezvousStore, stopping: int) -> int:

@@ -22,6 +22,8 @@ class WorkerGroup:
         self.is_stopping = False
         self._secret = secret_environment(joins=store.node.join)
         self._is_elastic = False
+        self._dropped: set[str] = set()
+        """Kept here too, as the store may be gone by the end."""
         self._joiners = 0
         for local_rank in range(store.nproc):
             if store.node.join:
@@ -51,7 +53,12 @@ class WorkerGroup:
         """Lost ranks that the job did not drop: they died outside `Elastic.run`, or nobody was left to drop them."""
         if self._store.has(keys.COMPLETE):
             return []
-        return [rank for rank in self.lost_members if not self._store.has(keys.dropped(rank.name))]
+        return [rank for rank in self.lost_members if not self._is_dropped(rank)]
+
+    def _is_dropped(self, rank: RankProcess) -> bool:
+        if self._is_elastic and rank.name not in self._dropped and self._store.has(keys.dropped(rank.name)):
+            self._dropped.add(rank.name)
+        return rank.name in self._dropped
 
     @property
     def lost_members(self) -> list[RankProcess]:
@@ -59,16 +66,19 @@ class WorkerGroup:
 
     def can_survive(self, rank: RankProcess) -> bool:
         """Whether the job goes on without a rank that has ended badly. An exception in a member ends it."""
-        return rank.name in self._unadmitted or (self._is_elastic and not rank.report.exists())
+        is_outside = rank.name in self._unadmitted or self._is_dropped(rank)
+        return is_outside or (self._is_elastic and not rank.report.exists())
 
     def monitor(self, *, respawn: bool) -> None:
         """Reap and replace the dead ranks that the job can do without, and kill frozen ranks that it has dropped."""
         store = self._store
         self._is_elastic = self._is_elastic or store.has(keys.ELASTIC)
+        for rank in self.lost_members:
+            self._is_dropped(rank)
         for rank in [rank for rank in self._processes.ranks if rank not in self.lost]:
             if rank.name in self._unadmitted and store.has(keys.invitation(rank.name)):
                 del self._unadmitted[rank.name]
-            if self._is_elastic and rank.running and store.has(keys.dropped(rank.name)):
+            if rank.running and self._is_dropped(rank):
                 rank.kill()
             if (failure := rank.failure()) is None:
                 continue

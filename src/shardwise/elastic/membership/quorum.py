@@ -187,6 +187,7 @@ class Membership:
 
     def fail(self, message: str) -> None:
         """End the job on every rank, with this message."""
+        self.watchdog.fence()  # A rank that wakes from a freeze to an error of its own may have been dropped.
         with suppress(RuntimeError):
             comm.publish_failure(self._store, message)
         self.announce(alarm_key(self.generation))
