@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,6 +82,25 @@ class OwnFolders:
 def test_hosts_that_do_not_share_the_folder_are_refused(tmp_path):
     outcomes, _ = _run(tmp_path, OwnFolders(), [], [0, 1])
     assert all("is not rank 0's" in str(outcome["error"]) for outcome in outcomes.values()) and len(outcomes) == 2
+
+
+class JoinerElsewhere:
+    def run(self, folder, at):
+        from tests.elastic.training import elastic_run
+
+        def await_refusal(moment, step):
+            while moment == "commit" and not (folder / "outcome-1").exists():
+                (folder / "join-0").touch()
+                time.sleep(0.01)
+
+        os.environ["SHARDWISE_FILE_TIMEOUT"] = "0"
+        return elastic_run(_recipe(folder / os.environ["SHARDWISE_JOIN"]), folder, await_refusal)
+
+
+def test_a_joiner_with_another_folder_is_refused_and_the_job_goes_on(tmp_path):
+    outcomes, _ = _run(tmp_path, JoinerElsewhere(), [], [0, 1], joins=[0])
+    assert f"is not the job's ({tmp_path}/0/saves" in str(outcomes.pop(1)["error"])
+    assert_undisturbed(outcomes, Recipe(), tmp_path, survivors=[0])
 
 
 @pytest.mark.parametrize("place", ["disk", "bucket"])

@@ -252,3 +252,13 @@ def test_a_rank_that_was_dropped_is_not_blamed_once_the_store_is_gone(cluster):
     cluster.launchers[0].finish()
     cluster.go_on("exit")
     assert cluster.launchers[1].finish().code == 0, cluster.launchers[1].stderr
+
+
+@slow
+def test_a_job_that_began_on_one_host_outlives_it(cluster):
+    cluster.start("--master-port=29500", ranks=(1,), pauses=[4], await_joiner=1)
+    cluster.launchers.append(cluster.run_on(1, "--join", "--nproc=1", "--master-addr=10.77.0.1"))
+    cluster.await_pause(4, 2)
+    cluster.launchers[0].process.kill()
+    cluster.go_on(4)
+    cluster.assert_finished([1], ["joiner"])

@@ -32,15 +32,21 @@ class Fence:
         data = read_once(self._path(generation))
         return None if data is None else Decision.decode(data)
 
+    def mark(self) -> None:
+        """Leave something by which other hosts can tell that they have the same folder."""
+        if read_once(self._path("start")) is None:
+            write_once(self._path("start"), self._prefix.encode())
+
+    def finds_mark(self) -> bool:
+        return wait_until(lambda: bool(read_once(self._path("start"))), time.monotonic() + file_timeout())
+
     def require_shared(self, host_group: HostGroup, looks: bool) -> None:
         """Collective. Hosts that each had a folder of their own would each be first."""
         with host_group.raise_on_all_ranks():
             if host_group.rank == 0:
-                write_once(self._path("start"), self._prefix.encode())
+                self.mark()
         with host_group.raise_on_all_ranks():
-            if looks and not wait_until(
-                lambda: bool(read_once(self._path("start"))), time.monotonic() + file_timeout()
-            ):
+            if looks and not self.finds_mark():
                 raise ShardwiseError(
                     f"This host's {self._folder} is not rank 0's. Keep the checkpoints on a file system that all hosts "
                     "share, or in a bucket."

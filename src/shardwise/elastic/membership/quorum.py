@@ -13,12 +13,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from shardwise import comm
 from shardwise.comm.identity import job_id, set_job_id
+from shardwise.comm.loopback import is_loopback
 from shardwise.comm.monitoring import job_store
 from shardwise.comm.regrouping import regroup, uses_nccl
 from shardwise.comm.startup import prepare_process
@@ -32,6 +34,7 @@ from shardwise.elastic.membership.watchdog import Member, Watchdog, alarm_key, e
 from shardwise.errors import ShardwiseError
 from shardwise.launch import keys, rendezvous
 from shardwise.launch.rendezvous import ADDRESS_VARIABLE
+from shardwise.launch.store_client import endpoint_of
 from shardwise.object_store import AnyPath, ObjectPath
 
 RESTARTING = "restarting"
@@ -79,6 +82,8 @@ class Membership:
             self._token = host_group.broadcast_bytes(secrets.token_hex(8).encode()).decode()
         self._dropped: list[str] = []
         self._folder: AnyPath | None = None
+        self._shown_in: tuple[int, str] | None = None
+        """The run and the store in which joiners were last shown the folder."""
         # Another launcher's store may have served an earlier job.
         fallback = None if address else _root_of(job_store())
         self._stores = JobStore(timeout, fallback=fallback, prefix="" if address else self._token)
@@ -122,6 +127,26 @@ class Membership:
         if fence := self._fence:
             first_here = next(member for member in self.members if member.standby == self.me.standby)
             fence.require_shared(host_group, looks=first_here == self.me)
+
+    def _show_folder(self) -> None:
+        """On rank 0. A job on loopback leaves no mark, as its joiners are on this machine and can compare the path."""
+        if (address := self._stores.address) is None or self._shown_in == (self.runs, address):
+            return
+        if self._folder and not is_loopback(endpoint_of(address)[0]):
+            Fence(self._folder, self._token).mark()
+        with reaching_store():
+            self._store.set(f"folder/{self.runs}", json.dumps([self._token, self.me.machine, _name_of(self._folder)]))
+        self._shown_in = self.runs, address
+
+    def _require_jobs_folder(self, token: str, machine: str, name: str) -> None:
+        """On a joiner. With a folder of its own it would spoil each save, and be first on its side of a partition."""
+        own = _name_of(self._folder)
+        is_same = own == name and (machine == self.me.machine or not name)
+        if not (is_same or (self._folder and Fence(self._folder, token).finds_mark())):
+            raise ShardwiseError(
+                f"This joiner's folder for checkpoints ({own or 'none'}) is not the job's ({name or 'none'} on rank "
+                "0's host). Start it in the job's working directory, on a host that shares that folder."
+            )
 
     @property
     def lacks_fence(self) -> bool:
@@ -257,6 +282,8 @@ class Membership:
 
     def has_joiners(self) -> bool:
         """Whether any process waits that may be taken in. Those that may not are told why."""
+        if self.rank == 0:
+            self._show_folder()
         if self.watchdog.joiners > self._checked:
             with reaching_store():
                 for join_request in join_requests(self._store)[self._checked : self.watchdog.joiners]:
@@ -280,10 +307,13 @@ class Membership:
     def _await_invitation(self) -> bool:
         invitation, store, began = keys.invitation(self.me.name), self._store, time.monotonic()
         self._stores.can_move = self._folder is not None and self.me.standby != self._stores.address
-        if store.add(f"asked/{self.me.name}", 1) == 1:
-            rendezvous.append_line(store, keys.JOINERS, self.admission.join_request(self.me))
-            store.add(f"{keys.JOINERS}/count", 1)
+        has_asked = False
         for _ in polls():
+            if not has_asked and (has_asked := store.check([f"folder/{self.runs}"])):
+                self._require_jobs_folder(*json.loads(store.get(f"folder/{self.runs}")))
+                if store.add(f"asked/{self.me.name}", 1) == 1:
+                    rendezvous.append_line(store, keys.JOINERS, self.admission.join_request(self.me))
+                    store.add(f"{keys.JOINERS}/count", 1)
             is_over = store.check([f"run/{self.runs + 1}"])
             if store.check([invitation]):
                 generation, run, admitted, token, job, self.nccl, members = json.loads(store.get(invitation))
@@ -315,6 +345,10 @@ class Membership:
             self._stores.use_own(dist.FileStore(str(folder / name), -1), self._token)
         self._stores.home = None
         self._start_watchdog()
+
+
+def _name_of(folder: AnyPath | None) -> str:
+    return str(folder.resolve() if isinstance(folder, Path) else folder or "")
 
 
 def _root_of(store: dist.Store) -> dist.Store:
