@@ -162,6 +162,7 @@ def test_host_0s_launcher_is_killed_and_a_new_host_joins_through_any_other(clust
     cluster.assert_finished([1, 2, 3], [1, 2, "joiner"])
     assert "rank 0 (its process ended)" in cluster.launchers[1].stderr
     assert "the job's store has moved to this host" in cluster.launchers[1].stderr
+    assert not any("frame #" in launcher.stderr for launcher in cluster.launchers)
 
 
 @slow

@@ -1,13 +1,17 @@
 """A connection to a TCPStore that fails, and does not hang, when the store's host is dead or frozen."""
 
+import ctypes
+import os
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 
 from shardwise.comm.loopback import tcp_sockets
@@ -38,6 +42,38 @@ def bound_waits(store: dist.Store, seconds: float) -> None:
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
+
+
+class _Quiet:
+    """torch logs a C++ backtrace for each call to a store that has gone, beside raising the error that we handle.
+
+    It has one log level for the whole process, and no way to set it from Python. `TORCH_CPP_LOG_LEVEL` is obeyed.
+    """
+
+    _ERRORS_ONLY = 2
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._before = threading.RLock(), 0, 0
+        self._level = ctypes.c_int()
+        if "TORCH_CPP_LOG_LEVEL" not in os.environ:
+            with suppress(OSError, ValueError):  # A build without that variable stays noisy.
+                library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
+                self._level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._before, self._level.value = self._level.value, max(self._level.value, self._ERRORS_ONLY)
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._level.value = self._before
+
+
+quietly = _Quiet()
 
 
 class StoreClient:
@@ -72,7 +108,8 @@ class StoreClient:
     def timed(self) -> Iterator[None]:
         self._calls.add(call := object())
         try:
-            yield
+            with quietly:
+                yield
         finally:
             self._calls.discard(call)
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from shardwise.comm import abort, joining
 from shardwise.errors import ShardwiseError
 from shardwise.launch import keys, rendezvous
-from shardwise.launch.store_client import StoreClient, bound_waits
+from shardwise.launch.store_client import StoreClient, bound_waits, quietly
 
 _FIRST_PATIENCE = 10.0
 _MOVE_TIMEOUTS = 6
@@ -70,7 +70,7 @@ class JobStore:
 
     def timed(self) -> AbstractContextManager[None]:
         if self._client is None or not self.can_move:
-            return nullcontext()
+            return quietly
         self._client.patience = self.timeout
         return self._client.timed()
 
@@ -161,7 +161,8 @@ def _has_same_port(first: str, second: str) -> bool:
 @contextmanager
 def reaching_store() -> Iterator[None]:
     try:
-        yield
+        with quietly:
+            yield
     except ShardwiseError:
         raise
     except RuntimeError as error:

@@ -34,7 +34,7 @@ from shardwise.elastic.membership.watchdog import Member, Watchdog, alarm_key, e
 from shardwise.errors import ShardwiseError
 from shardwise.launch import keys, rendezvous
 from shardwise.launch.rendezvous import ADDRESS_VARIABLE
-from shardwise.launch.store_client import endpoint_of
+from shardwise.launch.store_client import endpoint_of, quietly
 from shardwise.object_store import AnyPath, ObjectPath
 
 RESTARTING = "restarting"
@@ -213,12 +213,12 @@ class Membership:
     def fail(self, message: str) -> None:
         """End the job on every rank, with this message."""
         self.watchdog.fence()  # A rank that wakes from a freeze to an error of its own may have been dropped.
-        with suppress(RuntimeError):
+        with suppress(RuntimeError), quietly:
             comm.publish_failure(self._store, message)
         self.announce(alarm_key(self.generation))
 
     def announce(self, key: str, value: str = "") -> None:
-        with suppress(RuntimeError):
+        with suppress(RuntimeError), quietly:
             self._store.set(key, value)
 
     def await_quorum(self, report: Any, *, alarm: bool, admit: bool, max_wait: float) -> Quorum:
@@ -298,7 +298,7 @@ class Membership:
     def await_invitation(self) -> bool:
         """On a joiner. False if the job has left this run for a later one."""
         while True:
-            with suppress(dist.DistError):
+            with suppress(dist.DistError), quietly:
                 return self._await_invitation()
             if self._folder is None or not self._stores.await_move(self._stores.address):
                 raise SystemExit(0)
