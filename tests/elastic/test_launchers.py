@@ -49,7 +49,7 @@ def test_another_launcher_adds_a_rank_and_a_frozen_one_is_killed(tmp_path):
         first.wait_until((tmp_path / "steps-0").exists)
         second = run(*SHARDWISE, "run", "--nproc=1", "--join", f"--master-port={port}", *job, cwd=ROOT)
         assert (first.finish().code, second.code) == (0, 0), first.stderr + second.stderr
-    assert "rank 1 (silent for 3 s)" in first.stderr
+    assert "rank 1 (silent for 3 s)" in first.stderr and "rank 1 is lost: the others have gone on" in first.stderr
     assert_undisturbed(outcomes(tmp_path), Recipe(), tmp_path, survivors=["0", "joiner"])
 
 

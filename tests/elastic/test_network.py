@@ -84,7 +84,7 @@ class Cluster:
         codes = [self.launchers[host].finish().code for host in hosts]
         said = "".join(launcher.stderr for launcher in self.launchers)
         assert codes == [0] * len(hosts), said
-        assert "from memory" in said and "from a checkpoint" not in said, said
+        assert "from memory" in said and "from a checkpoint" not in said and "frame #" not in said, said
         assert_undisturbed(outcomes(self.folder), Recipe(), self.folder, survivors=list(map(str, survivors)))
 
 
@@ -162,7 +162,6 @@ def test_host_0s_launcher_is_killed_and_a_new_host_joins_through_any_other(clust
     cluster.assert_finished([1, 2, 3], [1, 2, "joiner"])
     assert "rank 0 (its process ended)" in cluster.launchers[1].stderr
     assert "the job's store has moved to this host" in cluster.launchers[1].stderr
-    assert not any("frame #" in launcher.stderr for launcher in cluster.launchers)
 
 
 @slow
@@ -263,3 +262,14 @@ def test_a_job_that_began_on_one_host_outlives_it(cluster):
     cluster.launchers[0].process.kill()
     cluster.go_on(4)
     cluster.assert_finished([1], ["joiner"])
+
+
+@pytest.mark.parametrize("before", ["exchange_members", pytest.param("in_run", marks=slow)])
+def test_the_other_hosts_stay_together_if_host_0_goes_before_training(cluster, before):
+    cluster.start(restarts_before=before)
+    cluster.await_pause(before, 3)
+    cluster.launchers[0].process.kill()
+    cluster.launchers[0].finish()
+    cluster.go_on(before)
+    assert [launcher.finish().code for launcher in cluster.launchers[1:]] == [0, 0], cluster.launchers[1].stderr
+    assert_undisturbed(outcomes(cluster.folder), Recipe(), cluster.folder, survivors=["1", "2"])

@@ -1,5 +1,6 @@
 """What a rank is told about its job: torchrun's variables, and the rendezvous store's address."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +9,14 @@ import torch
 
 from shardwise.comm.loopback import INTERFACE_VARIABLES, is_loopback
 from shardwise.comm.tasks import export_task, is_launched
-from shardwise.launch.rendezvous import ADDRESS_VARIABLE, LOOPBACK, MEMBER_VARIABLE, STANDBY_VARIABLE, RendezvousStore
+from shardwise.launch.rendezvous import (
+    ADDRESS_VARIABLE,
+    HOSTS_VARIABLE,
+    LOOPBACK,
+    MEMBER_VARIABLE,
+    STANDBY_VARIABLE,
+    RendezvousStore,
+)
 
 
 def launched_world_size() -> int | None:
@@ -23,8 +31,10 @@ def default_nproc() -> int:
 
 def rank_environment(store: RendezvousStore, local_rank: int) -> dict[str, str]:
     """For one of the ranks that the job starts with."""
-    rank = sum(store.sizes[: store.node.node_rank]) + local_rank
-    return _environment(store, local_rank, store.node.address, store.port, rank, sum(store.sizes))
+    sizes = [count for _, count in store.hosts]
+    rank = sum(sizes[: store.node.node_rank]) + local_rank
+    environment = _environment(store, local_rank, store.node.address, store.port, rank, sum(sizes))
+    return environment | {HOSTS_VARIABLE: json.dumps(store.hosts)}
 
 
 def joiner_environment(store: RendezvousStore, local_rank: int, name: str, own_port: int) -> dict[str, str]:

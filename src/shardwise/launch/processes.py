@@ -1,6 +1,7 @@
 """The rank processes of one host, and the promise that none outlives the launcher."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -36,6 +37,8 @@ class RankProcess:
     process: subprocess.Popen[bytes]
     report: Path
     is_reaped: bool = False
+    killed_as: str = ""
+    """Why its launcher has killed it."""
 
     @property
     def running(self) -> bool:
@@ -58,6 +61,8 @@ class RankProcess:
         code = self.process.poll()
         if reported := Failure.read(self.report):
             return reported
+        if code and self.killed_as:
+            return Failure(self.killed_as, -math.inf)
         return Failure.of_silent_exit(code) if code and not self.stopped_by else None
 
 

@@ -1,6 +1,8 @@
 """The job's rendezvous store. A launcher serves it, so it outlives any rank."""
 
+import json
 import math
+import os
 import socket
 import time
 import uuid
@@ -25,6 +27,7 @@ from shardwise.launch.store_client import StoreClient, endpoint_of, probe
 
 ADDRESS_VARIABLE = "SHARDWISE_STORE"
 STANDBY_VARIABLE = "SHARDWISE_STANDBY"
+HOSTS_VARIABLE = "SHARDWISE_HOSTS"
 MEMBER_VARIABLE = "SHARDWISE_MEMBER"
 
 BUSY, IDLE, LEFT = "busy", "idle", "left"
@@ -80,6 +83,11 @@ def moved_to(store: dist.Store) -> str | None:
     return store.get(keys.CURRENT).decode() if store.check([keys.CURRENT]) else None
 
 
+def first_standbys() -> list[str]:
+    """In a rank. By rank, the standby of each that the job started with, if a launcher of ours has told them."""
+    return [standby for standby, count in json.loads(os.environ.get(HOSTS_VARIABLE, "[]")) for _ in range(count)]
+
+
 def is_routable(host: str) -> bool:
     """Whether it means the same on another host."""
     return not is_loopback(host) and host not in ("0.0.0.0", "::")
@@ -118,8 +126,8 @@ class RendezvousStore:
         self._register(self._store)
         if moved_to(self._own):
             self._post_address()
-        self.sizes = [] if node.join else self._await_nodes(self._store)
-        """How many ranks each host starts with."""
+        self.hosts = [] if node.join else self._await_nodes(self._store)
+        """For each host that the job starts with, its standby and how many ranks it has."""
 
     @property
     def holds_store(self) -> bool:
@@ -220,13 +228,13 @@ class RendezvousStore:
     def _timed(self) -> AbstractContextManager[None]:
         return self._client.timed() if self._client else nullcontext()
 
-    def _await_nodes(self, store: dist.Store) -> list[int]:
+    def _await_nodes(self, store: dist.Store) -> list[tuple[str, int]]:
         node = self.node
         if int(store.compare_set("nnodes", "", str(node.nnodes))) != node.nnodes:
             raise ShardwiseError(f"Another host was given --nnodes {int(store.get('nnodes'))}. Give all the same.")
         if store.add(f"node/{node.node_rank}/claims", 1) > 1:
             raise ShardwiseError(f"The job already has --node-rank {node.node_rank}. To add ranks to it, use --join.")
-        store.set(f"node/{node.node_rank}", str(self.nproc))
+        store.set(f"node/{node.node_rank}", json.dumps([self.standby, self.nproc]))
         nodes, began, has_said = [f"node/{index}" for index in range(node.nnodes)], time.monotonic(), False
 
         def absent() -> str:
@@ -239,7 +247,7 @@ class RendezvousStore:
                 has_said = True
                 say(f"shardwise: waiting for --node-rank {absent()}. {_IF_RUNNING}")
             time.sleep(0.05)
-        return [int(store.get(key)) for key in nodes]
+        return [tuple(json.loads(store.get(key))) for key in nodes]
 
     def _try(self, call: Callable[[dist.Store], T], otherwise: T) -> T:
         if self._store is not None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,6 +19,10 @@ from shardwise.comm.loopback import tcp_sockets
 
 _TICK_SECONDS = 0.25
 _PROBE_SECONDS = 2.0
+_ERROR, _FATAL = 2, 3  # torch's log levels. A call that fails is a warning there, and a connection an error.
+
+_levels: list[int] = []
+_levels_lock = threading.RLock()
 
 
 def endpoint_of(address: str) -> tuple[str, int]:
@@ -44,36 +49,33 @@ def bound_waits(store: dist.Store, seconds: float) -> None:
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
 
 
-class _Quiet:
+@cache
+def _log_level() -> tuple[ctypes.c_int, int]:
+    """torch's variable, which Python has no other way to set, and its first value. A dummy if the user has chosen."""
+    level = ctypes.c_int()
+    if "TORCH_CPP_LOG_LEVEL" not in os.environ:
+        with suppress(OSError, ValueError):  # A build without that variable stays noisy.
+            library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
+            level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+    return level, level.value
+
+
+@contextmanager
+def quietly(least: int = _ERROR) -> Iterator[None]:
     """torch logs a C++ backtrace for each call to a store that has gone, beside raising the error that we handle.
 
-    It has one log level for the whole process, and no way to set it from Python. `TORCH_CPP_LOG_LEVEL` is obeyed.
+    It has one log level for the whole process, so other threads are quiet meanwhile too.
     """
-
-    _ERRORS_ONLY = 2
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._before = threading.RLock(), 0, 0
-        self._level = ctypes.c_int()
-        if "TORCH_CPP_LOG_LEVEL" not in os.environ:
-            with suppress(OSError, ValueError):  # A build without that variable stays noisy.
-                library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10.so"))
-                self._level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._before, self._level.value = self._level.value, max(self._level.value, self._ERRORS_ONLY)
-            self._users += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._level.value = self._before
-
-
-quietly = _Quiet()
+    with _levels_lock:
+        level, usual = _log_level()
+        _levels.append(least)
+        level.value = max([usual, *_levels])
+    try:
+        yield
+    finally:
+        with _levels_lock:
+            _levels.remove(least)
+            level.value = max([usual, *_levels])
 
 
 class StoreClient:
@@ -90,7 +92,7 @@ class StoreClient:
         self._is_closed = threading.Event()
         threading.Thread(target=self._guard, name="shardwise-store", daemon=True).start()
         try:
-            with self.timed():
+            with self.timed(), quietly(_FATAL):
                 self._require_listener()
                 host, port = endpoint_of(address)
                 self.root = dist.TCPStore(host, port, timeout=timedelta(seconds=patience), wait_for_workers=False)
@@ -100,7 +102,7 @@ class StoreClient:
 
     def clone(self) -> dist.Store:
         """A client serves one call at a time, so each thread has its own."""
-        with self.timed():
+        with self.timed(), quietly(_FATAL):
             self._require_listener()
             return cast(Any, self.root).clone()
 
@@ -108,7 +110,7 @@ class StoreClient:
     def timed(self) -> Iterator[None]:
         self._calls.add(call := object())
         try:
-            with quietly:
+            with quietly():
                 yield
         finally:
             self._calls.discard(call)

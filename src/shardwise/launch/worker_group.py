@@ -79,6 +79,7 @@ class WorkerGroup:
             if rank.name in self._unadmitted and store.has(keys.invitation(rank.name)):
                 del self._unadmitted[rank.name]
             if rank.running and self._is_dropped(rank):
+                rank.killed_as = "the others have gone on without it"
                 rank.kill()
             if (failure := rank.failure()) is None:
                 continue

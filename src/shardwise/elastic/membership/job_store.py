@@ -70,7 +70,7 @@ class JobStore:
 
     def timed(self) -> AbstractContextManager[None]:
         if self._client is None or not self.can_move:
-            return quietly
+            return quietly()
         self._client.patience = self.timeout
         return self._client.timed()
 
@@ -161,7 +161,7 @@ def _has_same_port(first: str, second: str) -> bool:
 @contextmanager
 def reaching_store() -> Iterator[None]:
     try:
-        with quietly:
+        with quietly():
             yield
     except ShardwiseError:
         raise

@@ -70,11 +70,11 @@ class Membership:
                 raise ShardwiseError(f"A joiner needs {ADDRESS_VARIABLE}. Start it with `shardwise run --join`.")
             self.me = Member.this(os.environ.get(rendezvous.MEMBER_VARIABLE) or uuid.uuid4().hex)
             self.members = [self.me]
-        elif launched:  # Until they meet, the others are known only by name.
+        elif launched:  # Until they meet, the others are known only by name and launcher.
             self.me = Member.this(os.environ["RANK"])
-            names = map(str, range(launched))
-            standby = self.me.standby if os.environ.get("LOCAL_WORLD_SIZE") == str(launched) else ""
-            self.members = [self.me if name == self.me.name else Member(name, "", "", "", 0, standby) for name in names]
+            standbys = rendezvous.first_standbys() or [""] * launched
+            self.members = [Member(str(rank), "", "", "", 0, standby) for rank, standby in enumerate(standbys)]
+            self.members[int(self.me.name)] = self.me
         else:
             host_group = comm.world()
             self.me = Member.this(str(host_group.rank))
@@ -175,7 +175,7 @@ class Membership:
         with ExitStack() as self._watching:
             self._start_watchdog()
             if not comm.joining():
-                self._store.set(keys.ELASTIC, "")
+                self.announce(keys.ELASTIC)  # If the store is lost by now, the next quorum says this in the new one.
             yield
 
     @contextmanager
@@ -184,7 +184,7 @@ class Membership:
         self.runs += 1
         with self.watching(timeout):
             if not comm.joining():
-                self._store.set(f"run/{self.runs}", "")
+                self.announce(f"run/{self.runs}")
                 self.watchdog.watch(self.generation, self.members, self.rank)
             yield
 
@@ -213,12 +213,12 @@ class Membership:
     def fail(self, message: str) -> None:
         """End the job on every rank, with this message."""
         self.watchdog.fence()  # A rank that wakes from a freeze to an error of its own may have been dropped.
-        with suppress(RuntimeError), quietly:
+        with suppress(RuntimeError), quietly():
             comm.publish_failure(self._store, message)
         self.announce(alarm_key(self.generation))
 
     def announce(self, key: str, value: str = "") -> None:
-        with suppress(RuntimeError), quietly:
+        with suppress(RuntimeError), quietly():
             self._store.set(key, value)
 
     def await_quorum(self, report: Any, *, alarm: bool, admit: bool, max_wait: float) -> Quorum:
@@ -298,7 +298,7 @@ class Membership:
     def await_invitation(self) -> bool:
         """On a joiner. False if the job has left this run for a later one."""
         while True:
-            with suppress(dist.DistError), quietly:
+            with suppress(dist.DistError), quietly():
                 return self._await_invitation()
             if self._folder is None or not self._stores.await_move(self._stores.address):
                 raise SystemExit(0)
