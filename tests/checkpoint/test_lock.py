@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from multiprocessing.connection import Connection, Pipe
 
 import pytest
@@ -84,6 +84,28 @@ def test_a_job_that_stood_still_and_lost_its_folder_writes_nothing_more(tmp_path
         os.kill(first.process.pid, signal.SIGCONT)
         assert "has lost" in first.save(3)
     assert sw.Checkpoints(tmp_path).steps() == [2, 1]
+
+
+def _outlive_the_only_holder(folder, is_replaced):
+    own, alone = lock.FolderLock(folder), sw.comm.HostGroup([1], None, "alone", 60)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lock, "_MOST_HOLDERS", 1)
+        own.acquire(sw.comm.world())
+    if sw.comm.world().rank == 1:
+        with pytest.MonkeyPatch.context() as patch:
+            if is_replaced:  # By a job that takes the holder for dead, and then ends.
+                patch.setattr(lock, "is_alive", lambda holder: False)
+                (successor := lock.FolderLock(folder, job="successor")).take()
+                successor.close()
+        with pytest.raises(sw.CheckpointError, match="has lost") if is_replaced else nullcontext():
+            own.acquire(alone)
+    sw.comm.world().barrier()
+    own.close()
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_new_rank_0_with_no_file_of_its_own_knows_whether_its_job_was_replaced(ranks, tmp_path, is_replaced):
+    ranks.run(2, _outlive_the_only_holder, tmp_path, is_replaced)
 
 
 def test_of_jobs_that_come_at_once_exactly_one_gets_the_folder(tmp_path):

@@ -9,7 +9,6 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from shardwise.errors import CheckpointError
-from shardwise.object_store.client import StoreError
 
 # botocore renews temporary credentials at least this long before they expire.
 _GOOD_FOR = timedelta(minutes=10)
@@ -79,9 +78,8 @@ class Account:
                     if each["Key"] != prefix
                 ],
             }
-        failure = StoreError(errno.EIO, f"A listing of s3://{self._bucket}/{prefix} failed ({reason}).")
-        failure.is_passing = True  # obstore has just been allowed the same request.
-        raise failure
+        # The client tries again after such an error. That is right, as obstore has just been allowed the same request.
+        raise OSError(errno.EIO, reason)
 
     def unfinished_uploads(self, prefix: str) -> list[UnfinishedUpload]:
         """A killed upload's parts are in no listing, and are paid for until it is aborted."""

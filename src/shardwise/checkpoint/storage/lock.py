@@ -44,16 +44,22 @@ class FolderLock:
         self._folder, self._job, self._prefix = folder, job, prefix
         self._own: Path | None = None
         self._finalizer: Any = None
+        self._job_has_held = False
 
     def acquire(self, host_group: HostGroup) -> None:
         """Collective. Call it again after the ranks have changed."""
         with host_group.raise_on_all_ranks(CheckpointError):
             if host_group.rank == 0:
+                # A rank with no file of its own learns of a takeover from its job's, which the other job has deleted.
+                is_new = self._job_has_held and self._own is None
+                if is_new and self._folder.exists() and set(self._holders()) <= set(self._rivals()):
+                    raise self._lost()
                 self.take()
         with host_group.raise_on_all_ranks(CheckpointError):
             # Spread over the job, so that some outlive any one host, and few enough to spare the file system.
             if self._own is None and host_group.rank % -(-host_group.size // _MOST_HOLDERS) == 0:
                 self._hold()
+        self._job_has_held = True
 
     def take(self) -> None:
         """In this process alone."""
@@ -73,17 +79,21 @@ class FolderLock:
         """Raise if another job has taken the folder over."""
         if self._own is not None and _read(self._own) is None:
             if self._rivals() or self._folder.exists():
-                raise CheckpointError(
-                    f"This job has lost {self._folder}: it stood still for over {LEASE_SECONDS:g} s and another took "
-                    "the folder over, or its lock file was deleted. It writes nothing more there. Start it again."
-                )
+                raise self._lost()
             self.close()  # The user has deleted the folder, so no job's work is in it.
             self.take()
 
     def close(self) -> None:
+        self._job_has_held = False
         if self._own is not None:
             self._finalizer()
             self._own = None
+
+    def _lost(self) -> CheckpointError:
+        return CheckpointError(
+            f"This job has lost {self._folder}: it stood still for over {LEASE_SECONDS:g} s and another took "
+            "the folder over, or its lock file was deleted. It writes nothing more there. Start it again."
+        )
 
     def _hold(self) -> None:
         path = self._folder / f"{self._prefix}{self._job or job_id()}-{secrets.token_hex(4)}"
