@@ -182,7 +182,7 @@ def update_beside_a_reader_that_stalls():
     group = host_group_of([0, 1])
     owner = Owner(group, lambda start: reading.set(), length=16 << 20)
     if owner.rank == 0:
-        address, port, token, _ = owner.server._endpoint.peers[1]
+        address, port, token, *_ = owner.server._endpoint.peers[1]
         request = json.dumps(["read", 60, 0, 0, len(owner.shard), "torch.float32"]).encode()
         dist.barrier()
         with socket.create_connection((address, port)) as stalled:

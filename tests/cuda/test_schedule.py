@@ -23,6 +23,7 @@ NOT_FOR_STREAMS = {
     "engine.model.resharding.vacate: model.wait_for_readers()": "a recovery has waited for the background save already",
     "checkpoint.storage.lock._beat: ended.wait(LEASE_SECONDS / _BEATS_PER_LEASE)": "a pause",
     "checkpoint.storage.lease._Record._renew: self._ended.wait(lock.LEASE_SECONDS / _RENEWALS_PER_LEASE)": "a pause",
+    "engine.storage.samples.Samples.collect: self._event.synchronize()": "it only spares the loop from spinning",
     "comm.endpoint.Endpoint._run: self._stopping.wait()": "for a request to close",
     "comm.streams.Stopwatch.seconds: self._end.synchronize()": "it only makes a timing include the device's work",
     "train.train_state.TrainState._download: pending.synchronize()": "test_command.py would read NaN without it",

@@ -168,8 +168,11 @@ class ShardedModel(ModelContext):
         self.checksums = None
         if self.samples is not None:
             self.coordinator.finite.remove(self.samples)
+            self.samples = Samples(self.device, self.compute_stream)  # The old one holds pinned memory.
 
     def end(self, call: str) -> None:
+        if self.samples is not None:  # Memory that a copy is still filling could not be unpinned.
+            self.samples.collect(self.coordinator.finite.step, wait=True)
         self.clear()
         self.changes.stop()
         for parameter in self.ignored:

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.comm import ComputeStream, host_scratch, written_event
+from shardwise.comm import ComputeStream, host_empty, written_event
 
 _LEAST_SAMPLE = 4096
 # Primes, so that a sample has some of each column. The largest is below a real model's width, so it misses no row.
 _STRIDES = (509, 251, 127, 61, 31, 13, 7, 3)
 _MOST_TAKEN, _MOST_WAITING = 8192, 64
+_FIRST_ROOM = 2048
 _SUMMED_IN = {dtype: dtype for dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)}
 _SUMMED_IN |= {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
@@ -45,7 +46,6 @@ class Finding(NamedTuple):
 class _Batch(NamedTuple):
     step: int
     labels: Sequence[tuple[Seen, str]]
-    values: Tensor
 
 
 class LossScaling:
@@ -68,7 +68,7 @@ class Samples:
         """A sample has missed something, so whole buckets are summed."""
         self._labels: list[tuple[Seen, str]] = []
         self._sums: list[Tensor] = []
-        self._waiting: list[_Batch] = []
+        self._waiting: list[tuple[_Batch, Tensor]] = []
         self._arriving: list[_Batch] = []
         self._on_host = torch.empty(0, device="cpu")
         self._event: Any = None
@@ -98,10 +98,12 @@ class Samples:
     def take_norms(self, step: int, names: Sequence[str], terms: Tensor) -> None:
         """Clipping has read every element of the reduced gradients anyway."""
         if self._stream.is_current():
-            self._add(_Batch(step, [(Seen.REDUCED, name) for name in names], terms))
+            self._add(_Batch(step, [(Seen.REDUCED, name) for name in names]), terms)
 
     def begin_forward(self, step: int) -> None:
         self.is_training = torch.is_grad_enabled()
+        if self.is_training and not self._on_host.numel():  # Pinning may wait for the device, so it is done early.
+            self._make_room(_FIRST_ROOM)
         if len(self._sums) > _MOST_TAKEN:
             self._close_batch(step)
 
@@ -110,10 +112,9 @@ class Samples:
         self._close_batch(step)
         if self._arriving or self._waiting:
             with self._stream.entered():
-                if wait:
-                    batches, self._arriving, self._waiting = self._arriving + self._waiting, [], []
-                    self._judge(batches, torch.cat([batch.values for batch in batches]))
-                else:
+                self._advance()
+                while wait and self._arriving:
+                    self._event.synchronize()
                     self._advance()
         findings, self._findings = self._findings, []
         return findings
@@ -121,15 +122,14 @@ class Samples:
     def _close_batch(self, step: int) -> None:
         if self._sums:
             with self._stream.entered():
-                batch = _Batch(step, self._labels, torch.stack(self._sums).abs().double())
+                self._add(_Batch(step, self._labels), torch.stack(self._sums).abs().double())
             self._labels, self._sums = [], []
-            self._add(batch)
 
-    def _add(self, batch: _Batch) -> None:
-        if batch.values.is_cpu:
-            self._judge([batch], batch.values)
-        elif len(self._waiting) < _MOST_WAITING and not batch.values.is_meta:  # A simulated job has no values.
-            self._waiting.append(batch)
+    def _add(self, batch: _Batch, values: Tensor) -> None:
+        if values.is_cpu:
+            self._judge([batch], values)
+        elif len(self._waiting) < _MOST_WAITING and not values.is_meta:  # A simulated job has no values.
+            self._waiting.append((batch, values))
 
     def _advance(self) -> None:
         """One copy is in flight at a time, so one piece of pinned memory serves."""
@@ -137,19 +137,23 @@ class Samples:
             if not self._event.query():
                 return
             self._judge(self._arriving, self._on_host)
-        self._arriving, self._waiting = self._waiting, []
-        if self._arriving:
+        waiting, self._waiting = self._waiting, []
+        self._arriving = [batch for batch, _ in waiting]
+        if waiting:
             # The logarithm of any finite number fits 16 bits.
-            values = torch.cat([batch.values for batch in self._arriving]).log1p().half()
+            values = torch.cat([own for _, own in waiting]).log1p().half()
             if len(self._on_host) < len(values):
-                with torch.inference_mode(False):
-                    self._on_host = host_scratch(max(2 * len(values), 1024), torch.float16, self._device)
+                self._make_room(2 * len(values))
             self._on_host[: len(values)].copy_(values, non_blocking=True)
             _, self._event = written_event(self._device)
 
+    @torch.inference_mode(False)
+    def _make_room(self, count: int) -> None:
+        self._on_host = host_empty(count, torch.float16, self._device)
+
     def _judge(self, batches: list[_Batch], joined: Tensor) -> None:
         values, is_scaled = joined[: sum(len(batch.labels) for batch in batches)].tolist(), self.is_scaled
-        for step, labels, _ in () if math.isfinite(sum(values)) else batches:
+        for step, labels in () if math.isfinite(sum(values)) else batches:
             own, values = values[: len(labels)], values[len(labels) :]
             if (first := _first_fault(labels, own, is_scaled=is_scaled)) is not None:
                 self._findings.append(Finding(step, *labels[first], first))
