@@ -2,8 +2,9 @@
 
 The server is SeaweedFS on loopback, whose `weed` must be on the PATH. It shares the machine's cores with the ranks.
 Each contender runs in fresh processes, takes a step, and then repeats: save to a new prefix, take a step, load. A
-figure is the median, over the cycles after the warm-up, of the slowest rank's time. DCP runs with cached plans, with
-one thread for writing and with four, and the faster counts.
+figure is the median, over the cycles after the warm-up, of the slowest rank's time. DCP runs with cached plans, in
+two settings, and the faster counts: one writing thread and a cache of blocks, or four and a cache that fetches ahead.
+With s3fs's default cache a load takes several times as long, as each seek back fetches 50 MiB again.
 """
 
 import os
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 from benchmarks.checkpoint import Dcp, Native, fingerprint
 from benchmarks.meters import Stopwatch, slowest
@@ -29,15 +30,18 @@ _LIMIT = 0.7
 
 
 class DcpThroughS3fs(Dcp):
-    threads = 1
+    threads, cache = 1, "blockcache"
 
     def save(self, path: Any) -> None:
         writer = FsspecWriter(path, sync_files=False, thread_count=self.threads)
         dcp.save(self._state(), storage_writer=writer, planner=dcp.DefaultSavePlanner(enable_plan_caching=True))
 
+    def reader(self, path: Any) -> dcp.StorageReader:
+        return FsspecReader(path, default_cache_type=self.cache, default_block_size=16 << 20)
+
 
 class ThreadedDcp(DcpThroughS3fs):
-    threads = 4
+    threads, cache = 4, "background"
 
 
 SAVERS: dict[str, type[Native | Dcp]] = {"shardwise": Native, "dcp": DcpThroughS3fs, "dcp, 4 threads": ThreadedDcp}

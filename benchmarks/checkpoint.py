@@ -103,9 +103,12 @@ class Dcp(Fsdp2):
     def wait_for_copy(self) -> None:
         """`async_save` returns only once it has copied."""
 
+    def reader(self, path: Path) -> dcp.StorageReader:
+        return dcp.FileSystemReader(path)
+
     def load(self, path: Path) -> None:
         state = self._state()
-        dcp.load(state, checkpoint_id=path)
+        dcp.load(state, storage_reader=self.reader(path))
         set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
     def gather(self) -> Iterator[tuple[str, Tensor]]:

@@ -1,4 +1,4 @@
-"""What it costs to watch for stuck and slow ranks: one job takes its steps with the diagnosis on and off by turns.
+"""What it costs to watch for stuck and slow ranks and for NaNs: one job takes its steps with and without, by turns.
 
 Only one step in seven is timed by the diagnosis, so a sample is the sum of seven steps of a kind. The figure is the
 median, over `pairs` such samples, of the slowest rank's time with it over that without. While it is off, the engine
@@ -18,6 +18,7 @@ from benchmarks.settings import Settings, batch, build_model
 from benchmarks.table import Table, seconds
 from shardwise.comm import activity
 from shardwise.diagnosis.recorder import TIMED_EVERY, recorder
+from shardwise.engine import sharded_param_of
 
 _LIMIT = 0.01
 
@@ -42,11 +43,12 @@ def _take_turns(settings: Settings, device: torch.device) -> dict[str, list[floa
     contender, watch = Shardwise(build_model(settings), device), Stopwatch(device)
     if not recorder.is_on:
         raise BenchmarkError("The diagnosis is off. Leave out SHARDWISE_DIAGNOSIS=0.")
-    timeline = None
+    context = sharded_param_of(next(contender.model.parameters())).context
+    timeline, samples = None, context.samples
     for turn in range(settings.warmup + TIMED_EVERY * settings.pairs):
         tokens = batch(min(settings.tokens), turn, dist.get_rank(), device)
         for kind in ("off", "on") if turn % 2 else ("on", "off"):
-            recorder.is_on = kind == "on"
+            recorder.is_on, context.samples = kind == "on", samples if kind == "on" else None
             activity.timeline = timeline if recorder.is_on else None  # A step's timing is set up by the step before.
             with watch.time(kind):
                 contender.step(tokens)

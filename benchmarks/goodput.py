@@ -29,6 +29,7 @@ from benchmarks.processes import BenchmarkError
 from benchmarks.recovery import LAUNCHERS, fsdp2_state, gradients, launch, start_fsdp2
 from benchmarks.settings import Settings, build_model
 from benchmarks.table import Table, seconds
+from shardwise.elastic import Step
 
 _KILLS_AT, _SECONDS, _SAVE_SECONDS = (30, 90, 150), 180, 12
 _LABELS = {"shardwise": "`Elastic` with `--respawn`", "fsdp2": "torchrun, FSDP2 and DCP"}
@@ -78,7 +79,7 @@ def _record(folder: Path, settings: Settings, index: int, began: float) -> None:
 def _shardwise_job(settings: Settings, folder: Path) -> None:
     contender, began = Shardwise(build_model(settings), sw.init()), [0.0]
 
-    def compute(step: sw.Step) -> None:
+    def compute(step: Step) -> None:
         began[0] = time.time()
         gradients(contender, settings, step.index)
 

@@ -42,6 +42,7 @@ from benchmarks.meters import PeakMemory, highest
 from benchmarks.processes import BenchmarkError, run_ranks
 from benchmarks.settings import Settings, batch, build_model, model_config
 from benchmarks.table import Table, mebibytes, ratio, seconds
+from shardwise.elastic import Step
 
 RECOVERY_LIMIT, STEP_LIMIT = 0.25, 1.15
 KILLED_IN, STEPS = 2, 6
@@ -142,7 +143,7 @@ def _record(folder: Path, loss: float) -> None:
 def _shardwise_job(settings: Settings, folder: Path, *, with_host: bool = False) -> None:
     contender, losses = Shardwise(build_model(settings), sw.init()), []
 
-    def compute(step: sw.Step) -> None:
+    def compute(step: Step) -> None:
         _die_if_due(settings, step.index, folder, with_host=with_host)
         losses.append(gradients(contender, settings, step.index))
 
