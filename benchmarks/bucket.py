@@ -4,7 +4,7 @@ The server is SeaweedFS on loopback, whose `weed` must be on the PATH. It shares
 Each contender runs in fresh processes, takes a step, and then repeats: save to a new prefix, take a step, load. A
 figure is the median, over the cycles after the warm-up, of the slowest rank's time. DCP runs with cached plans, in
 two settings, and the faster counts: one writing thread and a cache of blocks, or four and a cache that fetches ahead.
-With s3fs's default cache a load takes several times as long, as each seek back fetches 50 MiB again.
+With s3fs's default cache a load is far slower, as each seek back fetches 50 MiB again.
 """
 
 import os
