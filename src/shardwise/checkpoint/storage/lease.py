@@ -44,6 +44,8 @@ class Lease:
         self._record: _Record | None = None
         self._finalizer: Any = None
         self._job_has_held = False
+        self._old_probes: list[str] = []
+        """Those that killed jobs may have left. They go at `close`, by when no job that lives is still using one."""
 
     def acquire(self, host_group: HostGroup) -> None:
         """Collective. Call it again after the ranks have changed."""
@@ -57,6 +59,8 @@ class Lease:
         if self._record is not None:
             self.confirm()
             return
+        with suppress(OSError), impatiently():
+            self._old_probes = [name for name in self.folder.files() if name.startswith(f"{_NAME}-probe-")]
         record = None
         while record is None:
             with suppress(ConflictError):  # Another job came at the same moment.
@@ -79,8 +83,10 @@ class Lease:
         self._job_has_held = False
         if self._record is not None:
             _held.discard(self)
+            with suppress(OSError), impatiently():
+                self.folder.delete(self._old_probes)
             self._finalizer()
-            self._record = None
+            self._record, self._old_probes = None, []
 
     def _take_once(self) -> "_Record":
         job, (fields, stat) = job_id(), _read(self._path)
