@@ -67,7 +67,7 @@ class Decoder:
         logits, cache = self._forward(text, mask, None)
 
         results: dict[int, tuple[list[int], list[float]]] = {row: ([], []) for row in rows}
-        generators = {row: np.random.default_rng(sampling.seed + row) for row in rows}
+        generators = {row: np.random.default_rng(sampling.seed_of(row)) for row in rows}
         running, batch = set(rows), rows
         chosen: list[int] | None = [distinct[row // sampling.n] for row in rows]
         logits = logits[chosen]

@@ -20,7 +20,13 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()
     """The only tokens that end a completion. The model's end-of-sequence token is not special."""
     seed: int = 0
-    """Equal within a group, and new for each call. The completion at index `i` of the result uses `seed + i`."""
+    """Equal within a group, and new for each call."""
+    prompt_seeds: tuple[int, ...] = ()
+    """One for each prompt, if the caller has chosen them."""
+
+    def seed_of(self, index: int) -> int:
+        """For the completion at this index of the result."""
+        return self.prompt_seeds[index // self.n] + index % self.n if self.prompt_seeds else self.seed + index
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Completion:
     """The model's own for each of them, before temperature, `top_k` and `top_p`."""
     prompt_index: int
     finish_reason: Literal["stop", "length"]
+    version: int = 0
+    """The `Rollout.version` of the weights that drew every one of its tokens. An `Engine` leaves it out."""
 
 
 @runtime_checkable

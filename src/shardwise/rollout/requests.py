@@ -8,6 +8,8 @@ from typing import Any
 from shardwise.errors import ShardwiseError
 from shardwise.rollout.protocol import Completion, Sampling
 
+_SEEDS = 1 << 62  # vLLM takes signed 64 bits, and a completion's index is still to be added.
+
 
 def whole_number(name: str, value: Any, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
@@ -39,6 +41,16 @@ def checked_prompts(prompts: Any, vocabulary: int) -> list[list[int]]:
     if [] in checked:
         raise ShardwiseError(f"Prompt {checked.index([])} is empty. Give it a token to start from, such as BOS.")
     return checked
+
+
+def checked_seeds(seeds: Any, prompts: int) -> list[int] | None:
+    if seeds is None:
+        return None
+    seeds = seeds.tolist() if hasattr(seeds, "tolist") else seeds
+    checked = [whole_number("A seed", seed, least=0) for seed in seeds] if _is_list_like(seeds) else None
+    if checked is None or len(checked) != prompts:
+        raise ShardwiseError(f"seeds is a list with one whole number for each of the {prompts} prompts, or None.")
+    return [seed % _SEEDS for seed in checked]
 
 
 def _is_list_like(value: Any) -> bool:

@@ -18,7 +18,7 @@ from shardwise.rollout.group import EngineGroup
 from shardwise.rollout.phases import Cost, log, measured
 from shardwise.rollout.protocol import Completion, Sampling
 from shardwise.rollout.randomness import SeedStream, preserving_generators
-from shardwise.rollout.requests import check_answer, checked_prompts, checked_sampling, whole_number
+from shardwise.rollout.requests import check_answer, checked_prompts, checked_sampling, checked_seeds, whole_number
 from shardwise.rollout.trainer import Trainer
 from shardwise.rollout.transfer import send
 
@@ -70,6 +70,8 @@ class Rollout:
         self._require_one_model()
         self.transfers = 0
         """How often the weights have been sent."""
+        self.version = 0
+        """Of the weights that were last sent."""
         self.costs: dict[str, Cost] = {}
         """Time and memory, by phase, since the last entry."""
         self._verify, self._tolerance, self._keep_weights = verify, tolerance, keep_weights
@@ -105,6 +107,7 @@ class Rollout:
         top_p: float = 1.0,
         top_k: int | None = None,
         stop_token_ids: Iterable[int] | None = None,
+        seeds: Iterable[int] | None = None,
     ) -> list[Completion]:
         """Return `n` completions for each of this rank's prompts, prompt by prompt.
 
@@ -113,11 +116,13 @@ class Rollout:
         Args:
             temperature: 0 is greedy.
             stop_token_ids: By default the model's end-of-sequence tokens.
+            seeds: One for each prompt, in place of the stream's. Its draws then depend on no rank and no other prompt.
         """
         with self._agreeing("generate"):
             self._require_current()
             vocabulary = self._trainer.vocabulary
             own = checked_prompts(prompts, vocabulary)
+            own_seeds = checked_seeds(seeds, len(own))
             sampling = checked_sampling(
                 vocabulary,
                 max_new_tokens=max_new_tokens,
@@ -128,8 +133,8 @@ class Rollout:
                 stop_token_ids=self._trainer.end_tokens if stop_token_ids is None else stop_token_ids,
             )
         group = self._group()
-        asked, options, seeds = zip(
-            *group.host_group.exchange([own, asdict(sampling), self._stream.next_seed(group)]), strict=True
+        asked, options, drawn, chosen = zip(
+            *group.host_group.exchange([own, asdict(sampling), self._stream.next_seed(group), own_seeds]), strict=True
         )
         with self._raise_on_all_ranks():
             if differing := [key for key in options[0] if any(each[key] != options[0][key] for each in options)]:
@@ -137,12 +142,16 @@ class Rollout:
                     f"The ranks of a group generate together, and passed different {differing[0]}: "
                     f"{[each[differing[0]] for each in options]}. Pass the same on each."
                 )
-        joined = [prompt for each in asked for prompt in each]
+            joined = [prompt for each in asked for prompt in each]
+            prompt_seeds = tuple(seed for each in chosen for seed in each or ())
+            if len(prompt_seeds) not in (0, len(joined)):
+                raise ShardwiseError("The ranks of a group generate together. Pass seeds on all of them, or on none.")
+        sampling = replace(sampling, seed=drawn[0], prompt_seeds=prompt_seeds)
         with measured(self.costs, "generate", group.device):
-            completions = self._ask(joined, replace(sampling, seed=seeds[0])) if joined else []
+            completions = self._ask(joined, sampling) if joined else []
         first = sum(map(len, asked[: group.rank]))
         mine = completions[first * sampling.n : (first + len(own)) * sampling.n]
-        return [replace(each, prompt_index=each.prompt_index - first) for each in mine]
+        return [replace(each, prompt_index=each.prompt_index - first, version=self.version) for each in mine]
 
     def gather(self, batch: Any, *, pad_value: float | None = None) -> tuple[Any, list[int]]:
         """Join the rows of the group's batches, in the order of its ranks. Returns them, and how many each rank gave.
@@ -217,6 +226,7 @@ class Rollout:
             with self._phase("transfer"):
                 send(trainer, converter, self.engine, verify=self._verify)
             self.transfers += 1
+            self.version += 1
         else:
             log.info("transfer: skipped, as nothing has changed")
         with host_group.raise_on_all_ranks(), self._phase("wake cache"):

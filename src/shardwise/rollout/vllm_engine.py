@@ -90,7 +90,7 @@ class VllmEngine:
                 top_k=sampling.top_k or 0,
                 stop_token_ids=list(sampling.stop_token_ids),
                 ignore_eos=True,
-                seed=sampling.seed + row,
+                seed=sampling.seed_of(row),
                 logprobs=0,
                 detokenize=False,
             )
