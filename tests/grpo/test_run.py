@@ -170,7 +170,7 @@ def test_a_mixture_of_experts_generates_and_is_balanced(ranks, settings, tmp_pat
 
 
 def test_a_collapsed_model_replaces_neither_the_export_nor_the_last_sound_checkpoint(ranks, settings):
-    settings = replace(settings, steps=2, save_every=1, keep=1, reward=settings.reward.replace("share", "varied"))
+    settings = replace(settings, steps=2, save_every=1, keep=1, reward=settings.reward[0].replace("share", "varied"))
     assert grpo_on(ranks, 1, settings).code == 0
     exported = Path(settings.out, "model", "model.safetensors").read_bytes()
     assert "It resumes from step-00000002" in grpo_on(ranks, 2, replace(settings, steps=5, lr=3.0)).error

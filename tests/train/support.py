@@ -84,7 +84,10 @@ def arguments(settings, command="train"):
     for field in fields(settings)[2:]:
         if (value := getattr(settings, field.name)) != field.default:
             flag = f"--{field.name.replace('_', '-')}"
-            argv.append(flag if value is True else f"{flag}={value}")
+            if field.name in ("reward", "reward_weights", "tools"):
+                argv += [f"{flag.removesuffix('s')}={each}" for each in value]
+            else:
+                argv.append(flag if value is True else f"{flag}={value}")
     return argv
 
 

@@ -78,12 +78,18 @@ def _spelled(key: str) -> str:
 def _value(action: argparse.Action, value: Any) -> Any:
     if action.dest in ("data", "eval_data"):
         return sources_of(value)
+    if isinstance(action, argparse._AppendAction) and action.dest != "report_to":
+        return tuple(_one_value(action, each) for each in (value if isinstance(value, list) else [value]))
     if (
         isinstance(value, list)
-        and action.dest in ("report_to", "lora_targets")
+        and action.dest in ("report_to", "lora_targets", "engine")
         and all(isinstance(each, str) for each in value)
     ):
         value = ",".join(value)
+    return _one_value(action, value)
+
+
+def _one_value(action: argparse.Action, value: Any) -> Any:
     if not isinstance(value, str):
         raise argparse.ArgumentTypeError("expected one value, not a list or a mapping")
     if action.nargs == 0:

@@ -102,16 +102,36 @@ def add_lora(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
-def add_saving(parser: argparse.ArgumentParser) -> Any:
+def add_saving(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("saving")
     option(group, "--save-minutes", values.positive, "minutes between checkpoints", "M")
     option(group, "--save-every", values.positive_int, "steps between checkpoints, instead", "S")
     option(group, "--keep", values.count, "checkpoints to keep; 0 saves none", "N")
     option(group, "--export-dtype", DTYPE_NAMES, "of DIR/model (default: fp32 if training is, else as MODEL)")
+
+
+def add_evaluation(parser: argparse.ArgumentParser, data: str, best: str) -> Any:
+    group = parser.add_argument_group("evaluation and logging")
+    text = f"held-out data, in any form that {data} can take; each is reported"
+    group.add_argument("--eval-data", nargs="+", action="extend", default=argparse.SUPPRESS, metavar=data, help=text)
+    option(group, "--eval-fraction", values.fraction, f"share of {data} to hold out, instead", "F")
+    option(group, "--eval-every", values.positive_int, "steps between evaluations, besides at start and end", "S")
+    option(group, "--keep-best", bool, f"keep the step with the {best}, and export that one")
+    option(group, "--patience", values.positive_int, "stop after this many evaluations with no new best; keeps it", "N")
+    _add_reports(group)
     return group
 
 
-def add_reports(group: Any) -> None:
+def add_recovery(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("losing ranks")
+    option(group, "--copies", values.positive_int, "ranks that hold each shard; with 2, the run outlives a rank", "N")
+    option(group, "--copies-on-host", bool, "keep the shard replicas in host memory")
+    option(group, "--min-ranks", values.positive_int, "with fewer ranks than this, save and stop", "N")
+    option(group, "--max-evictions", values.count, "make a rank that is steadily slow leave, at most N times", "N")
+    option(group, "--respawn", bool, "start a new rank for each that dies")
+
+
+def _add_reports(group: Any) -> None:
     option(group, "--tensorboard", bool, "log to DIR/tensorboard too")
     option(group, "--profile", bool, "write a Chrome trace of three of rank 0's steps to DIR/trace.json")
     text = "log to wandb, mlflow or both too"

@@ -41,8 +41,8 @@ def tokens(text: str) -> int:
     """Such as 4096, 1e9 or 2.5B."""
     scale = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}.get(text[-1:].lower())
     try:
-        if (number := round(float(text[:-1]) * scale if scale else float(text))) > 0:
-            return number
+        if (total := round(float(text[:-1]) * scale if scale else float(text))) > 0:
+            return total
     except (ValueError, OverflowError):
         pass
     raise argparse.ArgumentTypeError(f"expected a number of tokens, such as 4096, 500k or 2.5B, not {text!r}")
@@ -52,8 +52,8 @@ def size(text: str) -> int:
     """In bytes, from such as 4096, 80GB or 24GiB."""
     if not (found := _SIZE.fullmatch(text.strip())):
         raise argparse.ArgumentTypeError(f"expected a size, such as 0, 80GB or 24GiB, not {text!r}")
-    number, prefix, is_binary = found.groups()
-    return round(float(number) * (1024 if is_binary else 1000) ** " kmgt".index((prefix or " ").lower()))
+    amount, prefix, is_binary = found.groups()
+    return round(float(amount) * (1024 if is_binary else 1000) ** " kmgt".index((prefix or " ").lower()))
 
 
 def day(text: str) -> str:
@@ -75,6 +75,9 @@ count = _checked(int, lambda value: value >= 0, "a whole number, 0 or more")
 seed = _checked(int, lambda value: 0 <= value < 2**32, f"a whole number from 0 to {2**32 - 1}")
 positive = _checked(float, lambda value: value > 0, "a number above 0")
 non_negative = _checked(float, lambda value: value >= 0, "a number, 0 or more")
+number = _checked(float, lambda value: True, "a number")
+at_least_one = _checked(float, lambda value: value >= 1, "a number, 1 or more")
+probability = _checked(float, lambda value: 0 < value <= 1, "a number above 0, and at most 1")
 share = _checked(float, lambda value: 0 <= value <= 1, "a number from 0 to 1")
 fraction = _checked(float, lambda value: 0 <= value < 1, "a number from 0 up to, but not including, 1")
 

@@ -45,7 +45,7 @@ class GrpoJob(BaseJob):
                 f"{pretrained.name} is stored quantized by bitsandbytes, so vLLM could not take the trainer's weights. "
                 "Use the original model with --quantize nf4, or --engine embedded."
             )
-        reward = Reward(settings.reward)
+        reward = Reward(settings.reward[0])
         most = limit and limit - settings.max_new_tokens
         prompts = read_prompts(
             settings.sources, pretrained.tokenizer, most_tokens=most, drop_longer=bool(seq_len), today=today

@@ -1,31 +1,56 @@
 """The options that `shardwise grpo` adds to those of `train`. It imports no torch."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from shardwise.errors import ShardwiseError
+from shardwise.object_store import is_url
 from shardwise.train.settings import Settings, anchored
+
+LOCAL_ENGINES = ("embedded", "vllm")
+IMPORTANCE_MODES = ("none", "truncate", "mask")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GrpoSettings(Settings):
     """`data` names the prompts, and `batch_size` counts them. docs/grpo.md explains the rest."""
 
-    not_options = (
-        *("max_tokens", "batch_tokens", "lora_dropout", "eval_data", "eval_fraction", "eval_every", "keep_best"),
-        *("patience", "copies", "copies_on_host", "min_ranks", "max_evictions", "respawn", "float8"),
-    )
+    not_options = ("max_tokens", "batch_tokens", "lora_dropout", "float8")
 
-    reward: str
+    reward: tuple[str, ...]
+    reward_weights: tuple[float, ...] = ()
+    tools: tuple[str, ...] = ()
+    max_turns: int = 4
+
     generations: int = 8
     max_new_tokens: int = 256
     temperature: float = 1.0
+    top_p: float = 1.0
+    log_samples: int = 4
+
+    kl: float = 0.0
+    updates: int = 1
+    clip_low: float = 0.2
+    clip_high: float | None = None
+    importance: str | None = None
+    importance_cap: float = 3.0
+    mask_truncated: bool = False
 
     engine: str = "embedded"
+    """One of `LOCAL_ENGINES`, or the URLs of servers with commas between them."""
+    via: str | None = None
+    max_staleness: int = 0
     tp: int = 1
     engine_memory: float = 0.5
     verify: bool = True
     keep_bytes: int | None = 0  # What training leaves is the engine's.
+
+    def __post_init__(self) -> None:
+        """A caller may give one function as a string, and the ranks get their settings as JSON, which has lists."""
+        for name in ("reward", "reward_weights", "tools"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
 
     def check_ranks(self, ranks: int) -> None:
         super().check_ranks(ranks)
@@ -33,9 +58,33 @@ class GrpoSettings(Settings):
             raise ShardwiseError(f"--tp {self.tp} does not divide the number of ranks, {ranks}.")
 
     def as_config(self) -> dict[str, Any]:
-        file, _, function = self.reward.rpartition(":")
-        return super().as_config() | {"reward": f"{anchored(file)}:{function}"}
+        config = super().as_config()
+        del config["reward-weights"], config["tools"]
+        return config | {
+            "reward": list(map(_anchored_function, self.reward)),
+            "reward-weight": list(self.reward_weights),
+            "tool": list(map(_anchored_function, self.tools)),
+            "via": self.via if not self.via or is_url(self.via) else os.path.abspath(os.path.expanduser(self.via)),
+        }
 
     @property
     def peak_lr(self) -> float:
         return self.lr if self.lr is not None else 1e-5 if self.lora_rank else 1e-6
+
+    @property
+    def urls(self) -> list[str]:
+        """Of the servers that generate. There are none if the ranks do."""
+        return [] if self.engine in LOCAL_ENGINES else self.engine.split(",")
+
+    @property
+    def importance_mode(self) -> str:
+        return self.importance or ("truncate" if self.max_staleness else "none")
+
+    @property
+    def upper_clip(self) -> float:
+        return self.clip_low if self.clip_high is None else self.clip_high
+
+
+def _anchored_function(spec: str) -> str:
+    file, _, function = spec.rpartition(":")
+    return f"{anchored(file)}:{function}"
