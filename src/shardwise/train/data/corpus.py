@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,10 @@ from tqdm import tqdm
 from shardwise.errors import ShardwiseError
 from shardwise.train.data.columns import TRAINING_COLUMNS, Columns
 from shardwise.train.data.examples import Completion, Conversation, Example, examples_of, gains_template
+from shardwise.train.data.held_out import check_held_out, choose_held_out, distinct_names
 from shardwise.train.data.rows import DataWarnings, Origin, counted, printable, quoted
 from shardwise.train.data.sources import RowSource, open_source, without_held_out
-from shardwise.train.data.store import Samples, Summary, TokenizedSource, load_or_build
+from shardwise.train.data.store import Samples, Summary, TokenizedSource, cache_key, tokenized, tokenizing_recipe
 from shardwise.train.data.tokenizing import Encoder, Lengths, Sequence
 from shardwise.train.data_source import DataSource, Sources, sources_of
 
@@ -53,13 +52,9 @@ def prepare(
     """
     if seq_len is not None and seq_len < 2:
         raise ShardwiseError(f"--seq-len is {seq_len}. It must be at least 2: one token to read and one to predict.")
-    if not 0 <= eval_fraction < 1:
-        raise ShardwiseError(f"The held-out fraction is {eval_fraction}. It must be at least 0 and less than 1.")
-    if eval_source and eval_fraction:
-        raise ShardwiseError("Give either held-out data or a fraction to hold out, not both.")
+    check_held_out(eval_source, eval_fraction)
     lengths, today = Lengths(seq_len, positions), today or date.today()
-    dated = today if "strftime_now" in str(getattr(tokenizer, "chat_template", None)) else None
-    recipe = f"{lengths} {dated} {_tokenizer_digest(tokenizer)} {_code_digest()}"
+    recipe = f"{lengths} {tokenizing_recipe(tokenizer, today)}"
 
     def store(named: DataSource, opened: RowSource) -> TokenizedSource:
         return _Job(named, opened, tokenizer, lengths, today).run(recipe)
@@ -81,7 +76,8 @@ def prepare(
         notes.append("The held-out data includes the training data, so its loss will not show overfitting.")
 
     pairs = list(zip(training, (part.samples for part in stored), strict=True))
-    chosen = [_choose_held_out(named.path, len(samples), eval_fraction, seed) for named, samples in pairs]
+    if_one = "this gives one sequence, too few to hold any out. Add data or lower --seq-len."
+    chosen = [choose_held_out(named.path, len(samples), eval_fraction, seed, if_one=if_one) for named, samples in pairs]
     train = [samples.select(np.flatnonzero(~mask)) for (_, samples), mask in zip(pairs, chosen, strict=True)]
     held_out = [part.samples for part in stored_held_out] or [
         samples.select(np.flatnonzero(mask)) for (_, samples), mask in zip(pairs, chosen, strict=True)
@@ -90,7 +86,7 @@ def prepare(
     if eval_fraction:
         notes.append(f"Held out {every_choice.sum():,} of {counted(len(every_choice), 'sequence')} for evaluation.")
     content = " ".join(part.digest for part in stored + stored_held_out).encode() + np.packbits(every_choice).tobytes()
-    names = _distinct_names(evaluation or training)
+    names = distinct_names(evaluation or training)
     return Corpus(
         train=Samples.joined(train),
         held_out=Samples.joined(held_out),
@@ -109,12 +105,6 @@ def _open(source: DataSource, *, held_out: bool = False) -> RowSource:
     return open_source(source.path, columns=columns, encoding=source.encoding, held_out=held_out)
 
 
-def _distinct_names(sources: tuple[DataSource, ...]) -> list[str]:
-    """One file may be given twice, with other columns."""
-    paths = [source.path for source in sources]
-    return [path if paths.count(path) == 1 else f"{path} ({number})" for number, path in enumerate(paths, 1)]
-
-
 class _Job:
     """The tokenizing of one source. Nothing is read if the cache has the result."""
 
@@ -129,8 +119,7 @@ class _Job:
         self._has_conversations = False
 
     def run(self, recipe: str) -> TokenizedSource:
-        key = xxhash.xxh3_128_hexdigest(ascii((self._name, self._identity, recipe)).encode())
-        return load_or_build(key, self._sequences(), self._summary)
+        return tokenized(cache_key(self._name, self._identity, recipe), self._sequences(), self._summary)
 
     def _examples(self) -> Iterator[Example]:
         templated: dict[bool, Origin] = {}
@@ -156,8 +145,7 @@ class _Job:
                 self._learned += sum(sequence.learned)
                 bar.update(len(sequence.ids))
                 yield sequence
-        if self._source.identity() != self._identity:
-            raise Origin(self._name).error("this changed while it was being read. Run again once it is complete.")
+        self._source.require_unchanged(self._identity, self._name)
         if not self._samples:
             reasons = " ".join(self._warnings.notes()) or "It has no rows."
             cure = "Raise --seq-len." if "--seq-len" in reasons else "Check that this is the data you meant."
@@ -172,36 +160,3 @@ class _Job:
         return Summary(
             [counts, *self._warnings.notes()], self._encoder.stop_tokens, self._has_conversations, has_prompts
         )
-
-
-def _choose_held_out(name: str, samples: int, fraction: float, seed: int) -> np.ndarray:
-    chosen = np.zeros(samples, dtype=bool)
-    if fraction:
-        if samples < 2:
-            raise Origin(name).error("this gives one sequence, too few to hold any out. Add data or lower --seq-len.")
-        count = min(max(round(samples * fraction), 1), samples - 1)
-        # NumPy keeps this generator's stream the same in every version, so a resumed run gets the same split.
-        chosen[np.random.RandomState(seed % 2**32).permutation(samples)[:count]] = True
-    return chosen
-
-
-def _tokenizer_digest(tokenizer: Any) -> str:
-    # A call also resets the padding and truncation that an earlier call left in the back end's state.
-    probe = tokenizer("A probe: 1 é\n")["input_ids"]
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())
-    settings = (
-        type(tokenizer).__name__,
-        probe,
-        getattr(tokenizer, "chat_template", None),
-        getattr(tokenizer, "split_special_tokens", None),
-        tokenizer.special_tokens_map,
-        version("transformers"),
-    )
-    return xxhash.xxh3_128_hexdigest(f"{settings!a}{rules}".encode())
-
-
-def _code_digest() -> str:
-    """Stands in for a format version that nobody can forget to raise."""
-    modules = sorted(Path(__file__).parent.glob("*.py"))
-    return xxhash.xxh3_128_hexdigest(b"".join(module.read_bytes() for module in modules))

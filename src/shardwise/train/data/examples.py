@@ -95,8 +95,7 @@ def prompts_of(row: Row, warnings: DataWarnings) -> Iterator[Completion | Conver
     if column is None:
         warnings.count("Dropped {} with no prompt", row.origin)
     elif isinstance(value := row.fields[column], Document):
-        lines = enumerate("".join(value.parts).split("\n"), 1)
-        yield from (Completion(Origin(row.origin.file, at), line.strip(), "") for at, line in lines if line.strip())
+        yield from (Completion(at, line.strip(), "") for at, line in _lines(row.origin.file, value) if line.strip())
     elif _is_bare_prompt(row, column):
         yield Completion(row.origin, text_of(row.origin, column, value), "")
     else:
@@ -111,6 +110,17 @@ def prompts_of(row: Row, warnings: DataWarnings) -> Iterator[Completion | Conver
             yield _with_columns(row, asked, [])
         else:
             warnings.count("Dropped {} with no prompt", row.origin)
+
+
+def _lines(file: str, document: Document) -> Iterator[tuple[Origin, str]]:
+    number, unfinished = 1, ""
+    for part in document.parts:
+        *lines, unfinished = (unfinished + part).split("\n")
+        yield from ((Origin(file, at), line) for at, line in enumerate(lines, number))
+        number += len(lines)
+        if len(unfinished) > MAX_ROW_CHARS:
+            raise Origin(file, number).too_large("Give each prompt a line of its own.")
+    yield Origin(file, number), unfinished
 
 
 def _ignoring(column: str) -> str:

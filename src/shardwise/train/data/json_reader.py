@@ -49,6 +49,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_without_repeats)
 
 
+def encoded(value: Any) -> str:
+    """JSON that `DECODER` reads back with each number spelled as it was, which `json.dumps` would not keep."""
+    if isinstance(value, _SpelledFloat):
+        return str(value)
+    if isinstance(value, dict):
+        return "{" + ",".join([f"{json.dumps(str(key))}:{encoded(each)}" for key, each in value.items()]) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(encoded, value)) + "]"
+    return json.dumps(value if isinstance(value, int | float | None) else str(value))
+
+
 def read_json(file: TextFile, columns: Columns, warnings: DataWarnings) -> Iterator[Row]:
     scanner = _Scanner(file, warnings)
     while first := scanner.peek():

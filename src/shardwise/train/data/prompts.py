@@ -1,67 +1,185 @@
 """`read_prompts`: from the name of some data to the prompts that a model is to answer."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
 import numpy as np
 import xxhash
+from tqdm import tqdm
 
 from shardwise.train.data.columns import Columns
-from shardwise.train.data.examples import Conversation, prompts_of
-from shardwise.train.data.messages import Message
+from shardwise.train.data.examples import Completion, Conversation, prompts_of
+from shardwise.train.data.held_out import check_held_out, choose_held_out, distinct_names
+from shardwise.train.data.prompt_store import Prompt, PromptSummary, StoredPrompts, stored_prompts
 from shardwise.train.data.rows import DataWarnings, Document, Origin, counted, printable
-from shardwise.train.data.sources import open_source
+from shardwise.train.data.sources import RowSource, open_source, without_held_out
+from shardwise.train.data.store import cache_key, tokenizing_recipe
 from shardwise.train.data.tokenizing import Encoder, Lengths
-from shardwise.train.data_source import Sources, sources_of
-
-
-@dataclass(frozen=True, eq=False)
-class Prompt:
-    origin: Origin
-    ids: np.ndarray
-    content: str | list[Message]
-    columns: dict[str, Any]  # all of its row
+from shardwise.train.data_source import DataSource, Sources, sources_of
 
 
 @dataclass(frozen=True)
 class Prompts:
-    items: list[Prompt]
+    items: Sequence[Prompt]  # those to train on; they are read from disk at each access
+    held_out: Sequence[Prompt]
+    held_out_parts: dict[str, Sequence[Prompt]]  # by source
     notes: list[str]  # sentences for the user: what was read and dropped
-    fingerprint: str  # of the tokens
+    fingerprint: str  # of the tokens and their split
     sizes: list[int]  # the prompts of each source, which follow one another in `items`
+    longest: int  # in tokens, held-out ones included
     stop_tokens: list[int]  # those that end the assistant's turns
     has_conversations: bool
 
 
+@dataclass(frozen=True)
+class _Options:
+    """What decides, with the tokenizer, which prompts the rows give."""
+
+    most_tokens: int | None
+    drop_longer: bool
+    tools: list[dict[str, Any]]
+
+
 def read_prompts(
-    source: Sources, tokenizer: Any, *, most_tokens: int | None, drop_longer: bool = True, today: date | None = None
+    source: Sources,
+    tokenizer: Any,
+    *,
+    most_tokens: int | None,
+    drop_longer: bool = True,
+    today: date | None = None,
+    tools: Sequence[dict[str, Any]] = (),
+    check: Callable[[Prompt], None] | None = None,
+    eval_source: Sources | None = None,
+    eval_fraction: float = 0.0,
+    seed: int = 0,
 ) -> Prompts:
-    """They are kept in memory, with their rows. A longer one is never cut, as a part would ask something else."""
-    digest, items, notes, sizes, stop_tokens = xxhash.xxh3_128(), [], [], [], []
-    sources = sources_of(source)
-    opened = [open_source(each.path, columns=Columns(each.columns), encoding=each.encoding) for each in sources]
-    for named, each in zip(sources, opened, strict=True):
-        warnings, rows, found = DataWarnings(), 0, []
-        encoder = Encoder(tokenizer, Lengths(None, None), warnings, today)
-        for row in each.rows(warnings):
-            rows += 1
-            columns = {name: value for name, value in row.fields.items() if not isinstance(value, Document)}
-            for example in prompts_of(row, warnings):
-                ids = np.array(encoder.prompt(example), "<i4")
-                if _fits(example.origin, len(ids), most_tokens, drop_longer, warnings):
-                    digest.update(len(ids).to_bytes(4, "little") + ids.tobytes())
-                    content = example.messages if isinstance(example, Conversation) else example.prompt
-                    found.append(Prompt(example.origin, ids, content, columns))
-        if not found:
-            raise Origin(named.path).error(f"there are no prompts. {' '.join(warnings.notes()) or 'It has no rows.'}")
-        notes += [f"Read {counted(rows, 'row')} from {printable(named.path)}: {counted(len(found), 'prompt')}."]
-        notes += warnings.notes()
-        items += found
-        sizes.append(len(found))
-        stop_tokens += encoder.stop_tokens
-    has_conversations = any(isinstance(prompt.content, list) for prompt in items)
-    return Prompts(items, notes, digest.hexdigest(), sizes, list(dict.fromkeys(stop_tokens)), has_conversations)
+    """Read, check and tokenize `source`, or find that done in the cache. Any number of processes may call this at once.
+
+    A longer prompt is never cut, as a part would ask something else. Held-out prompts are chosen as `prepare` does it.
+
+    Args:
+        tools: Schemas for the chat template to show in every prompt.
+        check: Raises if a prompt's row lacks something. It gets one prompt for each set of columns and their members.
+    """
+    check_held_out(eval_source, eval_fraction)
+    options, today = _Options(most_tokens, drop_longer, list(tools)), today or date.today()
+    recipe = f"prompts {options} {tokenizing_recipe(tokenizer, today)}"
+    training, evaluation = sources_of(source), sources_of(eval_source or ())
+    opened, opened_held_out = [*map(_open, training)], [_open(each, held_out=True) for each in evaluation]
+    unseen = [without_held_out(each, opened_held_out) for each in opened]
+    wanted = [left or whole for left, whole in zip(unseen, opened, strict=True)] + opened_held_out
+    stored = [
+        _Reading(named, rows, tokenizer, options, today).run(recipe)
+        for named, rows in zip(training + evaluation, wanted, strict=True)
+    ]
+    summaries = [summary for _, summary in stored]
+    spellings = {name: spelling for summary in summaries for name, spelling in summary.spellings.items()}
+    parts = [replace(part, spellings=spellings) for part, _ in stored]
+    if check:
+        for prompt in StoredPrompts.joined(parts).one_of_each_outline():
+            check(prompt)
+
+    own, held_out = parts[: len(training)], parts[len(training) :]
+    if_one = "this gives one prompt, too few to hold any out. Add prompts."
+    chosen = [
+        choose_held_out(named.path, len(part), eval_fraction, seed, if_one=if_one)
+        for named, part in zip(training, own, strict=True)
+    ]
+    items = [part[~mask] for part, mask in zip(own, chosen, strict=True)]
+    every_choice = np.concatenate(chosen)
+    fingerprint = _fingerprint(own, held_out, every_choice)
+    held_out = held_out or [part[mask] for part, mask in zip(own, chosen, strict=True)]
+    notes = [note for summary in summaries for note in summary.notes]
+    if None in unseen:
+        notes.append("The held-out prompts include the training prompts, so their reward will not show overfitting.")
+    if eval_fraction:
+        notes.append(f"Held out {every_choice.sum():,} of {counted(len(every_choice), 'prompt')} for evaluation.")
+    names = distinct_names(evaluation or training)
+    return Prompts(
+        items=StoredPrompts.joined(items),
+        held_out=StoredPrompts.joined(held_out),
+        held_out_parts={name: part for name, part in zip(names, held_out, strict=True) if part},
+        notes=notes,
+        fingerprint=fingerprint,
+        sizes=list(map(len, items)),
+        longest=max(summary.longest for summary in summaries),
+        stop_tokens=list(dict.fromkeys(token for summary in summaries for token in summary.stop_tokens)),
+        has_conversations=any(summary.has_conversations for summary in summaries),
+    )
+
+
+def _open(source: DataSource, *, held_out: bool = False) -> RowSource:
+    return open_source(source.path, columns=Columns(source.columns), encoding=source.encoding, held_out=held_out)
+
+
+def _fingerprint(own: list[StoredPrompts], held_out: list[StoredPrompts], chosen: np.ndarray) -> str:
+    digest = xxhash.xxh3_128()
+    for block in StoredPrompts.joined(own + held_out).token_bytes():
+        digest.update(block)
+    if held_out or chosen.any():
+        digest.update(len(chosen).to_bytes(8, "little") + np.packbits(chosen).tobytes())
+    return digest.hexdigest()
+
+
+class _Reading:
+    """The tokenizing of one source. Nothing is read if the cache has the result."""
+
+    def __init__(self, named: DataSource, source: RowSource, tokenizer: Any, options: _Options, today: date) -> None:
+        self._name, self._source, self._options = named.path, source, options
+        self._identity = source.identity()
+        self._warnings = DataWarnings()
+        self._encoder = Encoder(tokenizer, Lengths(None, None), self._warnings, today)
+        self._rows = self._kept = self._longest = 0
+        self._has_conversations = False
+        self._spellings: dict[str, str] = {}
+
+    def run(self, recipe: str) -> tuple[StoredPrompts, PromptSummary]:
+        return stored_prompts(cache_key(self._name, self._identity, recipe), self._prompts(), self._summary)
+
+    def _prompts(self) -> Iterator[Prompt]:
+        with tqdm(desc="Tokenizing", unit=" prompts", unit_scale=True, leave=False, delay=1, disable=None) as bar:
+            for row in self._source.rows(self._warnings):
+                self._rows += 1
+                columns = {name: value for name, value in row.fields.items() if not isinstance(value, Document)}
+                self._spellings |= {name: row.spellings.get(name, name) for name in columns}
+                for example in map(self._with_tools, prompts_of(row, self._warnings)):
+                    bar.update()
+                    if prompt := self._prompt(example, columns):
+                        yield prompt
+        self._source.require_unchanged(self._identity, self._name)
+        if not self._kept:
+            reasons = " ".join(self._warnings.notes()) or "It has no rows."
+            raise Origin(self._name).error(f"there are no prompts. {reasons}")
+
+    def _with_tools(self, example: Completion | Conversation) -> Completion | Conversation:
+        if not self._options.tools:
+            return example
+        if isinstance(example, Completion):
+            raise example.origin.error(
+                "this prompt is bare text, and --tool needs a conversation. Write it as a list of messages, or give "
+                "the source `columns: {instruction: prompt}` in a --config file."
+            )
+        if example.tools:
+            self._warnings.count("Showed the tools of --tool, and not the row's own, in {}", example.origin)
+        return replace(example, tools=self._options.tools)
+
+    def _prompt(self, example: Completion | Conversation, columns: dict[str, Any]) -> Prompt | None:
+        ids = np.array(self._encoder.prompt(example), "<i4")
+        if not _fits(example.origin, len(ids), self._options.most_tokens, self._options.drop_longer, self._warnings):
+            return None
+        self._kept += 1
+        self._longest = max(self._longest, len(ids))
+        if isinstance(example, Completion):
+            return Prompt(example.origin, ids, example.prompt, columns)
+        self._has_conversations = True
+        return Prompt(example.origin, ids, example.messages, columns, example.options)
+
+    def _summary(self) -> PromptSummary:
+        counts = f"Read {counted(self._rows, 'row')} from {printable(self._name)}: {counted(self._kept, 'prompt')}."
+        notes = [counts, *self._warnings.notes()]
+        return PromptSummary(notes, self._encoder.stop_tokens, self._has_conversations, self._longest, self._spellings)
 
 
 def _fits(origin: Origin, tokens: int, most: int | None, drop_longer: bool, warnings: DataWarnings) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardwise.errors import ShardwiseError
@@ -78,20 +78,25 @@ class Row:
 
     origin: Origin
     fields: dict[str, Any]
+    spellings: dict[str, str] = field(default_factory=dict, compare=False)
+    """The file's own names for the columns that it writes with capitals."""
 
     @classmethod
     def of(cls, origin: Origin, cells: Iterable[tuple[str, Any]], columns: Columns) -> "Row":
         fields: dict[str, Any] = {}
+        spellings = {}
         for spelling, value in cells:
             if (name := columns.name_of(spelling)) is None:
                 continue
+            if spelling != name and name not in columns.renamed:
+                spellings[name] = spelling.strip()
             if not columns.needs(name):
                 fields[name] = UNREAD
             elif fields.get(name) is None:
                 fields[name] = value
             elif name in COLUMNS and value is not None:
                 raise origin.error(f"there are two columns named `{name}`. Remove or rename one.")
-        return cls(origin, fields)
+        return cls(origin, fields, spellings)
 
 
 class DataWarnings:

@@ -72,6 +72,10 @@ class RowSource:
             raise unreadable(error.filename, error) from error
         return digest.hexdigest()
 
+    def require_unchanged(self, identity: str, name: str) -> None:
+        if self.identity() != identity:
+            raise Origin(name).error("this changed while it was being read. Run again once it is complete.")
+
     def rows(self, warnings: DataWarnings) -> Iterator[Row]:
         """A row's `Document`, if it has one, must be consumed before the next row is asked for."""
         for path, reason in self.skipped.items():

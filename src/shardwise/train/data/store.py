@@ -4,8 +4,11 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
+from datetime import date
+from importlib.metadata import version
 from itertools import accumulate, chain
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +23,7 @@ from shardwise.train.data.tokenizing import Sequence
 
 _SCHEMA = pa.schema([("ids", pa.list_(pa.int32())), ("learned", pa.list_(pa.bool_()))])
 _BATCH_TOKENS = 1 << 19
+_Loaded = TypeVar("_Loaded")
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,23 +103,75 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")).expanduser() / "shardwise"
 
 
-def load_or_build(key: str, sequences: Iterable[Sequence], summary: Callable[[], Summary]) -> TokenizedSource:
-    """The file for `key`. If there is none, one process consumes `sequences`, then calls `summary`; the others wait."""
+def cache_key(name: str, identity: str, recipe: str) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii((name, identity, recipe)).encode())
+
+
+def tokenizing_recipe(tokenizer: Any, today: date) -> str:
+    """Changes whenever the same rows may give other tokens."""
+    dated = today if "strftime_now" in str(getattr(tokenizer, "chat_template", None)) else None
+    return f"{dated} {_tokenizer_digest(tokenizer)} {_code_digest()}"
+
+
+def tokenized(key: str, sequences: Iterable[Sequence], summary: Callable[[], Summary]) -> TokenizedSource:
+    """The samples for `key`. If the cache lacks them, `sequences` is consumed, and then `summary` is called."""
+    # One running digest per array, so that the result does not depend on where batches end.
+    digests = [xxhash.xxh3_128() for _ in range(3)]
+
+    def record_batches() -> Iterator[pa.RecordBatch]:
+        for batch in _batches(sequences):
+            offsets = np.cumsum([0, *(len(sequence.ids) for sequence in batch)], dtype="<i4")
+            ids = np.fromiter(chain.from_iterable(sequence.ids for sequence in batch), "<i4")
+            learned = np.fromiter(chain.from_iterable(sequence.learned for sequence in batch), bool)
+            for digest, array in zip(digests, (np.diff(offsets), ids, learned), strict=True):
+                digest.update(array.tobytes())
+            columns = [pa.ListArray.from_arrays(offsets, pa.array(values)) for values in (ids, learned)]
+            yield pa.record_batch(columns, schema=_SCHEMA)
+
+    def facts() -> dict[str, Any]:
+        digest = xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests))
+        return {"digest": digest, "summary": asdict(summary())}
+
+    def read(table: pa.Table, known: dict[str, Any]) -> TokenizedSource:
+        return TokenizedSource(Samples.of(table), known["digest"], Summary(**known["summary"]))
+
+    return load_or_build(key, Contents(_SCHEMA, record_batches(), facts), read)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What to write to a file of the cache."""
+
+    schema: pa.Schema
+    batches: Iterable[pa.RecordBatch]
+    facts: Callable[[], dict[str, Any]]
+    """Called after the last batch, for what is known only then."""
+
+
+def load_or_build(key: str, contents: Contents, read: Callable[[pa.Table, dict[str, Any]], _Loaded]) -> _Loaded:
+    """What `read` makes of the file for `key`. If there is none, one process writes it, and the others wait."""
     path = cache_folder() / f"{key}.arrow"
-    if stored := _load(path):
+
+    def load() -> _Loaded | None:
+        try:
+            return read(*_open(path))
+        except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
+            return None  # absent or damaged: built again
+
+    if stored := load():
         return stored
     partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with exclusively(path.with_suffix(".lock")):
-            if stored := _load(path):
+            if stored := load():
                 return stored
             try:
-                _write(partial, sequences, summary)
+                _write(partial, contents)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-            return _open(path)
+            return read(*_open(path))
     except OSError as error:
         raise Origin(str(path.parent)).error(
             f"cannot write the token cache here ({printable(error.strerror or error)}). "
@@ -123,40 +179,20 @@ def load_or_build(key: str, sequences: Iterable[Sequence], summary: Callable[[],
         ) from error
 
 
-def _load(path: Path) -> TokenizedSource | None:
-    try:
-        return _open(path)
-    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
-        return None  # absent or damaged: built again
-
-
-def _open(path: Path) -> TokenizedSource:
+def _open(path: Path) -> tuple[pa.Table, dict[str, Any]]:
     reader = pa.ipc.open_file(pa.memory_map(str(path)))
     last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1).custom_metadata
-    return TokenizedSource(
-        Samples.of(reader.read_all()), last[b"digest"].decode(), Summary(**json.loads(last[b"summary"]))
-    )
+    return reader.read_all(), json.loads(last[b"facts"])
 
 
-def _write(path: Path, sequences: Iterable[Sequence], summary: Callable[[], Summary]) -> None:
-    # One running digest per array, so that the result does not depend on where batches end.
-    digests = [xxhash.xxh3_128() for _ in range(3)]
+def _write(path: Path, contents: Contents) -> None:
     with path.open("wb") as file:
-        with pa.ipc.new_file(file, _SCHEMA) as writer:
-            for batch in _batches(sequences):
-                offsets = np.cumsum([0, *(len(sequence.ids) for sequence in batch)], dtype="<i4")
-                ids = np.fromiter(chain.from_iterable(sequence.ids for sequence in batch), "<i4")
-                learned = np.fromiter(chain.from_iterable(sequence.learned for sequence in batch), bool)
-                for digest, array in zip(digests, (np.diff(offsets), ids, learned), strict=True):
-                    digest.update(array.tobytes())
-                columns = [pa.ListArray.from_arrays(offsets, pa.array(values)) for values in (ids, learned)]
-                writer.write_batch(pa.record_batch(columns, schema=_SCHEMA))
+        with pa.ipc.new_file(file, contents.schema) as writer:
+            for batch in contents.batches:
+                writer.write_batch(batch)
             # What is known only at the end rides on a last, empty batch: one file, so one rename commits it all.
-            last = {
-                "digest": xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests)),
-                "summary": json.dumps(asdict(summary())),
-            }
-            writer.write_batch(pa.RecordBatch.from_pylist([], schema=_SCHEMA), custom_metadata=last)
+            last = {"facts": json.dumps(contents.facts())}
+            writer.write_batch(pa.RecordBatch.from_pylist([], schema=contents.schema), custom_metadata=last)
         file.flush()
         os.fsync(file.fileno())
 
@@ -172,3 +208,25 @@ def _batches(sequences: Iterable[Sequence]) -> Iterator[list[Sequence]]:
             batch, tokens = [], 0
     if batch:
         yield batch
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    # A call also resets the padding and truncation that an earlier call left in the back end's state.
+    probe = tokenizer("A probe: 1 é\n")["input_ids"]
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())
+    settings = (
+        type(tokenizer).__name__,
+        probe,
+        getattr(tokenizer, "chat_template", None),
+        getattr(tokenizer, "split_special_tokens", None),
+        tokenizer.special_tokens_map,
+        version("transformers"),
+    )
+    return xxhash.xxh3_128_hexdigest(f"{settings!a}{rules}".encode())
+
+
+def _code_digest() -> str:
+    """Stands in for a format version that nobody can forget to raise."""
+    modules = sorted(Path(__file__).parent.glob("*.py"))
+    return xxhash.xxh3_128_hexdigest(b"".join(module.read_bytes() for module in modules))
