@@ -1,0 +1,116 @@
+"""The user's reward functions and tools: loading them from their files, and calling them, async or not."""
+
+import asyncio
+import inspect
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Generator, Iterable
+from concurrent.futures import Future, as_completed
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import xxhash
+
+from shardwise.errors import ShardwiseError
+from shardwise.launch.console import describe
+from shardwise.train.data.rows import listed, quoted
+
+
+class UserFunction:
+    """What `option` names as FILE:NAME. Making one runs the file, unless this process has run it already."""
+
+    def __init__(self, option: str, spec: str, example: str) -> None:
+        file, _, self.name = spec.rpartition(":")
+        if not file or not self.name.isidentifier():
+            raise ShardwiseError(f"{option} is {quoted(spec)}. Give a file and a function in it, as in {example}")
+        self.path = Path(file).expanduser().absolute()
+        try:
+            source = self.path.read_bytes()
+        except OSError as error:
+            raise ShardwiseError(f"{option}: cannot read {file}: {error.strerror}.") from error
+        self.identity = f"{self.name} (file {xxhash.xxh32_hexdigest(source)})"
+        try:
+            module = _run(self.path, source)
+        except (Exception, SystemExit) as error:
+            raise ShardwiseError(f"{option}: loading {self.path} raised {self.trace(error)}.") from error
+        self.function: Any = getattr(module, self.name, None)
+        if not callable(self.function):
+            own = [name for name, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
+            raise ShardwiseError(
+                f"{option}: {self.path} has no function {self.name}. It defines {listed(own) or 'none'}."
+            )
+
+    def trace(self, error: BaseException) -> str:
+        """The error, with the last line of the user's file that it passed."""
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(self.path)]
+        return describe(error) + (f" ({self.path.name}, line {lines[-1]})" if lines else "")
+
+
+@cache  # As with an import, the functions of one file share its state, and what it loads is loaded once.
+def _run(path: Path, source: bytes) -> ModuleType:
+    name = f"shardwise_user_{xxhash.xxh32_hexdigest(os.fsencode(path))}"
+    module = sys.modules[name] = ModuleType(name)  # Dataclasses and pickle look it up there.
+    module.__file__ = str(path)
+    if str(path.parent) not in sys.path:  # Last, so that its neighbours hide none of the modules we use.
+        sys.path.append(str(path.parent))
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any = None
+    error: BaseException | None = None
+
+
+def call_all(calls: Iterable[Callable[[], Any]]) -> Generator[tuple[int, Outcome], None, None]:
+    """Each call's index and outcome. Closing the iterator cancels what has not finished.
+
+    Plain functions run one after another on this thread, where they can use signals. What an async function returns
+    starts at once on another thread, so all of those run together.
+    """
+    running: dict[int, Future[Outcome]] = {}
+    try:
+        for index, call in enumerate(calls):
+            try:
+                outcome = Outcome(call())
+            except (Exception, SystemExit) as error:
+                outcome = Outcome(error=error)
+            if inspect.isawaitable(outcome.value):
+                running[index] = asyncio.run_coroutine_threadsafe(_outcome(outcome.value), _event_loop(os.getpid()))
+            else:
+                yield index, outcome
+        indices = {future: index for index, future in running.items()}
+        for future in as_completed(indices):
+            yield indices[future], future.result()
+    finally:
+        for future in running.values():
+            future.cancel()
+
+
+async def _outcome(awaitable: Awaitable[Any]) -> Outcome:
+    try:
+        return Outcome(await awaitable)
+    except BaseException as error:
+        return Outcome(error=error)
+
+
+@cache
+def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """One for the life of a process, because a client or a semaphore works only on the loop that first used it."""
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # In any task these stop the loop, and we would wait forever.
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="shardwise-async-functions", daemon=True).start()
+    return loop
