@@ -1,5 +1,6 @@
 """The loss taken inside a model's output head, a few rows of logits at a time, and only where there is a label."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,6 +8,13 @@ import torch
 from torch import Tensor, nn
 
 _FEWEST_ROWS = 128
+
+Weighting = Callable[[slice, Tensor], Tensor]
+"""From a range of the targets and their log-probabilities to their weights, which are constants to autograd.
+
+Any loss that is a sum of functions of single log-probabilities has the gradient of such a weighted loss: a token's
+weight is minus the derivative. So that loss too needs only a few rows of logits at a time.
+"""
 
 
 @dataclass(frozen=True)
@@ -16,6 +24,11 @@ class Targets:
     places: Tensor  # Among the microbatch's positions, row after row.
     tokens: Tensor
     weights: Tensor
+    weighting: Weighting | None = None
+    """If given, it replaces `weights`. It may be asked twice for the same targets."""
+
+    def weights_of(self, rows: slice, losses: Tensor) -> Tensor:
+        return self.weights[rows] if self.weighting is None else self.weighting(rows, -losses.detach())
 
 
 @dataclass(frozen=True)
@@ -148,7 +161,7 @@ class _Loss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, count, step):
             rows = slice(start, start + step)
-            places, tokens, weights = targets.places[rows], targets.tokens[rows, None], targets.weights[rows, None]
+            places, tokens = targets.places[rows], targets.tokens[rows, None]
             inputs = hidden.index_select(0, places)
             outputs = buffer[: len(inputs)]
             if bias is None:
@@ -159,7 +172,9 @@ class _Loss(torch.autograd.Function):
             slope = transform.apply_(logits)
             picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, tokens)
             sums = logits.exp_().sum(1, keepdim=True)
-            total += (weights * (sums.log() - picked)).sum()
+            losses = sums.log() - picked
+            weights = targets.weights_of(rows, losses[:, 0])[:, None]
+            total += (weights * losses).sum()
             if learns:
                 logits.mul_(weights / sums).scatter_add_(1, tokens, -weights)
                 if isinstance(slope, Tensor) or slope != 1:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from shardwise.attention import without_cudnn_attention
 from shardwise.errors import ShardwiseError
 from shardwise.train.balancing import Balancing
 from shardwise.train.data import NO_LOSS, Sample
-from shardwise.train.head import ChunkedHead, Targets
+from shardwise.train.head import ChunkedHead, Targets, Weighting
 from shardwise.train.packing import one_sample_per_row, packed_attention, packed_inputs
 
 _NOTHING = Sample(np.zeros(2, np.int64), np.full(2, NO_LOSS))
@@ -37,6 +37,10 @@ class Uploaded:
     def labels(self) -> int:
         return len(self.targets.tokens)
 
+    def weighted_by(self, weighting: Weighting) -> "Uploaded":
+        """The targets are in the order of the samples, and of the tokens in each."""
+        return replace(self, targets=replace(self.targets, weighting=weighting))
+
 
 class TokenLoss:
     """Make this before the model is sharded."""
@@ -52,7 +56,7 @@ class TokenLoss:
     ) -> None:
         self._balancing = balancing
         self.packs = packs
-        self._model = model
+        self.model = model
         self._device = device
         self._temperature = temperature
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
@@ -64,7 +68,7 @@ class TokenLoss:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The context for calls and for their backward. Outside it the model is an ordinary one."""
-        with without_cudnn_attention(), packed_attention(self._model.config) if self.packs else one_sample_per_row():
+        with without_cudnn_attention(), packed_attention(self.model.config) if self.packs else one_sample_per_row():
             yield
 
     def __call__(self, microbatch: Uploaded, factors: torch.Tensor | None = None) -> tuple[torch.Tensor, int]:
@@ -77,6 +81,18 @@ class TokenLoss:
             assert microbatch.real_places is not None
             loss = loss + self._balancing.loss(router_logits, microbatch.real_places, factors)
         return loss, microbatch.labels
+
+    @torch.no_grad()
+    def logprobs(self, microbatch: Uploaded) -> torch.Tensor:
+        """Of each target, at the temperature."""
+        logprobs = torch.empty_like(microbatch.targets.weights)
+
+        def record(rows: slice, values: torch.Tensor) -> torch.Tensor:
+            logprobs[rows] = values
+            return microbatch.targets.weights[rows]
+
+        self._run(microbatch.weighted_by(record))
+        return logprobs
 
     def expert_counts(self, microbatch: Uploaded) -> np.ndarray:
         """How often each expert is chosen."""
@@ -114,7 +130,7 @@ class TokenLoss:
 
         def model(**arguments: Any) -> Any:
             nonlocal router_logits
-            output = self._model(**arguments)
+            output = self.model(**arguments)
             router_logits = getattr(output, "router_logits", None)
             return output
 
@@ -133,7 +149,8 @@ class TokenLoss:
         logits = logits.index_select(0, self._upload(np.flatnonzero(scored))).float()
         if self._temperature != 1:
             logits = logits / self._temperature
-        return F.cross_entropy(logits, targets.tokens, reduction="none") @ targets.weights
+        losses = F.cross_entropy(logits, targets.tokens, reduction="none")
+        return losses @ targets.weights_of(slice(None), losses)
 
     def _arrange(self, rows: list[np.ndarray], filler: int) -> np.ndarray:
         if self.packs:
@@ -144,5 +161,10 @@ class TokenLoss:
         return table
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(array))
-        return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor
+        return to_device(array, self._device)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """The host does not wait for the copy."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -2,6 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -12,8 +16,8 @@ import shardwise as sw
 from shardwise import comm
 from shardwise.engine import announce_backwards, quantized_parameters
 from shardwise.train.balancing import Balancing
-from shardwise.train.batches import Splitter
-from shardwise.train.data import Sample, Samples
+from shardwise.train.batches import Microbatch, Splitter
+from shardwise.train.data import NO_LOSS, Sample, Samples
 from shardwise.train.float8 import convert_to_float8
 from shardwise.train.flops import timer_at_peak
 from shardwise.train.loss import TokenLoss, Uploaded
@@ -65,14 +69,11 @@ class TrainState:
     ) -> None:
         """`longest` bounds the tokens in a sample. The loss is that of the logits divided by `temperature`."""
         self.settings = settings
-        self._device = device
+        self.device = device
+        self._temperature = temperature
         host_group = comm.world()
         self.precision = _best_precision(settings, device) if settings.precision == "auto" else settings.precision
-        with host_group.raise_on_all_ranks():
-            # The frozen weights of a 16-bit file stay 16-bit.
-            dtype: torch.dtype | str = torch.float32 if self.precision == "fp32" else "auto"
-            model, weights = pretrained.for_sharding(settings, dtype)
-            self.float8_layers = convert_to_float8(model, device) if settings.float8 else 0
+        model, weights, self.float8_layers = self._open(pretrained)
         set_stop_tokens(model, stop_tokens)
         self._balancing = pretrained.balancing
         self.packs = settings.packing and can_pack(model.config, longest)
@@ -93,20 +94,46 @@ class TrainState:
         may_keep = settings.copies == 1 and settings.strategy == "full" and host_group.size > settings.replicas
         self._spare = SpareMemory(self.model, device) if may_keep and settings.keep_bytes is None else None
 
+    def _open(self, pretrained: Pretrained) -> tuple[torch.nn.Module, Path | str | None, int]:
+        """Collective. The model that the run starts from, its `weights=`, and how many layers compute in float8."""
+        with comm.world().raise_on_all_ranks():
+            # The frozen weights of a 16-bit file stay 16-bit.
+            dtype: torch.dtype | str = torch.float32 if self.precision == "fp32" else "auto"
+            model, weights = pretrained.for_sharding(self.settings, dtype)
+            return model, weights, convert_to_float8(model, self.device) if self.settings.float8 else 0
+
+    def frozen_start(self, pretrained: Pretrained) -> TokenLoss:
+        """Collective. A second model, as the run's was before its first step. It computes alike, and is only run."""
+        settings, device = self.settings, self.device
+        with _keeping_random_state(device):
+            model, weights, _ = self._open(pretrained)
+            model.requires_grad_(False).eval()
+            loss = TokenLoss(model, device, packs=self.packs, temperature=self._temperature)
+            if settings.compile:
+                _compile_blocks(model)
+            # The other strategies, and kept weights, save gathers in backward, and this model has no backward.
+            only_forward = replace(settings, strategy="full", keep_bytes=0, recompute=False, recompute_units=0)
+            sw.shard(model, weights=weights, **_shard_options(only_forward, self.precision, comm.world().size, device))
+        return loss
+
     def share(
         self, samples: Samples | Sequence[Sample], lengths: np.ndarray, batch: np.ndarray, rank: int, world_size: int
     ) -> Iterator[list[Sample]]:
         """One rank's microbatches of `batch`, which holds indices into `samples` and `lengths`."""
+        for indices in self.split(lengths, batch, rank, world_size):
+            yield [samples[index] for index in indices]
+
+    def split(self, lengths: np.ndarray, batch: np.ndarray, rank: int, world_size: int) -> list[Microbatch]:
+        """As `share`, but gives the indices."""
         splitter = Splitter(
             ranks=world_size,
             max_tokens=self.settings.micro_batch_tokens,
             max_rows=self.settings.micro_batch_size,
-            pass_cost=_PASS_COST[self._device.type],
+            pass_cost=_PASS_COST[self.device.type],
             packed=self.packs,
         )
-        for by_rank in splitter.split(batch, lengths):
-            if by_rank[rank] or self.settings.lockstep:  # Lockstep is a promise to run every pass, even on nothing.
-                yield [samples[index] for index in by_rank[rank]]
+        # Lockstep is a promise to run every pass, even on nothing.
+        return [by_rank[rank] for by_rank in splitter.split(batch, lengths) if by_rank[rank] or self.settings.lockstep]
 
     def upload(self, microbatches: Iterable[list[Sample]]) -> list[Uploaded]:
         return list(map(self._loss.upload, microbatches))
@@ -124,14 +151,14 @@ class TrainState:
         announce_backwards(self.model, len(microbatches))
         total, count = self._sum_losses(microbatches, factors)
         # The gradients are the mean over ranks of summed, scaled losses. With no limit, this call only reads them.
-        raw_norm = sw.clip_grad_norm_(self.model, math.inf).to(self._device)
+        raw_norm = sw.clip_grad_norm_(self.model, math.inf).to(self.device)
         host_group = comm.world()
         timer = self._time_at_peak
         own_seconds = sum(timer(each.lengths, each.labels) for each in microbatches) if timer else math.nan
         tokens, seconds = host_group.sum([count, own_seconds])
         at_peak = {} if math.isnan(seconds) else {"seconds_at_peak": seconds / host_group.size}
         norm = self._fold_into_update(raw_norm, tokens / host_group.size or 1.0)
-        downloaded = self._download(torch.stack([total, norm.double()]))
+        downloaded = self.download(torch.stack([total, norm.double()]))
 
         def read() -> dict[str, float]:
             own_loss, grad_norm = downloaded()
@@ -145,7 +172,7 @@ class TrainState:
 
         All ranks get the same divisor, so it also holds for the shard replicas that a rank updates for others.
         """
-        divisor = self.scaler.divisor(self._device) * tokens_per_rank
+        divisor = self.scaler.divisor(self.device) * tokens_per_rank
         norm = raw_norm / divisor
         if limit := self.settings.max_grad_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1.0)
@@ -154,9 +181,9 @@ class TrainState:
             self.optimizer.found_inf = (~norm.isfinite()).float()
         return norm
 
-    def _download(self, values: torch.Tensor) -> Callable[[], list[float]]:
+    def download(self, values: torch.Tensor) -> Callable[[], list[float]]:
         """Start a copy. The function waits for that, and not for the work that the device has been given since."""
-        on_host = comm.host_scratch(len(values), values.dtype, self._device)
+        on_host = comm.host_scratch(len(values), values.dtype, self.device)
         pending = comm.download([(on_host, values)])
 
         def finish() -> list[float]:
@@ -215,6 +242,26 @@ class TrainState:
         loss_sum, token_count = host_group.sum([total.item(), count])
         return loss_sum, token_count
 
+    def logprobs(
+        self, samples: Sequence[Sample], rank: int, world_size: int, of: TokenLoss | None = None
+    ) -> list[np.ndarray]:
+        """Collective. All ranks pass all samples, and get the log-probabilities of each one's labelled tokens.
+
+        They are the trained model's, unless `of` is from `frozen_start`.
+        """
+        self._give_back_memory()
+        loss = of or self._loss
+        own = self.split(_lengths(samples), np.arange(len(samples)), rank, world_size)
+        with loss.running():
+            computed = [loss.logprobs(loss.upload([samples[index] for index in indices])) for indices in own]
+        sw.join(loss.model)
+        ends = np.cumsum([np.count_nonzero(sample.labels[1:] != NO_LOSS) for sample in samples])
+        places = np.split(np.arange(ends[-1]), ends[:-1])
+        found = np.full(ends[-1], np.inf, np.float32)
+        if any(own):
+            found[np.concatenate([places[index] for index in chain(*own)])] = torch.cat(computed).cpu().numpy()
+        return np.split(comm.world().combine(found, np.minimum, "to share log-probabilities"), ends[:-1])
+
     def _give_back_memory(self) -> None:
         if self._spare is not None:
             self._spare.give_back()
@@ -223,7 +270,7 @@ class TrainState:
     def _balancing_factors(self, balancing: Balancing, microbatches: list[Uploaded]) -> torch.Tensor:
         """From one more forward pass, which draws the same dropout and jitter as the pass that follows."""
         counts, tokens = np.zeros(0), 0
-        with self._loss.running(), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+        with self._loss.running(), _keeping_random_state(self.device):
             for microbatch in microbatches:
                 counts = self._loss.expert_counts(microbatch) + (counts if counts.size else 0)
                 tokens += microbatch.labels
@@ -231,13 +278,13 @@ class TrainState:
         by_rank = [each for each in comm.world().exchange([*counts.tolist(), tokens]) if len(each) > 1]
         *totals, tokens = np.sum(by_rank, axis=0).tolist()
         # The gradients are later divided by the number of tokens, and this loss is already a mean.
-        return (balancing.factors(torch.tensor(totals, dtype=torch.float64)) * tokens).float().to(self._device)
+        return (balancing.factors(torch.tensor(totals, dtype=torch.float64)) * tokens).float().to(self.device)
 
     def _sum_losses(
         self, microbatches: Iterable[Uploaded], factors: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, int]:
         """With gradients on, each microbatch has its backward too."""
-        total, count = torch.zeros((), dtype=torch.float64, device=self._device), 0
+        total, count = torch.zeros((), dtype=torch.float64, device=self.device), 0
         with self._loss.running():
             for microbatch in microbatches:
                 loss, tokens = self._loss(microbatch, factors)
@@ -246,6 +293,10 @@ class TrainState:
                 total += loss.detach()
                 count += tokens
         return total, count
+
+
+def _keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def _lengths(samples: Samples | Sequence[Sample]) -> np.ndarray:
