@@ -18,7 +18,7 @@ from typing import Any
 from shardwise.errors import ShardwiseError
 from shardwise.train.data.examples import Conversation
 from shardwise.train.data.messages import Message
-from shardwise.train.data.rows import DataWarnings, Origin
+from shardwise.train.data.rows import DataWarnings, Origin, listed
 from shardwise.train.data.template import ARGUMENT, ASKING, CALL, CALLING, OTHER_TEMPLATE, REPORTING, RESULT, Template
 from shardwise.train.data.turn_ends import TurnEnds
 
@@ -57,31 +57,35 @@ class ToolFormat:
 
         They are taken from a short made-up conversation. Rendering the real one would spell the model's turns anew.
         """
-        calls = [{"type": "function", "function": {"name": each["name"], "arguments": {}}} for each in messages]
-        calls[-1]["function"]["arguments"] = {"key": ARGUMENT}  # type: ignore[index]
-        try:
-            after = self._after_calls(calls, messages)
-        except ShardwiseError:  # Some templates write only one call in a turn.
-            after = self._after_calls(calls[-1:], messages)
+        names = [message["name"] for message in messages]
+        after = self._after_calls(names, messages) or self._after_calls(names[:1], messages)  # Some write only one.
+        if not after:
+            raise ShardwiseError(
+                f"--tool: the chat template cannot write the results of {listed(names)}. To train, {OTHER_TEMPLATE}."
+            )
         # Encoded alone the text would count as a start, where SentencePiece adds a space.
         before, whole = self._encode(self._end.last), self._encode(self._end.last + after)
         return whole[len(before) :] if whole[: len(before)] == before else self._encode(after)
 
-    def _after_calls(self, calls: list[dict[str, Any]], results: Sequence[Message]) -> str:
-        calling = [ASKING, CALLING | {"tool_calls": calls}]
-        text = self._render([*calling, *results], prompt=True).partition(ARGUMENT)[2]
-        if self._end.earlier and self._end.earlier in text:
-            return text.partition(self._end.earlier)[2]
-        closing = self._render(calling).partition(ARGUMENT)[2]
-        return text[_shared(closing, text) :]
+    def _after_calls(self, names: list[str], results: Sequence[Message]) -> str:
+        """Empty if the template refuses these calls, or leaves out the last."""
+        arguments = [{}] * (len(names) - 1) + [{"key": ARGUMENT}]
+        functions = [{"name": name, "arguments": given} for name, given in zip(names, arguments, strict=True)]
+        calling = [ASKING, CALLING | {"tool_calls": [{"type": "function", "function": each} for each in functions]}]
+        try:
+            text = self._render([*calling, *results], prompt=True).partition(ARGUMENT)[2]
+            if self._end.earlier and self._end.earlier in text:
+                return text.partition(self._end.earlier)[2]
+            return text[_shared(self._render(calling).partition(ARGUMENT)[2], text) :]
+        except ShardwiseError:
+            return ""
 
     def _reads_calls(self, response_template: dict[str, Any]) -> bool:
-        prompt, whole = (self._render([ASKING], prompt=True), self._render([ASKING, CALLING]))
-        opening, marker, closing = whole.rpartition(ARGUMENT)
-        turn = opening + marker + closing.partition(self._end.last)[0] + self._end.last
-        context, tokens = self._encode(prompt), self._encode(turn)
-        shared = _shared(context, tokens)
-        message = parse_turn(self._tokenizer, tokens[shared:], tokens[:shared], response_template, None)
+        prompt = self._render([ASKING], prompt=True)
+        opening, marker, closing = self._render([ASKING, CALLING]).rpartition(ARGUMENT)
+        text = opening + marker + closing.partition(self._end.last)[0] + self._end.last
+        start = _shared(prompt, text)
+        message = _parsed(self._tokenizer, text[start:], text[:start], response_template, None) or {}
         return [call["function"] for call in message.get("tool_calls", ())] == [CALL["function"]]
 
     def _render(self, messages: list[Message], *, prompt: bool = False) -> str:
@@ -100,18 +104,23 @@ def parse_turn(
     schemas: list[dict[str, Any]] | None,
 ) -> Message:
     """A turn that cannot be parsed is all content, and so calls nothing. Each call has a `name` and `arguments`."""
-    if response_template:
-        with suppress(Exception):  # A model may write anything, and the parsers raise errors of many kinds.
-            message = tokenizer.parse_response(tokens, response_template, prefix=context, tools=schemas)
-            content = (message.get("content") or "").removesuffix(tokenizer.eos_token or "")
-            calls = list(map(_checked_call, message.pop("tool_calls", None) or ()))
-            return {"role": "assistant", **message, "content": content} | ({"tool_calls": calls} if calls else {})
-    return {"role": "assistant", "content": tokenizer.decode(tokens, skip_special_tokens=True)}
+    message = _parsed(tokenizer, tokens, context, response_template, schemas)
+    return message or {"role": "assistant", "content": tokenizer.decode(tokens, skip_special_tokens=True)}
 
 
-def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
+def _parsed(tokenizer: Any, turn: Any, context: Any, response_template: Any, schemas: Any) -> Message | None:
+    try:
+        message = tokenizer.parse_response(turn, response_template, prefix=context, tools=schemas)
+        content = (message.get("content") or "").removesuffix(tokenizer.eos_token or "")
+        calls = list(map(_checked_call, message.pop("tool_calls", None) or ()))
+    except Exception:  # A model may write anything, and the parsers raise errors of many kinds.
+        return None
+    return {"role": "assistant", **message, "content": content} | ({"tool_calls": calls} if calls else {})
+
+
+def _shared(first: str, second: str) -> int:
     """The length of the start that they have in common."""
-    return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
+    return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
 def _checked_call(call: dict[str, Any]) -> dict[str, Any]:
