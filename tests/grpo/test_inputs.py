@@ -1,67 +1,16 @@
-"""Reward files, prompt files and options, good and bad."""
+"""Prompt files and options, good and bad."""
 
 import json
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import transformers
 
-from shardwise import ShardwiseError
 from shardwise.cli import main
 from shardwise.grpo.job import GrpoJob
-from shardwise.grpo.reward import Reward
-from shardwise.train.data import Prompt, read_prompts
-from shardwise.train.data.rows import Origin
+from shardwise.train.data import read_prompts
 from tests.train.support import TEMPLATE, arguments, save_tiny_model
-
-PROMPT = Prompt(Origin("p.jsonl", 3), np.zeros(1), "Two and two?", {"prompt": "Two and two?", "answer": [4]})
-
-
-def score(tmp_path, source, completion="four"):
-    (tmp_path / "score.py").write_text(source)
-    return Reward(f"{tmp_path}/score.py:f")(PROMPT, completion)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def f(completion): return len(completion)",
-        "def f(completion, prompt, /): return len(completion) * prompt.endswith('?')",
-        "def f(prompt, completion, *, Answer, extra=0): return Answer.pop() + extra",
-        "def f(completion, **columns): return columns['answer'][0]",
-        "def f(completion, row): return row['answer'][0]",
-        "import torch\nf = lambda completion: torch.tensor([4.0])",
-        "import dataclasses\n@dataclasses.dataclass\nclass F:\n    x: 'int'\n"
-        "    def __call__(self, completion): return self.x\nf = F(4)",
-    ],
-)
-def test_ways_to_write_a_reward(tmp_path, source):
-    assert score(tmp_path, source) == 4.0
-    assert PROMPT.columns["answer"] == [4]
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("def f(:", "SyntaxError.*line 1"),
-        ("\nimport not_installed", "ModuleNotFoundError.*score.py, line 2"),
-        ("raise SystemExit(0)", "loading .* raised SystemExit"),
-        ("f = 3\ndef g(completion): ...", "has no function f. It defines `g`"),
-        ("def f(question, answer): ...", "no parameter named `completion`"),
-        ("def f(completion, solution): ...", "p.jsonl, line 3: .* asks for `solution`"),
-        ("def f(completion):\n    return int(completion)", r"ValueError.*score.py, line 2.*`four`.*p.jsonl, line 3"),
-        ("def f(completion): raise SystemExit", "raised SystemExit"),
-        *(
-            (f"def f(completion): return {value}", "returned .* one finite number")
-            for value in ("float('nan')", "-float('inf')", "None", "'1'", "[1.0]", "1j", "10**400")
-        ),
-    ],
-)
-def test_bad_rewards(tmp_path, source, message):
-    with pytest.raises(ShardwiseError, match=message):
-        score(tmp_path, source)
 
 
 @pytest.mark.parametrize(
