@@ -51,6 +51,11 @@ def test_a_row_comes_back_as_it_was_read(folder):
     assert ascii(prompt.columns["more"]) == r"[{'big': 100000000000000000000, 'x': nan}, True, None, '\ud800']"
 
 
+def test_an_empty_question_is_reported(folder):
+    (folder / "c.jsonl").write_text(json_lines([{"prompt": [user("Hello")]}, {"prompt": [user(None)]}]))
+    assert "Kept 1 row with an empty message from the user (c.jsonl, line 2)." in read("c.jsonl").notes
+
+
 def test_the_cache_is_used_until_something_changes(folder, monkeypatch):
     first = read("b.jsonl")
     with monkeypatch.context() as patch:

@@ -107,6 +107,7 @@ def prompts_of(row: Row, warnings: DataWarnings) -> Iterator[Completion | Conver
         if len(asked) < len(messages):
             warnings.count("Left out the assistant's last answer in {}", row.origin)
         if asked:
+            _count_empty_questions(row, asked, warnings)
             yield _with_columns(row, asked, [])
         else:
             warnings.count("Dropped {} with no prompt", row.origin)
@@ -266,9 +267,13 @@ def _conversation(
     if not answers:
         warnings.count("Dropped {} with no answer from the assistant", row.origin)
         return
+    _count_empty_questions(row, messages, warnings)
+    yield _with_columns(row, messages, answers)
+
+
+def _count_empty_questions(row: Row, messages: list[Message], warnings: DataWarnings) -> None:
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         warnings.count("Kept {} with an empty message from the user", row.origin)
-    yield _with_columns(row, messages, answers)
 
 
 def _framed(row: Row, messages: list[Message]) -> list[Message]:
