@@ -1,6 +1,7 @@
 """GRPO's updates are those of the textbook loss in one plain process, on the completions that were sampled."""
 
 import json
+import runpy
 import signal
 from dataclasses import asdict, replace
 from functools import partial
@@ -40,6 +41,7 @@ def replay(settings, folder, logprob_error=1e-3):
     model, curve = plain_model(job).eval(), []
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizers = plain_optimizers(model, settings)
+    share = runpy.run_path(settings.reward[0].rpartition(":")[0])["share"]
     by_rank = [map(json.loads, path.read_text().splitlines()) for path in sorted(folder.glob("rank*.jsonl"))]
     for step, parts in enumerate(zip(*by_rank, strict=True), 1):
         completions = [each for part in parts for each in part]
@@ -48,9 +50,11 @@ def replay(settings, folder, logprob_error=1e-3):
         texts = job.pretrained.tokenizer.batch_decode(
             [each["tokens"] for each in completions], skip_special_tokens=True
         )
-        rewards = torch.tensor(list(map(job.reward, prompts, texts)), dtype=torch.float64).view(
-            -1, settings.generations
-        )
+        scores = [
+            share(None, text, prompt.columns["wanted"], prompt.columns["tied"])
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
+        rewards = torch.tensor(scores, dtype=torch.float64).view(-1, settings.generations)
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
         terms = []
         for each, advantage in zip(completions, advantages.flatten().tolist(), strict=True):

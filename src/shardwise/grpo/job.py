@@ -10,8 +10,12 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.grpo.objective import GrpoObjective
-from shardwise.grpo.reward import Reward
+from shardwise.grpo.policy import Policy, check_loss_options
+from shardwise.grpo.reward import Rewards
+from shardwise.grpo.sampler import Sampler
+from shardwise.grpo.scoring import Scorer
 from shardwise.grpo.settings import GrpoSettings
+from shardwise.grpo.tools import Tools
 from shardwise.grpo.vllm_start import start_vllm
 from shardwise.rollout import Rollout
 from shardwise.train.data import NO_LOSS, Prompts, Sample, read_prompts
@@ -23,17 +27,48 @@ from shardwise.train.order import SampleOrder
 from shardwise.train.pretrained import Pretrained, position_limit, sequence_length, stop_tokens_of
 from shardwise.train.train_state import TrainState
 
+_DEFAULTS = GrpoSettings(model="", data="", out="", reward=())
+
+
+def _loss_options(settings: GrpoSettings) -> dict[str, Any]:
+    return {
+        "--kl": settings.kl,
+        "--clip-low": settings.clip_low,
+        "--clip-high": settings.upper_clip,
+        "--importance": settings.importance_mode,
+        "--importance-cap": settings.importance_cap,
+        "--max-staleness": settings.max_staleness,
+    }
+
 
 @dataclass(frozen=True)
 class GrpoJob(BaseJob):
     settings_type = GrpoSettings
+    unrecorded = BaseJob.unrecorded | {
+        "--updates": 1,
+        "--top-p": 1.0,
+        "--mask-truncated": False,
+        **_loss_options(_DEFAULTS),
+    }
+    evaluated_with = (
+        "--reward",
+        "--tool",
+        "--max-turns",
+        "--generations",
+        "--max-new-tokens",
+        "--temperature",
+        "--top-p",
+    )
 
     settings: GrpoSettings
     prompts: Prompts
-    reward: Reward
+    rewards: Rewards
+    tools: Tools
 
     @classmethod
     def _with_data(cls, settings: GrpoSettings, pretrained: Pretrained, seq_len: int | None, today: date) -> Self:
+        settings.check_pairs()
+        check_loss_options(settings)
         limit = seq_len or position_limit(pretrained.config)
         if limit and settings.max_new_tokens >= limit:
             raise ShardwiseError(
@@ -45,18 +80,25 @@ class GrpoJob(BaseJob):
                 f"{pretrained.name} is stored quantized by bitsandbytes, so vLLM could not take the trainer's weights. "
                 "Use the original model with --quantize nf4, or --engine embedded."
             )
-        reward = Reward(settings.reward[0])
-        most = limit and limit - settings.max_new_tokens
+        rewards, tools = Rewards(settings.reward, settings.reward_weights), Tools(settings.tools)
+        tools.check(pretrained.tokenizer)
         prompts = read_prompts(
-            settings.sources, pretrained.tokenizer, most_tokens=most, drop_longer=bool(seq_len), today=today
+            settings.sources,
+            pretrained.tokenizer,
+            most_tokens=limit and limit - settings.max_new_tokens,
+            drop_longer=bool(seq_len),
+            today=today,
+            tools=tools.schemas,
+            check=rewards.check,
+            eval_source=settings.eval_sources,
+            eval_fraction=settings.eval_fraction,
+            seed=settings.seed,
         )
-        for prompt in prompts.items:
-            reward.check(prompt)
-        return cls(settings, pretrained, prompts, reward)
+        return cls(settings, pretrained, prompts, rewards, tools)
 
     def start(self, device: torch.device) -> tuple[TrainState, Objective]:
-        settings, engine = self.settings, None
-        longest = max(len(prompt.ids) for prompt in self.prompts.items) + settings.max_new_tokens
+        settings, tokenizer = self.settings, self.pretrained.tokenizer
+        longest = self.prompts.longest + settings.max_new_tokens
         train_state = TrainState(
             settings,
             self.pretrained,
@@ -65,24 +107,32 @@ class GrpoJob(BaseJob):
             stop_tokens=self.stop_tokens,
             temperature=settings.temperature,
         )
-        train_state.model.eval()  # With dropout, the policy that learns would not be the one that was sampled.
+        policy = Policy(settings, self.pretrained, train_state)  # Before vLLM measures what its reference leaves.
+        sampler = Sampler(
+            settings=settings,
+            rollout=self._rollout(train_state, device, longest),
+            prompts=self.prompts.items,
+            order=self.order,
+            tokenizer=tokenizer,
+            tools=self.tools,
+            stop_tokens=_stop_tokens(train_state.model, tokenizer),
+        )
+        scorer = Scorer(settings, self.rewards, self.total_steps, self.steps_per_epoch)
+        held_out = self.prompts.held_out_parts
+        return train_state, GrpoObjective(train_state, policy, sampler, scorer, held_out, self._batch_options())
+
+    def _rollout(self, train_state: TrainState, device: torch.device, longest: int) -> Rollout:
+        settings, engine = self.settings, None
+        if settings.urls:
+            remote: dict[str, Any] = {"via": settings.via, "max_staleness": settings.max_staleness}
+            return Rollout(train_state.model, settings.urls, seed=settings.seed, verify=settings.verify, **remote)
         if settings.engine == "vllm":
             # The check of the weights has prompts of its own, which may be longer than any of the run's.
             seq_len = max(longest, sequence_length(settings, self.pretrained.config))
             engine = start_vllm(settings, str(self.pretrained.folder), train_state, device, seq_len)
-        # The weights change at every step, so the engine need not keep them.
-        rollout = Rollout(
+        # The weights change between any two batches, so the engine need not keep them.
+        return Rollout(
             train_state.model, engine, tp=settings.tp, seed=settings.seed, verify=settings.verify, keep_weights=False
-        )
-        return train_state, GrpoObjective(
-            settings=settings,
-            train_state=train_state,
-            rollout=rollout,
-            prompts=self.prompts.items,
-            order=self.order,
-            reward=self.reward,
-            tokenizer=self.pretrained.tokenizer,
-            stop_tokens=_stop_tokens(train_state.model, self.pretrained.tokenizer),
         )
 
     def sample(self, index: int) -> Sample:
@@ -100,15 +150,31 @@ class GrpoJob(BaseJob):
     def data(self) -> Prompts:
         return self.prompts
 
+    @property
+    def steps_per_epoch(self) -> float:
+        return self.order.steps_per_epoch * self.settings.updates
+
     def recipe(self) -> Recipe:
         recipe, settings = super().recipe(), self.settings
-        added = {
-            "--reward": self.reward.identity,
+        return replace(
+            recipe,
+            fixed=recipe.fixed | {"--updates": settings.updates},  # It decides which batch a step belongs to.
+            adjustable=recipe.adjustable | self._batch_options() | _loss_options(settings),
+        )
+
+    def _batch_options(self) -> dict[str, Any]:
+        """Those that decide what a batch holds."""
+        settings = self.settings
+        return {
+            "--reward": self.rewards.identity,
+            "--tool": self.tools.identity,
+            "--max-turns": settings.max_turns if self.tools else None,
             "--generations": settings.generations,
             "--max-new-tokens": settings.max_new_tokens,
             "--temperature": settings.temperature,
+            "--top-p": settings.top_p,
+            "--mask-truncated": settings.mask_truncated,
         }
-        return replace(recipe, adjustable=recipe.adjustable | added)
 
 
 def _stop_tokens(model: Any, tokenizer: Any) -> list[int]:

@@ -57,6 +57,29 @@ class GrpoSettings(Settings):
         if ranks % self.tp:
             raise ShardwiseError(f"--tp {self.tp} does not divide the number of ranks, {ranks}.")
 
+    def check_pairs(self) -> None:
+        """Refuse options that cannot work together."""
+        if self.copies > 1 and self.engine == "vllm":
+            raise ShardwiseError(
+                "--copies cannot be used with --engine vllm, whose process groups do not outlive a rank. Use --engine "
+                "embedded, or leave out --copies."
+            )
+        if self.copies > 1 and self.tp > 1:
+            raise ShardwiseError(
+                "--copies cannot be used with --tp: the loss of a rank would leave its group part of a model. Leave "
+                "one out."
+            )
+        if self.max_staleness and self.tools:
+            raise ShardwiseError(
+                "--max-staleness cannot be used with --tool: the ranks run the tools between an episode's turns, and "
+                "cannot while they train. Leave one out."
+            )
+        if self.max_staleness and (self.eval_every or 0) % self.updates:
+            raise ShardwiseError(
+                f"With --max-staleness, --eval-every must be a multiple of --updates, {self.updates}. An evaluation "
+                "within a batch would give the servers one more version, and outdate what they have drawn ahead."
+            )
+
     def as_config(self) -> dict[str, Any]:
         config = super().as_config()
         del config["reward-weights"], config["tools"]

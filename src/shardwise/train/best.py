@@ -1,4 +1,4 @@
-"""The weights that had the lowest held-out loss so far. They lie apart from the rolling checkpoints."""
+"""The weights that had the best held-out result so far. They lie apart from the rolling checkpoints."""
 
 import shutil
 from collections.abc import Iterable
@@ -10,8 +10,9 @@ from shardwise import comm
 from shardwise.checkpoint.formats import MARKERS, remove_from_bucket
 from shardwise.errors import DamagedError
 from shardwise.object_store import AnyPath, ObjectPath
+from shardwise.train.evaluation import Headline
 from shardwise.train.folder import is_complete, put_fenced
-from shardwise.train.history import held_out_losses
+from shardwise.train.history import held_out_results
 from shardwise.train.logs import Logs
 from shardwise.train.train_state import TrainState
 
@@ -22,20 +23,21 @@ class Best:
     So a step that a resume takes back, and one whose save was cut short, drop out by themselves.
     """
 
-    def __init__(self, logs: Logs, train_state: TrainState, *, trainable_only: bool) -> None:
+    def __init__(self, logs: Logs, train_state: TrainState, headline: Headline, *, trainable_only: bool) -> None:
         self._logs, self._folder = logs, logs.folder
         self._train_state = train_state
+        self._headline = headline
         self._trainable_only = trainable_only
 
-    def offer(self, step: int, loss: float) -> None:
+    def offer(self, step: int, result: float) -> None:
         """Collective."""
-        kept = self._kept()
-        if loss < (kept[1] if kept else float("inf")):
+        kept, cost = self._kept(), self._headline.cost
+        if cost(result) < cost(kept[1] if kept else None):
             path = self._folder.best_checkpoint(step)
             sw.save(path, self._train_state.model, extra={"step": step}, trainable_only=self._trainable_only)
 
     def restore(self) -> tuple[int, float] | None:
-        """Collective. Put them into the model, and return their step and loss."""
+        """Collective. Put them into the model, and return their step and result."""
         if kept := self._kept():
             path = self._folder.best_checkpoint(kept[0])
             try:
@@ -49,27 +51,32 @@ class Best:
 
     def adopt(self) -> None:
         """For rank 0, at the start. The best step may lie among the checkpoints from before --keep-best was given."""
-        folder, losses = self._folder, held_out_losses(self._logs.files)
-        steps = [*self._whole_steps(losses), *(step for step in folder.checkpoint_steps() if step in losses)]
-        step = min(sorted(steps), key=losses.__getitem__, default=None)
+        folder, ranked = self._folder, self.ranked()
+        saved = {*self._whole_steps(ranked), *folder.checkpoint_steps()}
+        step = next((step for step in ranked if step in saved and ranked[step] is not None), None)
         if step is not None and not is_complete(target := folder.best_checkpoint(step)):
             self._remove(target)
             self._copy(folder.checkpoint(step), target)
 
     def prune(self) -> None:
         """For rank 0. Until a checkpoint has passed the best step, a resume would need the best before it."""
-        folder, losses = self._folder, held_out_losses(self._logs.files)
-        ranked = sorted(self._whole_steps(losses), key=losses.__getitem__)
+        folder, results = self._folder, self.ranked()
+        ranked = self._whole_steps(results)
         resumable = max(folder.checkpoint_steps(), default=0)
         needed = ranked[:1] + [step for step in ranked if step <= resumable][:1]
         if ranked:
-            folder.write_json(folder.best_record, {"step": ranked[0], "loss": losses[ranked[0]]})
+            folder.write_json(folder.best_record, {"step": ranked[0], self._headline.name: results[ranked[0]]})
         elif folder.best_record.exists():
             folder.confirm()
             folder.best_record.unlink(missing_ok=True)
         for path in self._present() - set(map(folder.best_checkpoint, needed)):
             with suppress(OSError):  # The next prune tries again.
                 self._remove(path)
+
+    def ranked(self) -> dict[int, float | None]:
+        """For rank 0. The result of each step that was evaluated, kept or not, with the best first."""
+        results = held_out_results(self._logs.files, self._headline)
+        return {step: results[step] for step in self._headline.ranked(results)}
 
     def _present(self) -> set[AnyPath]:
         return set(self._folder.best.glob("step-*"))

@@ -14,11 +14,19 @@ class Baseline:
     first: dict[str, float] = field(default_factory=dict)
     """The figures of step 1, which are those of the model that the run began with."""
     best_reward: float = -math.inf
+    have_rewards_differed: bool = False
+    """Within any group of any step."""
+    has_learned: bool = False
+    """Whether any completion with an advantage has been in a loss."""
 
     def add(self, step: int, figures: dict[str, float]) -> None:
         self.first = figures if step == 1 else self.first
         if figures.get("reward") is not None:
             self.best_reward = max(self.best_reward, figures["reward"])
+            # Earlier releases did not log `useful`, and rounding left a trace of a deviation among equal rewards.
+            differ = figures.get("useful", 0) > 0 or figures["reward_std"] > 1e-14 * abs(figures["reward"])
+            self.have_rewards_differed |= differ
+            self.has_learned |= figures.get("useful", differ) > 0
 
 
 def loss_limit(vocabulary: int, first_loss: float | None) -> float:

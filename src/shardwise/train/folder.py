@@ -56,6 +56,11 @@ class LogFiles:
         self.path = path
         self.metrics = path / "metrics.jsonl"
         self.evaluations = path / "eval.jsonl"
+        # Not "completions.jsonl", which may well be the name of a user's data in the same folder.
+        self.completions = path / "sampled-completions.jsonl"
+        self.held_out_completions = path / "eval-completions.jsonl"
+        self.lines = self.completions, self.held_out_completions, self.metrics, self.evaluations
+        """The JSON Lines, in the order in which they must reach the disk or the bucket."""
         self.plots = {name: path / f"{name}.png" for name in ("loss", "reward")}
         self.tensorboard = path / "tensorboard"
         self.trace = path / "trace.json"
@@ -81,7 +86,7 @@ class RunFolder:
     def outputs(self) -> list[AnyPath]:
         """All that a run may write here, besides its record and the folder that W&B shares between programs."""
         logs = LogFiles(Path())
-        files = logs.trace, logs.metrics, logs.evaluations, *logs.plots.values(), logs.tensorboard, logs.mlflow
+        files = logs.trace, *logs.lines, *logs.plots.values(), logs.tensorboard, logs.mlflow
         named = (self.path / file.name for file in (*files, logs.tracker_ids))
         return [self.model, self.adapter, self.checkpoints, self.best, self.config, *named]
 
@@ -109,11 +114,11 @@ class RunFolder:
         return self.best / self.checkpoint(step).name
 
     def best_step(self) -> tuple[int, float] | None:
-        """With its held-out loss."""
+        """With its held-out loss or reward."""
         if not self.best_record.exists():
             return None
         kept = json.loads(self.best_record.read_text())
-        return kept["step"], kept["loss"]
+        return kept["step"], kept["loss" if "loss" in kept else "reward"]
 
     def check_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():

@@ -28,6 +28,10 @@ class BaseJob(ABC):
     """What the jobs of all recipes share."""
 
     settings_type: ClassVar[type[Settings]] = Settings
+    unrecorded: ClassVar[dict[str, Any]] = {"--optimizer": "adamw"}
+    """By option, what a run had if its record does not say."""
+    evaluated_with: ClassVar[tuple[str, ...]] = ()
+    """The adjustable options that change what the same weights get on the held-out data."""
 
     settings: Settings
     """With the model's commit and the template's date filled in, so that every rank and every resume has the same."""
@@ -98,8 +102,12 @@ class BaseJob(ABC):
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
     @property
+    def steps_per_epoch(self) -> float:
+        return self.order.steps_per_epoch
+
+    @property
     def total_steps(self) -> int:
-        return self.settings.total_steps(self.order.steps_per_epoch)
+        return self.settings.total_steps(self.steps_per_epoch)
 
     def recipe(self) -> Recipe:
         settings = self.settings

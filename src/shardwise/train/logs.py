@@ -70,7 +70,7 @@ class BucketLogs(Logs):
             return
         put_fenced(self._path / _WRITER, self._token, self.folder.confirm)
         files = self.files
-        names = [path.name for path in (files.metrics, files.evaluations, files.tracker_ids)]
+        names = [path.name for path in (*files.lines, files.tracker_ids)]
         names += [f"{files.mlflow.name}/{name}" for name in (self._path / files.mlflow.name).files(recursive=True)]
         for name in names:
             with suppress(FileNotFoundError):
@@ -128,7 +128,7 @@ class BucketLogs(Logs):
     def _written(self) -> Iterator[Path]:
         """Of Weights & Biases only what `wandb sync` needs: its other files are debugging logs and links."""
         files = self.files
-        yield from filter(Path.is_file, (files.metrics, files.evaluations, files.trace, *files.plots.values()))
+        yield from filter(Path.is_file, (*files.lines, files.trace, *files.plots.values()))
         for folder in (files.tensorboard, files.mlflow):
             yield from filter(Path.is_file, folder.rglob("*"))
         yield from files.wandb.glob("offline-run-*/*.wandb")

@@ -23,7 +23,7 @@ from shardwise.train.best import Best
 from shardwise.train.divergence import Baseline, diverged
 from shardwise.train.exporting import write_export
 from shardwise.train.folder import Recipe, RunFolder
-from shardwise.train.history import History, held_out_losses, recorded_baseline
+from shardwise.train.history import History, recorded_baseline
 from shardwise.train.job import BaseJob
 from shardwise.train.logs import logs_of
 from shardwise.train.profiling import StepProfiler
@@ -42,7 +42,7 @@ class Loop:
         self._folder = RunFolder(job.settings.out, lock.confirm)
         self._logs = logs_of(self._folder)
         self._train_state, self._objective = job.start(device)
-        scaler = self._train_state.scaler
+        self._headline, scaler = self._objective.headline, self._train_state.scaler
         self._state = {**self._objective.state, **({"scaler": scaler} if scaler.is_enabled() else {})}
         self._checkpoints = sw.Checkpoints(self._folder.checkpoints, keep=max(job.settings.keep, 1))
         self._saving: Future[None] | None = None
@@ -50,7 +50,7 @@ class Loop:
         """The step and the time of the last save."""
         self._baseline = Baseline()
         self._recipe = replace(recipe, precision=self._train_state.precision, export_dtype=job.settings.export_dtype)
-        self._best = Best(self._logs, self._train_state, trainable_only=bool(job.settings.lora_rank))
+        self._best = Best(self._logs, self._train_state, self._headline, trainable_only=bool(job.settings.lora_rank))
         self._is_out_of_patience = False
         self._stop = StopRequest(on_second=_die)
         self._history: History | None = None
@@ -72,6 +72,7 @@ class Loop:
         try:
             return self._run()
         finally:
+            self._objective.close()
             if self._saving is not None:  # It must end while the folder is still this run's.
                 wait([self._saving])
             self._checkpoints.release()
@@ -140,14 +141,14 @@ class Loop:
     def _open_reports(self, step: int, reports: ExitStack) -> None:
         self._logs.open()
         reports.callback(self._logs.close)
-        self._history = History(self._logs, step, self._objective.headline, self._settings)
+        self._history = History(self._logs, step, self._headline, self._settings)
         reports.callback(self._history.close)
         self._logs.publish()  # The lines that were dropped must go before the weights that they stand for.
         if self._settings.keeps_best:
             self._best.adopt()
         self._best.prune()
         self._baseline = recorded_baseline(self._logs.files)
-        self._progress = Progress(step, self._recipe.steps, self._objective.headline, self._device)
+        self._progress = Progress(step, self._recipe.steps, self._headline.name, self._device)
         reports.callback(self._progress.close)
         if self._settings.profile:
             self._profiler = StepProfiler(self._logs.files.trace, self._folder.path, step, self._recipe.steps)
@@ -263,10 +264,11 @@ class Loop:
             figures = dict(figures)
             if "seconds_at_peak" in figures:
                 figures["mfu"] = figures.pop("seconds_at_peak") / seconds
-            self._history.add_step(step, **figures, seconds=seconds, world_size=world_size)
-            self._progress.advance(
-                step, figures[self._objective.headline], figures["tokens"] / seconds, figures.get("mfu")
-            )
+            completions = self._objective.completions(step)
+            self._history.add_step(step, completions, **figures, seconds=seconds, world_size=world_size)
+            self._progress.advance(step, figures[self._headline.name], figures["tokens"] / seconds, figures.get("mfu"))
+            if warning := self._objective.warning(step, self._baseline):
+                self._say(warning)
 
     def _refuse_divergence(self, step: int, loss: float, grad_norm: float) -> None:
         if math.isfinite(loss) and self._train_state.has_overflowed(grad_norm):
@@ -287,8 +289,8 @@ class Loop:
         raise AssertionError("Rank 0's error is raised on all ranks.")
 
     def _evaluate_if_due(self, step: int) -> None:
-        every, held_out = self._settings.eval_every, self._objective.held_out
-        if not held_out or not (step in (0, self._recipe.steps) or (every and step % every == 0)):
+        every = self._settings.eval_every
+        if not self._objective.has_held_out or not (step in (0, self._recipe.steps) or (every and step % every == 0)):
             return
         self._settle()
         history, patience = self._history, self._settings.patience
@@ -299,20 +301,19 @@ class Loop:
             self._is_out_of_patience = max(self._host_group.exchange(waited)) >= patience
 
     def _evaluate(self, step: int) -> None:
-        sums = {source: self._train_state.summed_loss(samples) for source, samples in self._objective.held_out.items()}
-        by_source = {source: total / tokens for source, (total, tokens) in sums.items()}
-        loss = sum(total for total, _ in sums.values()) / sum(tokens for _, tokens in sums.values())
+        evaluation, name = self._objective.evaluate(step), self._headline.name
+        result, by_source = evaluation.figures[name], evaluation.by_source
         if step and self._settings.keeps_best:  # Before its line is written, after which it is not done again.
             self._await_save()
-            self._best.offer(step, loss)
+            self._best.offer(step, result)
         if self._history is not None:
-            self._history.add_evaluation(step, loss, by_source)
+            self._history.add_evaluation(step, evaluation)
             if self._settings.keeps_best or self._settings.copies > 1:  # The next rank 0 goes by this line.
                 self._history.sync()
             if self._settings.keeps_best:
                 self._best.prune()
         parts = ", ".join(f"{source} {value:.4f}" for source, value in by_source.items())
-        self._say(f"Held-out loss at step {step}: {loss:.4f}" + (f" ({parts})" if len(by_source) > 1 else ""))
+        self._say(f"Held-out {name} at step {step}: {result:.4f}" + (f" ({parts})" if len(by_source) > 1 else ""))
 
     def _finish(self, step: int) -> None:
         """Collective. Export the model, unless training has ruined it. It can be called again, on other ranks too."""
@@ -320,12 +321,14 @@ class Loop:
         if self._profiler is not None:
             self._profiler.close()
         self._lock.acquire(self._host_group)
-        if symptom := self._objective.symptom(Baseline(**self._host_group.exchange(vars(self._baseline))[0])):
+        baseline = Baseline(**self._host_group.exchange(vars(self._baseline))[0])
+        if symptom := self._objective.symptom(baseline):
             self._give_up(f"by step {step}: {symptom}")
-        if settings.keeps_best and (best := self._best.restore()):
-            self._say(f"Exporting step {best[0]}, which of those kept has the lowest held-out loss, {best[1]:.4f}.")
-            if self._history is not None and (lowest := min(held_out_losses(self._logs.files).values())) < best[1]:
-                self._say(f"A step from before --keep-best was given had {lowest:.4f}, and was not kept.")
+        with self._host_group.raise_on_all_ranks():
+            if self._host_group.rank == 0 and (futility := self._objective.futility(baseline)):
+                raise sw.ShardwiseError(futility)
+        if settings.keeps_best:
+            self._restore_best()
         adapter = folder.adapter if settings.lora_rank else None
         write_export(
             self._train_state.model, self._job.pretrained.tokenizer, folder.model, adapter, settings.export_dtype
@@ -338,6 +341,15 @@ class Loop:
                 self._best.prune()
                 self._history.sync()  # No later start would add the lines that a finished run lacks.
                 folder.write_record(self._recipe, finished_at=step)
+
+    def _restore_best(self) -> None:
+        if not (kept := self._best.restore()) or self._history is None:
+            return
+        (step, result), headline = kept, self._headline
+        merit = f"the {headline.best} held-out {headline.name}"
+        self._say(f"Exporting step {step}, which of those kept has {merit}, {result:.4f}.")
+        if headline.cost(best := next(iter(self._best.ranked().values()))) < headline.cost(result):
+            self._say(f"A step from before --keep-best was given had {best:.4f}, and was not kept.")
 
     def _say(self, text: str) -> None:
         if self._progress is not None:

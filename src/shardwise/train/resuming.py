@@ -9,8 +9,6 @@ from shardwise.train.settings import Settings
 from shardwise.train.upgrade import Upgrade
 
 _SCHEDULE_OPTIONS = ("--lr", "--warmup-steps", "--schedule", "--min-lr-ratio")
-_UNRECORDED = {"--optimizer": "adamw"}
-"""What a run had if its record does not say."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ def review(folder: RunFolder, job: BaseJob) -> ResumeDecision:
     before = record.recipe
     if not job.pretrained.is_model_of(record):
         raise folder.refusal(f"holds a run of another model ({before.model}, as it was then)")
-    if changes := _changes(_UNRECORDED | before.fixed, recipe.fixed):
+    if changes := _changes(job.unrecorded | before.fixed, recipe.fixed):
         raise folder.refusal(f"holds a run with other settings ({changes})")
     reached = max([*saved, record.last_step if record.finished else 0])
     upgrade = Upgrade(job, record, recipe, reached)
@@ -40,7 +38,8 @@ def review(folder: RunFolder, job: BaseJob) -> ResumeDecision:
     recipe = replace(recipe, steps=upgrade.steps)
     if reached > recipe.steps:
         raise folder.refusal(f"holds a run that is already at step {reached}, past the {recipe.steps} asked for")
-    changes = _changes(before.adjustable, recipe.adjustable)
+    adjustable = job.unrecorded | before.adjustable
+    changes = _changes(adjustable, recipe.adjustable)
     if reached == recipe.steps and changes:
         raise folder.refusal(f"holds a run that took all its steps with other settings ({changes})")
     if record.finished and before.steps == recipe.steps and not changes:
@@ -51,8 +50,10 @@ def review(folder: RunFolder, job: BaseJob) -> ResumeDecision:
         raise folder.refusal("holds a finished run with no checkpoint to carry on from")
 
     notes = upgrade.notes()
-    if changes := _changes({"steps": before.steps, **before.adjustable}, {"steps": recipe.steps, **recipe.adjustable}):
+    if changes := _changes({"steps": before.steps, **adjustable}, {"steps": recipe.steps, **recipe.adjustable}):
         notes.append(f"Settings have changed since this run last went: {changes}.")
+    if job.settings.keeps_best and any(adjustable.get(name) != recipe.adjustable[name] for name in job.evaluated_with):
+        notes.append("--keep-best and --patience still compare with the evaluations from before that change.")
     ceiling = _lr_ceiling(job.settings, record, recipe, reached)
     if ceiling is not None and recipe.steps > before.steps:
         notes.append(
