@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import signal
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,6 @@ import transformers
 from shardwise.grpo import engine_memory
 from shardwise.grpo.job import GrpoJob
 from shardwise.rollout import Rollout
-from shardwise.train.train_state import TrainState
 from tests.train.support import plain_model, plain_optimizers, rows, save_tiny_model, train_on
 
 grpo_on = partial(train_on, kind=GrpoJob)
@@ -127,29 +125,6 @@ def test_the_rehearsal_for_vllm_changes_no_number(ranks, settings, tmp_path, opt
     assert grpo_on(ranks, 2, settings).code == grpo_on(ranks, 2, rehearsed, _rehearse_first).code == 0
     ours, theirs = (Path(each.out, "model", "model.safetensors").read_bytes() for each in (settings, rehearsed))
     assert ours == theirs
-
-
-def _signal_in_second_step(patch):
-    update, calls = TrainState.update, []
-
-    def update_then_signal(self):
-        update(self)
-        calls.append(None)
-        if len(calls) == 2 and dist.get_rank() == 1:
-            signal.raise_signal(signal.SIGTERM)
-
-    patch.setattr(TrainState, "update", update_then_signal)
-
-
-def test_a_resumed_run_samples_what_an_unbroken_one_does(ranks, settings, tmp_path):
-    straight = replace(settings, out=str(tmp_path / "straight"))
-    assert grpo_on(ranks, 2, settings, _signal_in_second_step).code == 143
-    assert "Resuming from step 2" in grpo_on(ranks, 2, settings).said
-    assert grpo_on(ranks, 2, straight).code == 0
-    assert [row | {"seconds": 0} for row in rows(settings)] == [row | {"seconds": 0} for row in rows(straight)]
-
-    said = grpo_on(ranks, 1, replace(settings, steps=5, generations=3)).said
-    assert "--generations was 4, now 3" in said and "Resuming from step 4" in said
 
 
 def test_a_reward_that_fails_on_one_rank_ends_all(ranks, settings, tmp_path):

@@ -263,12 +263,16 @@ def test_grpo_resumes_in_a_bucket(bucket, local, remote, train, fetched, tmp_pat
     prompts = "".join(json.dumps({"prompt": f"w{number} w1"}) + "\n" for number in range(4))
     (tmp_path / "prompts.jsonl").write_text(prompts)
     bucket.put("prompts/all.jsonl", prompts.encode())
-    options = {"reward": f"{tmp_path}/score.py:varied", "batch_size": 2, "generations": 2, "max_new_tokens": 4}
-    unbroken = GrpoSettings(model=local.model, data=str(tmp_path / "prompts.jsonl"), out=local.out, steps=2, **options)
+    options = {"reward": f"{tmp_path}/score.py:varied", "batch_size": 2, "max_new_tokens": 4}
+    options |= {"generations": 4, "eval_fraction": 0.25, "eval_every": 1, "keep_best": True, "updates": 2}
+    unbroken = GrpoSettings(model=local.model, data=str(tmp_path / "prompts.jsonl"), out=local.out, steps=3, **options)
     moved = replace(unbroken, model=remote.model, data=bucket.url("prompts"), out=remote.out)
     for each in (unbroken, replace(moved, steps=1), moved):
         assert (outcome := train(1, each, kind=GrpoJob)).code == 0, outcome.error
-    assert_same_run(fetched(), unbroken)
+    assert_same_run(copy := fetched(), unbroken)
+    for name in ("sampled-completions.jsonl", "eval-completions.jsonl"):
+        ours, theirs = ([row | {"origin": ""} for row in rows(each, name)] for each in (copy, unbroken))
+        assert ours == theirs != []
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "run.json"])

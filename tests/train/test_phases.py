@@ -7,12 +7,14 @@ import socket
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from shardwise.launch import keys
 from shardwise.launch.rendezvous import ADDRESS_VARIABLE, open_store, with_prefix
+from shardwise.train.job import Job
 from shardwise.train.start import train
 from tests.cli.commands import DEADLINE, SHARDWISE, Command, run
 from tests.support import processes
@@ -60,20 +62,27 @@ def strike_at(phase, number, fired):
     setattr(holder, name, struck)
 
 
-def _rank(settings, fault):
-    if fault:
-        strike_at(*fault)
-    sys.exit(train(settings))
+def _rank(settings, kind, sabotage):
+    if sabotage:
+        sabotage()
+    sys.exit(train(settings, kind=kind))
 
 
 def run_struck(settings, size, victim, phase, number, fired=None, variables=None):
-    """The ranks' exit codes. This does a launcher's part."""
-    store, fired = open_store(), fired or f"{settings.out}.fired"
+    fired = fired or f"{settings.out}.fired"
+    codes = run_sabotaged(settings, size, victim, partial(strike_at, phase, number, fired), variables)
+    assert os.path.exists(fired)
+    return codes
+
+
+def run_sabotaged(settings, size, victim, sabotage, variables=None, kind=Job):
+    """The ranks' exit codes. This does a launcher's part. The victim calls `sabotage` first."""
+    store = open_store()
     job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "HF_DATASETS_CACHE": os.environ["HF_DATASETS_CACHE"]}
     job |= {ADDRESS_VARIABLE: f"127.0.0.1:{store.port}", **(variables or {})}
-    faults = [(phase, number, fired) if rank == victim else None for rank in range(size)]
     ranks = [
-        processes.start(_rank, settings, fault, variables=job | {"RANK": rank}) for rank, fault in enumerate(faults)
+        processes.start(_rank, settings, kind, sabotage if rank == victim else None, variables=job | {"RANK": rank})
+        for rank in range(size)
     ]
     deadline = time.monotonic() + DEADLINE
     try:
@@ -84,7 +93,6 @@ def run_struck(settings, size, victim, phase, number, fired=None, variables=None
             time.sleep(0.02)
     finally:
         processes.kill(ranks)
-    assert os.path.exists(fired)
     return [rank.returncode for rank in ranks]
 
 

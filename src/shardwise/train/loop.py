@@ -325,7 +325,7 @@ class Loop:
         if symptom := self._objective.symptom(baseline):
             self._give_up(f"by step {step}: {symptom}")
         with self._host_group.raise_on_all_ranks():
-            if self._host_group.rank == 0 and (futility := self._objective.futility(baseline)):
+            if futility := self._objective.futility(baseline):
                 raise sw.ShardwiseError(futility)
         if settings.keeps_best:
             self._restore_best()
