@@ -73,6 +73,7 @@ TURNS = {
     "runs out of turns": [DIVIDE] * 3,
     "runs out of tokens": [DIVIDE, "a" * 400],
     "gets too long a result": [call("repeat", text="x", times=400)],
+    "gets a flood": [call("repeat", text="x", times=110_000)],
 }
 
 
@@ -162,7 +163,7 @@ def test_episodes_and_rewards_are_trls(folder, template, names):
         calls, failures = (sum(getattr(each, key) for each in episodes) for key in ("tool_calls", "tool_failures"))
         logged = [peer._metrics["eval"][f"tools/{key}_frequency"][0] for key in ("call", "failure")]
         assert [calls / len(episodes), failures / calls] == pytest.approx(logged)
-        assert [each.trajectory.is_truncated for each in episodes[::2]] == [False] * 9 + [True] * 2
+        assert [each.trajectory.is_truncated for each in episodes[::2]] == [False] * 9 + [True] * 3
         assert (episodes[2].last_turn, episodes[2].turns) == ("2", 3) and "éé" in episodes[2].text
 
 
@@ -298,3 +299,12 @@ def test_what_a_tool_returns_becomes_text(folder):
     }
     results = Tools([f"{folder}/run.py:run"]).run([{"name": "run", "arguments": {"code": code}} for code in codes])
     assert [each.message["content"] for each in results] == list(codes.values())
+
+
+def test_async_tools_run_together_and_results_keep_the_order_of_the_calls(folder):
+    waiting = SOURCE.replace("asyncio.sleep(0)", "asyncio.wait_for(both.wait(), 20)") + "both = asyncio.Barrier(2)"
+    (folder / "own.py").write_text(waiting)
+    repeat = {"name": "repeat", "arguments": {"text": "a", "times": 2}}
+    calls = [repeat, {"name": "divide", "arguments": {"a": 6, "b": 2}}, repeat]
+    results = Tools([f"{folder}/own.py:{name}" for name in ("divide", "repeat")]).run(calls)
+    assert [each.message["content"] for each in results] == ["aa", "3", "aa"]

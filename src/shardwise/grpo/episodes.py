@@ -22,6 +22,8 @@ from shardwise.rollout import Completion, Rollout
 from shardwise.train.data import Prompt
 from shardwise.train.data.messages import Message
 
+_MOST_CHARS_PER_TOKEN = 256
+
 
 @dataclass(frozen=True, eq=False)
 class Episode:
@@ -68,7 +70,6 @@ def run_episodes(
     temperature: float = 1.0,
     top_p: float = 1.0,
     stop_tokens: Sequence[int],
-    longest: int | None = None,
 ) -> list[Episode]:
     """`generations` episodes for each of this rank's prompts, prompt by prompt. Call it inside `with rollout:`.
 
@@ -78,7 +79,6 @@ def run_episodes(
         seeds: One for each prompt. An episode's draws depend on that and on no other episode.
         max_new_tokens: For all that follows a prompt: the model's turns and the tools' results together.
         max_turns: Of the model. The calls of the last one are not run.
-        longest: The most tokens that the engine holds, if that is fewer than a prompt's and `max_new_tokens`.
     """
     prompts = list(prompts)
     generate = partial(rollout.generate, temperature=temperature, top_p=top_p, stop_token_ids=stop_tokens)
@@ -93,8 +93,7 @@ def run_episodes(
         drafts = []
         for index, completion in enumerate(completions):
             prompt, seed = prompts[completion.prompt_index], int(seeds[completion.prompt_index]) + index % generations
-            room = min(max_new_tokens, longest - len(prompt.ids)) if longest else max_new_tokens
-            drafts.append(_Draft(prompt, tokenizer, room, tools.format_for(tokenizer, prompt.options), seed))
+            drafts.append(_Draft(prompt, tokenizer, max_new_tokens, tools.format_for(tokenizer, prompt.options), seed))
     running = drafts
     for turn in range(1, max_turns + 1):
         with agreeing():
@@ -102,6 +101,7 @@ def run_episodes(
                 draft.add_turn(completion)
             running = _answer_calls(running, tools) if turn < max_turns else []
         # One call has one limit, so each episode is drawn as far as the one with most room, and cut to its own.
+        # An engine stops at the end of its positions by itself.
         room = max((draft.room for draft in running), default=0)
         if not (room := max(group.exchange(room)) if group else room):
             break
@@ -157,9 +157,11 @@ class _Draft:
         assert self._format is not None
         self._results += results
         messages = [result.message for result in results]
-        tokens = self._format.results(messages)
-        self.is_truncated = len(tokens) >= self.room
-        if not self.is_truncated:
+        # A model can ask a tool for any amount of text, and a tokenizer needs about a hundred bytes per character.
+        may_fit = sum(len(message["content"]) for message in messages) < self.room * _MOST_CHARS_PER_TOKEN
+        if not may_fit or len(tokens := self._format.results(messages)) >= self.room:
+            self.is_truncated = True
+        else:
             self._messages += messages
             self._extend(tokens, sampled=False)
 

@@ -211,16 +211,3 @@ def _plain(value: Any) -> Any:
         return json.loads(json.dumps(_unwrapped(value), default=str, allow_nan=False))
     except (TypeError, ValueError):
         return str(value)
-
-
-class Reward:
-    """One function that scores one completion's text."""
-
-    def __init__(self, spec: str) -> None:
-        self._rewards = Rewards([spec])
-        self.identity, self.check = self._rewards.identity, self._rewards.check
-
-    def __call__(self, prompt: Prompt, completion: str) -> float:
-        trajectory: Any = None
-        episode = Episode(prompt, completion, completion, [], trajectory, 0)
-        return self._rewards.score([episode], steps_done=0, total_steps=1, steps_per_epoch=1).totals[0]

@@ -69,7 +69,7 @@ class ToolFormat:
 
     def _after_calls(self, names: list[str], results: Sequence[Message]) -> str:
         """Empty if the template refuses these calls, or leaves out the last."""
-        arguments = [{}] * (len(names) - 1) + [{"key": ARGUMENT}]
+        arguments: list[dict[str, str]] = [{}] * (len(names) - 1) + [{"key": ARGUMENT}]
         functions = [{"name": name, "arguments": given} for name, given in zip(names, arguments, strict=True)]
         calling = [ASKING, CALLING | {"tool_calls": [{"type": "function", "function": each} for each in functions]}]
         try:
