@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 REQUIREMENTS = {
     "accelerate": "accelerate",
+    "aiohttp": "aiohttp>=3.10",
     "bitsandbytes": "bitsandbytes>=0.51",
     "botocore": "botocore>=1.36",
     "chardet": "chardet>=7.8",

@@ -63,6 +63,23 @@ def test_a_group_shares_a_stream_that_goes_on_and_resumes_at_another_size(ranks,
     assert ranks.run(2, _streams, tp, tmp_path / "saved", True) == list(second[:2])
 
 
+def _with_own_seeds(tp):
+    prompts, seeds = [*PROMPTS, [3]], [11, 2**70, 0, 5]
+    own = slice(dist.get_rank(), None, dist.get_world_size())
+    with sw.Rollout(sw.shard(build()), tp=tp, seed=dist.get_world_size()) as rollout:
+        drawn = rollout.generate(prompts[own], max_new_tokens=4, temperature=3.0, n=2, seeds=seeds[own])
+        with pytest.raises(sw.ShardwiseError, match="one whole number for each"):
+            rollout.generate(prompts, max_new_tokens=1, seeds=[1])
+    return [(seeds[own][each.prompt_index], index % 2, each.tokens) for index, each in enumerate(drawn)]
+
+
+def test_a_prompts_own_seed_gives_the_same_draws_in_any_layout(ranks):
+    runs = [ranks.run(size, _with_own_seeds, tp) for size, tp in ((1, 1), (2, 1), (2, 2))]
+    alone, *others = (sorted(each for own in run for each in own) for run in runs)
+    assert others == [alone, alone]
+    assert len({tuple(tokens) for _, _, tokens in alone}) == 8
+
+
 def test_the_stream_goes_on_across_entries_and_the_seed_chooses_it():
     model = build()
 

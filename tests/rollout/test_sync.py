@@ -207,13 +207,13 @@ def _withholding(dtype, withheld):
     assert fired == [withheld] * dist.get_rank()
     assert model.training
 
-    # With the accounting fooled, only the probe is left. In bf16 it cannot see so small a change.
+    # With the accounting fooled, the checksum is left. The probe would not see so small a change in bf16.
     load = rollout.engine.load
     rollout.engine.load = lambda weights: load(weights) and ()
-    if dtype == BF16 or withheld == "lm_head.weight":
+    if withheld == "lm_head.weight":  # It is tied to the embedding, which did arrive.
         rollout.sync()
     else:
-        with pytest.raises(sw.ShardwiseError, match=r"log-probabilities differ by .*on rank 1"):
+        with pytest.raises(sw.ShardwiseError, match=r"checksums differ.*on rank 1"):
             rollout.sync()
 
     unverified = sw.Rollout(model, verify=False)
@@ -282,6 +282,29 @@ def test_a_faulty_or_stale_engine_raises_and_training_goes_on(ranks):
     ranks.run(2, _faulty_engines)
 
 
+def test_one_flipped_bit_is_found_at_any_sync_and_the_probe_runs_once_in_50():
+    rollout, probed = sw.Rollout(build().to(BF16)), []
+    for index in range(52):
+        rollout.sync()
+        probed += [index] * ("probe engine" in rollout.costs)
+        assert "check content" in rollout.costs
+    assert probed == [0, 50]
+
+    wake_cache = rollout.engine.wake_cache
+    weight = rollout.engine.model.model.norm.weight
+    rollout.engine.wake_cache = lambda: (wake_cache(), weight.data.view(torch.int16)[3].bitwise_xor_(1))
+    with pytest.raises(sw.ShardwiseError, match="checksums differ"):
+        rollout.sync()
+
+
+def test_an_engine_that_changes_the_values_is_probed_at_every_sync():
+    rollout = sw.Rollout(build())
+    tamper(rollout, lambda name, tensor: tensor * (1 + 1e-6))
+    for _ in range(3):
+        rollout.sync()
+        assert "probe engine" in rollout.costs
+
+
 def test_a_garbled_tensor_fails_the_probe_in_bf16():
     rollout = sw.Rollout(build("llama").to(BF16))
     fired = tamper(rollout, lambda name, tensor: tensor.flip(0) if name == "lm_head.weight" else tensor)
@@ -296,7 +319,15 @@ def test_a_garbled_tensor_fails_the_probe_in_bf16():
         (lambda: sw.Rollout("gpt2"), "takes the model"),
         (lambda: sw.Rollout(torch.nn.Linear(2, 2)), "no token embedding"),
         (lambda: sw.Rollout(build().model), "causal language models"),
-        (lambda: sw.Rollout(build(), "vllm"), "This str lacks tp, dtype, wake_weights"),
+        (lambda: sw.Rollout(build(), {}), "This dict lacks tp, dtype, wake_weights"),
+        (lambda: sw.Rollout(build(), "vllm"), "URL is http://HOST:PORT"),
+        (lambda: sw.Rollout(build(), "http://me:secret@127.0.0.1:1", via="."), "^(?!.*secret).*no credentials"),
+        (lambda: sw.Rollout(build(), [], via="."), "at least one URL"),
+        (lambda: sw.Rollout(build(), "http://127.0.0.1:1"), "Pass via="),
+        (lambda: sw.Rollout(build(), "http://127.0.0.1:1", via=".", offload=True), "leave them out"),
+        (lambda: sw.Rollout(build(), "http://127.0.0.1:1", via=".", max_staleness=-1), "max_staleness is a whole"),
+        (lambda: sw.Rollout(build(), max_staleness=1), "are for vLLM servers"),
+        (lambda: sw.Rollout(build()).submit(PROMPTS, max_new_tokens=1), "Call generate, or use servers"),
         (lambda: sw.Rollout(build(), tp=0), "tp is a whole number"),
         (lambda: sw.Rollout(build(), tp=2), "does not divide the number"),
         (lambda: sw.Rollout(build(), PlainEngine(build()), tp=2), "made for 1"),

@@ -1,6 +1,6 @@
 """The default engine: a second copy of the transformers model, perhaps split over a group, with weights of its own."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -66,17 +66,22 @@ class EmbeddedEngine:
                 set_data(weight, weight.to(device) if kept else torch.empty(shape, dtype=weight.dtype, device=device))
 
     def load(self, weights: Iterator[tuple[str, Tensor]]) -> Collection[str]:
-        place = self._trainer.host_group.rank % self.tp
         unwritten = set(self._weights)
         written: set[Tensor] = set()
         for name, tensor in weights:
             weight = self._weights[name]
             if weight not in written:
-                along = self._split_along.get(name)
-                weight.copy_(tensor if along is None else tensor.chunk(self.tp, along)[place])
+                weight.copy_(self.own_part(name, tensor))
                 written.add(weight)
             unwritten.discard(name)
         return unwritten
+
+    def weights(self) -> Iterable[Tensor]:
+        return self._shapes.keys()
+
+    def own_part(self, name: str, tensor: Tensor) -> Tensor:
+        along = self._split_along.get(name)
+        return tensor if along is None else tensor.chunk(self.tp, along)[self._trainer.host_group.rank % self.tp]
 
     def wake_cache(self) -> None:
         """No cache outlives a call of `generate`."""

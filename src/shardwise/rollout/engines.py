@@ -53,8 +53,7 @@ class EngineLease:
         self._contents.version = None
 
     def converter(self) -> WeightConverter:
-        if (old := self._converter).adapters != self._trainer.adapters():
-            self._converter = WeightConverter(self._trainer, old.dtype, checkpoint_names=old.checkpoint_names)
+        self._converter = self._converter.current(self._trainer)
         return self._converter
 
 
@@ -88,7 +87,8 @@ def choose_engine(trainer: Trainer, given: Any, tp: int | None) -> EngineLease:
     else:
         members = [*Engine.__annotations__, *(name for name in vars(Engine) if not name.startswith("_"))]
         raise ShardwiseError(
-            f"engine is None, a vllm.LLM ({install_command('vllm')}) or a shardwise.rollout.Engine. This "
+            f"engine is None, the URLs of vLLM servers, a vllm.LLM ({install_command('vllm')}) or a "
+            "shardwise.rollout.Engine. This "
             f"{type(given).__name__} lacks {', '.join(name for name in members if not hasattr(given, name))}."
         )
     if tp not in (None, engine.tp):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from shardwise.comm.streams import drain
+from shardwise.rollout.trainer import Trainer
 
 log = logging.getLogger("shardwise.rollout")
 
@@ -21,13 +22,18 @@ class Cost(NamedTuple):
     """Bytes in use when the phase ended: on the whole GPU, or this process's resident set (0 but on Linux)."""
 
 
-@contextmanager
-def measured(costs: dict[str, Cost], phase: str, device: torch.device) -> Iterator[None]:
-    began = time.perf_counter()
-    yield
-    drain(device)
-    cost = costs[phase] = Cost(time.perf_counter() - began, _memory_in_use(device))
-    log.info("%s: %.3f s, then %d MiB in use on %s", phase, cost.seconds, cost.memory >> 20, device)
+class Phases:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.costs: dict[str, Cost] = {}
+
+    @contextmanager
+    def measure(self, phase: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        drain(device := self._trainer.device)
+        cost = self.costs[phase] = Cost(time.perf_counter() - began, _memory_in_use(device))
+        log.info("%s: %.3f s, then %d MiB in use on %s", phase, cost.seconds, cost.memory >> 20, device)
 
 
 def _memory_in_use(device: torch.device) -> int:

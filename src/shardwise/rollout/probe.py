@@ -22,6 +22,23 @@ SAMPLING = Sampling(max_new_tokens=1, n=4)
 _TOLERANCES = {torch.bfloat16: 0.5, torch.float16: 0.1}
 _FP32, _TF32 = 1e-3, 0.05
 
+_PERIOD = 50
+
+
+class Schedule:
+    """When to probe, where checksums check every sync. What they cannot see, such as another configuration, lasts."""
+
+    def __init__(self) -> None:
+        self._unprobed = _PERIOD
+
+    @property
+    def is_due(self) -> bool:
+        return self._unprobed >= _PERIOD - 1
+
+    def note(self, *, probed: bool) -> None:
+        """After a sync that went well."""
+        self._unprobed = 0 if probed else self._unprobed + 1
+
 
 class Probe:
     def __init__(self, trainer: Trainer) -> None:

@@ -1,7 +1,7 @@
 """What an inference engine does for a `Rollout`, and the data that passes between them."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, runtime_checkable
 
 import torch
@@ -37,7 +37,7 @@ class Completion:
     """The model's own for each of them, before temperature, `top_k` and `top_p`."""
     prompt_index: int
     finish_reason: Literal["stop", "length"]
-    version: int = 0
+    version: int = field(default=0, compare=False)
     """The `Rollout.version` of the weights that drew every one of its tokens. An `Engine` leaves it out."""
 
 

@@ -1,6 +1,7 @@
 """Checking what the user asks `generate` for, and what the engine answers."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -41,6 +42,30 @@ def checked_prompts(prompts: Any, vocabulary: int) -> list[list[int]]:
     if [] in checked:
         raise ShardwiseError(f"Prompt {checked.index([])} is empty. Give it a token to start from, such as BOS.")
     return checked
+
+
+def checked_urls(given: Any) -> list[str] | None:
+    """The servers that `Rollout`'s `engine` names, or None if it is an engine."""
+    if not isinstance(given, str | list | tuple):
+        return None
+    urls = []
+    for text in [given] if isinstance(given, str) else given:
+        url = re.fullmatch(r"(https?://[^\s/@?#]+(/[^\s?#]*?)??)(/v1)?/*", text) if isinstance(text, str) else None
+        if url is None:  # It is not quoted, as it may hold a password.
+            raise ShardwiseError(
+                "A server's URL is http://HOST:PORT or https://HOST:PORT, with no credentials or query. "
+                "Its key goes in VLLM_API_KEY."
+            )
+        urls.append(url[1])
+    if not urls:
+        raise ShardwiseError("The list of servers is empty. Give at least one URL.")
+    return list(dict.fromkeys(urls))
+
+
+def positive_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise ShardwiseError(f"{name} is a positive number, not {value!r}.")
+    return float(value)
 
 
 def checked_seeds(seeds: Any, prompts: int) -> list[int] | None:

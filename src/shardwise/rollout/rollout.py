@@ -3,24 +3,34 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.checkpoint.live import require_equal_ignored
-from shardwise.engine import offloaded, sharded_state, sync_point
-from shardwise.errors import ShardwiseError
-from shardwise.rollout import batches, probe
-from shardwise.rollout.engines import EngineLease, choose_engine
+from shardwise.engine import sync_point
+from shardwise.errors import ShardwiseError, require_extra
+from shardwise.object_store import PathLike
+from shardwise.rollout import batches
+from shardwise.rollout.colocated import ColocatedEngine
 from shardwise.rollout.group import EngineGroup
-from shardwise.rollout.phases import Cost, log, measured
+from shardwise.rollout.phases import Cost, Phases
 from shardwise.rollout.protocol import Completion, Sampling
 from shardwise.rollout.randomness import SeedStream, preserving_generators
-from shardwise.rollout.requests import check_answer, checked_prompts, checked_sampling, checked_seeds, whole_number
+from shardwise.rollout.requests import (
+    checked_prompts,
+    checked_sampling,
+    checked_seeds,
+    checked_urls,
+    positive_number,
+    whole_number,
+)
 from shardwise.rollout.trainer import Trainer
-from shardwise.rollout.transfer import send
+
+if TYPE_CHECKING:
+    from shardwise.rollout.remote.drawing import Pending
+    from shardwise.rollout.remote.engines import RemoteEngines
 
 
 class Rollout:
@@ -30,7 +40,12 @@ class Rollout:
     on the group's stream.
 
     Args:
-        engine: None for the embedded one, a `vllm.LLM`, or anything that implements `shardwise.rollout.Engine`.
+        engine: None for the embedded one, a `vllm.LLM`, anything that implements `shardwise.rollout.Engine`, or the
+            URLs of vLLM servers.
+        via: A folder or a bucket that the servers can read, for this job alone. The weights travel through it.
+        max_staleness: By how many versions the servers' completions may be behind the trainer.
+        api_key: The servers'. By default that in `VLLM_API_KEY`.
+        timeout: How many seconds to wait while no server can be used.
         tp: How many consecutive ranks share one copy of the model. By default the engine's, or 1.
         verify: Raise unless every weight of the engine was replaced, and it computes what the trainer does.
         tolerance: For the mean difference of their log-probabilities. By default it goes by the dtype.
@@ -43,6 +58,10 @@ class Rollout:
         model: nn.Module,
         engine: Any = None,
         *,
+        via: PathLike | None = None,
+        max_staleness: int = 0,
+        api_key: str | None = None,
+        timeout: float = 300.0,
         tp: int | None = None,
         seed: int = 0,
         verify: bool = True,
@@ -51,32 +70,51 @@ class Rollout:
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         keep_weights: bool = True,
     ) -> None:
-        self._trainer = Trainer(model)
-        sync_point(model, f"Rollout(tp={tp}, verify={verify}, offload={offload})")
-        with self._trainer.host_group.raise_on_all_ranks():
+        trainer = self._trainer = Trainer(model)
+        self._phases, self._verify = Phases(trainer), verify
+        self._exits: ExitStack | None = None
+        sync_point(model, f"Rollout(tp={tp}, verify={verify}, offload={offload}, max_staleness={max_staleness})")
+        with trainer.host_group.raise_on_all_ranks():
             if optimizer is not None and not offload:
                 raise ShardwiseError("Rollout needs the optimizer only to offload its state. Pass offload=True too.")
-            if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance > 0):
-                raise ShardwiseError(f"tolerance is a positive number or None, not {tolerance!r}.")
             self._stream = SeedStream(whole_number("seed", seed, least=0))
-            self._lease: EngineLease = choose_engine(
-                self._trainer, engine, None if tp is None else whole_number("tp", tp)
-            )
-            self.engine = self._lease.engine
-            self._require_asleep()
-            self.engine.sleep(keep_weights=keep_weights)
-            self._lease.empty()
-        self.tp = self.engine.tp
-        self._require_one_model()
-        self.transfers = 0
+            tp = None if tp is None else whole_number("tp", tp)
+            max_staleness = whole_number("max_staleness", max_staleness, least=0)
+            tolerance = None if tolerance is None else positive_number("tolerance", tolerance)
+            timeout = positive_number("timeout", timeout)
+            if (urls := checked_urls(engine)) is not None:
+                _check_for_servers(via, tp, offload)
+            elif via is not None or max_staleness or api_key:
+                raise ShardwiseError(
+                    "via, max_staleness and api_key are for vLLM servers. Pass their URLs as the engine."
+                )
+        checks: dict[str, Any] = {"verify": verify, "tolerance": tolerance}
+        self._engines: ColocatedEngine | RemoteEngines
+        if urls is None or via is None:
+            own: dict[str, Any] = {"tp": tp, "offload": offload, "optimizer": optimizer, "keep_weights": keep_weights}
+            self._engines = ColocatedEngine(trainer, self._phases, engine, **own, **checks)
+        else:
+            from shardwise.rollout.remote import engines  # It needs an extra.
+
+            own = {"via": via, "max_staleness": max_staleness, "api_key": api_key, "timeout": timeout}
+            self._engines = engines.RemoteEngines(trainer, self._phases, urls, **own, **checks)
+        self.engine: Any = self._engines.engine if isinstance(self._engines, ColocatedEngine) else self._engines
+        self.tp = self._engines.tp
+
+    @property
+    def version(self) -> int:
+        """Of the weights that were last sent. The first is 1."""
+        return self._engines.version
+
+    @property
+    def transfers(self) -> int:
         """How often the weights have been sent."""
-        self.version = 0
-        """Of the weights that were last sent."""
-        self.costs: dict[str, Cost] = {}
+        return self._engines.transfers
+
+    @property
+    def costs(self) -> dict[str, Cost]:
         """Time and memory, by phase, since the last entry."""
-        self._verify, self._tolerance, self._keep_weights = verify, tolerance, keep_weights
-        self._offload, self._optimizer = offload, optimizer
-        self._exits: ExitStack | None = None
+        return self._phases.costs
 
     def __enter__(self) -> Self:
         self._exits = self._open(counts=True)
@@ -95,7 +133,7 @@ class Rollout:
             return
         sync_point(self._trainer.module, "Rollout.sync")
         with self._trainer.evaluating(), preserving_generators(self._trainer.device):
-            self._update(self._expect(), wake=False)
+            self._update(None)
 
     def generate(
         self,
@@ -118,40 +156,37 @@ class Rollout:
             stop_token_ids: By default the model's end-of-sequence tokens.
             seeds: One for each prompt, in place of the stream's. Its draws then depend on no rank and no other prompt.
         """
-        with self._agreeing("generate"):
-            self._require_current()
-            vocabulary = self._trainer.vocabulary
-            own = checked_prompts(prompts, vocabulary)
-            own_seeds = checked_seeds(seeds, len(own))
-            sampling = checked_sampling(
-                vocabulary,
-                max_new_tokens=max_new_tokens,
-                temperature=temperature,
-                n=n,
-                top_p=top_p,
-                top_k=top_k,
-                stop_token_ids=self._trainer.end_tokens if stop_token_ids is None else stop_token_ids,
+        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "n": n, "top_p": top_p, "top_k": top_k}
+        joined, sampling, own = self._request(prompts, seeds, stop_token_ids, options)
+        with self._phases.measure("generate"):
+            completions = self._engines.generate(joined, sampling) if joined else []
+        mine = completions[own.start * sampling.n : own.stop * sampling.n]
+        return [replace(each, prompt_index=each.prompt_index - own.start) for each in mine]
+
+    def submit(
+        self,
+        prompts: Iterable[Sequence[int]],
+        *,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        n: int = 1,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        stop_token_ids: Iterable[int] | None = None,
+        seeds: Iterable[int] | None = None,
+    ) -> "Pending":
+        """As `generate`, but the servers draw while the caller goes on. Its `result()` waits for them."""
+        if isinstance(self._engines, ColocatedEngine):
+            raise ShardwiseError(
+                "An engine on the trainer's devices cannot work beside it. Call generate, or use servers."
             )
-        group = self._group()
-        asked, options, drawn, chosen = zip(
-            *group.host_group.exchange([own, asdict(sampling), self._stream.next_seed(group), own_seeds]), strict=True
-        )
-        with self._raise_on_all_ranks():
-            if differing := [key for key in options[0] if any(each[key] != options[0][key] for each in options)]:
-                raise ShardwiseError(
-                    f"The ranks of a group generate together, and passed different {differing[0]}: "
-                    f"{[each[differing[0]] for each in options]}. Pass the same on each."
-                )
-            joined = [prompt for each in asked for prompt in each]
-            prompt_seeds = tuple(seed for each in chosen for seed in each or ())
-            if len(prompt_seeds) not in (0, len(joined)):
-                raise ShardwiseError("The ranks of a group generate together. Pass seeds on all of them, or on none.")
-        sampling = replace(sampling, seed=drawn[0], prompt_seeds=prompt_seeds)
-        with measured(self.costs, "generate", group.device):
-            completions = self._ask(joined, sampling) if joined else []
-        first = sum(map(len, asked[: group.rank]))
-        mine = completions[first * sampling.n : (first + len(own)) * sampling.n]
-        return [replace(each, prompt_index=each.prompt_index - first, version=self.version) for each in mine]
+        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "n": n, "top_p": top_p, "top_k": top_k}
+        joined, sampling, _ = self._request(prompts, seeds, stop_token_ids, options)
+        return self._engines.submit(joined, sampling)
+
+    def close(self) -> None:
+        """Let go of the servers, and delete the files in `via`. The end of the process does this too."""
+        self._engines.close()
 
     def gather(self, batch: Any, *, pad_value: float | None = None) -> tuple[Any, list[int]]:
         """Join the rows of the group's batches, in the order of its ranks. Returns them, and how many each rank gave.
@@ -181,107 +216,71 @@ class Rollout:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._stream = SeedStream.from_state(state)
 
+    def _request(
+        self, prompts: Any, seeds: Any, stop_token_ids: Any, options: dict[str, Any]
+    ) -> tuple[list[list[int]], Sampling, range]:
+        """The whole group's prompts and options, and which of the prompts are this rank's."""
+        with self._agreeing("generate"):
+            self._require_current()
+            vocabulary = self._trainer.vocabulary
+            own = checked_prompts(prompts, vocabulary)
+            own_seeds = checked_seeds(seeds, len(own))
+            stops = self._trainer.end_tokens if stop_token_ids is None else stop_token_ids
+            sampling = checked_sampling(vocabulary, stop_token_ids=stops, **options)
+        group = self._group()
+        asked, given, drawn, chosen = zip(
+            *group.host_group.exchange([own, asdict(sampling), self._stream.next_seed(group), own_seeds]), strict=True
+        )
+        with self._raise_on_all_ranks():
+            if differing := [key for key in given[0] if any(each[key] != given[0][key] for each in given)]:
+                raise ShardwiseError(
+                    f"The ranks of a group generate together, and passed different {differing[0]}: "
+                    f"{[each[differing[0]] for each in given]}. Pass the same on each."
+                )
+            joined = [prompt for each in asked for prompt in each]
+            prompt_seeds = tuple(seed for each in chosen for seed in each or ())
+            if len(prompt_seeds) not in (0, len(joined)):
+                raise ShardwiseError("The ranks of a group generate together. Pass seeds on all of them, or on none.")
+        first = sum(map(len, asked[: group.rank]))
+        return joined, replace(sampling, seed=drawn[0], prompt_seeds=prompt_seeds), range(first, first + len(own))
+
     def _open(self, *, counts: bool) -> ExitStack:
-        self._require_asleep()
+        self._engines.require_asleep()
+        if self._exits is not None:
+            raise ShardwiseError("This Rollout has been entered already. Call sync() to update its engine there.")
         trainer = self._trainer
         sync_point(trainer.module, "entering a Rollout")
-        self.costs = {}
+        self._phases.costs = {}
         with ExitStack() as exits:
             exits.enter_context(trainer.evaluating())
             with preserving_generators(trainer.device):
-                expected = self._expect()
-                if self._offload:
-                    with self._phase("offload"):
-                        exits.enter_context(offloaded(trainer.module, self._optimizer))
-                self._lease.is_awake = True
-                exits.callback(self._sleep)
-                self._update(expected, wake=True)
+                self._update(exits)
             if counts:
                 exits.enter_context(self._stream.entered(self._group()))
             return exits.pop_all()
 
-    def _expect(self) -> probe.Probe | None:
-        if not self._verify:
-            return None
-        with self._phase("probe trainer"):
-            return probe.Probe(self._trainer)
-
-    def _update(self, expected: probe.Probe | None, *, wake: bool) -> None:
-        trainer, lease, host_group = self._trainer, self._lease, self._trainer.host_group
-        version = self._version()
-        is_stale = not lease.holds(version) or not trainer.counts_every_change()
+    def _update(self, exits: ExitStack | None) -> None:
         # Alone in its group, a rank may have generated less often. Catching up keeps one state for all.
-        own = np.array([is_stale, self._stream.calls], np.int64)
-        is_stale, self._stream.calls = host_group.combine(own, np.maximum, "to enter a Rollout").tolist()
-        lease.empty()  # Until all has gone well.
-        self._group()  # Its ranks connect now, before any can fail alone.
-        with host_group.raise_on_all_ranks():
-            converter = lease.converter()
-            if wake:
-                with self._phase("wake weights"):
-                    trainer.return_cached_memory()
-                    self.engine.wake_weights()
-        if is_stale:
-            self._require_one_model()
-            with self._phase("transfer"):
-                send(trainer, converter, self.engine, verify=self._verify)
-            self.transfers += 1
-            self.version += 1
-        else:
-            log.info("transfer: skipped, as nothing has changed")
-        with host_group.raise_on_all_ranks(), self._phase("wake cache"):
-            trainer.return_cached_memory()
-            self.engine.wake_cache()
-        if expected is not None:
-            # A rank that fails within its group's forward must not wait here for those that it has left in there.
-            with self._phase("probe engine"), host_group.raise_on_all_ranks() if self.tp == 1 else nullcontext():
-                completions = self.engine.generate(expected.prompts, probe.SAMPLING)
-            with host_group.raise_on_all_ranks():
-                check_answer(completions, len(expected.prompts), probe.SAMPLING.n)
-                expected.check(completions, self.engine.dtype, self._tolerance)
-        lease.fill(version)
+        calls = np.array([self._stream.calls], np.int64)
+        self._stream.calls = int(self._trainer.host_group.combine(calls, np.maximum, "to enter a Rollout")[0])
+        self._engines.update(self._weights(), exits)
 
-    def _sleep(self) -> None:
-        self._lease.is_awake = False
-        if not self._keep_weights:
-            self._lease.empty()
-        with self._phase("sleep"), preserving_generators(self._trainer.device):
-            self.engine.sleep(keep_weights=self._keep_weights)
-            self._trainer.return_cached_memory()
-
-    def _version(self) -> Hashable:
+    def _weights(self) -> Hashable:
+        """It differs whenever the engine needs a sync."""
         host_group = self._trainer.host_group
         return self._trainer.version(), host_group.ranks, host_group.rank
-
-    def _require_asleep(self) -> None:
-        if self._lease.is_awake:
-            raise ShardwiseError("This engine is already in a Rollout's context. Call sync() to update it there.")
-
-    def _require_one_model(self) -> None:
-        """Collective. A rank's engine gets that rank's ignored tensors, so a shared engine would have a mixture."""
-        if self.tp > 1:
-            states, why = [sharded_state(self._trainer.module)], f"With tp={self.tp}, ranks share one model. Use tp=1."
-            require_equal_ignored(self._trainer.host_group, states, why, buffers=True, frozen=True)
 
     def _require_current(self) -> None:
         if self._exits is None:
             raise ShardwiseError("The engine is asleep. Call generate inside `with rollout:`.")
-        if self._lease.is_empty or (self._verify and not self._lease.holds(self._version())):
+        if not self._engines.is_synced or (self._verify and not self._engines.holds(self._weights())):
             raise ShardwiseError(
                 "The engine's weights are stale: the model has changed since the last sync, or that sync failed. "
                 "Call rollout.sync() on every rank first."
             )
 
-    def _ask(self, prompts: list[list[int]], sampling: Sampling) -> list[Completion]:
-        completions = self.engine.generate(prompts, sampling)
-        check_answer(completions, len(prompts), sampling.n)
-        return completions
-
     def _group(self) -> EngineGroup:
         return EngineGroup(self._trainer, self.tp)
-
-    def _phase(self, name: str) -> AbstractContextManager[None]:
-        return measured(self.costs, name, self._trainer.device)
 
     def _raise_on_all_ranks(self) -> AbstractContextManager[None]:
         return self._trainer.host_group.raise_on_all_ranks() if self.tp > 1 else nullcontext()
@@ -293,3 +292,16 @@ class Rollout:
             sync_point(self._trainer.module, f"Rollout.{call}")
         with self._raise_on_all_ranks():
             yield
+
+
+def _check_for_servers(via: PathLike | None, tp: int | None, offload: bool) -> None:
+    require_extra("train", "aiohttp")
+    if not via:
+        raise ShardwiseError(
+            "Servers get the weights through files. Pass via=, a folder or a bucket that they can read."
+        )
+    if offload or tp not in (None, 1):
+        raise ShardwiseError(
+            "tp and offload are for an engine on the trainer's devices, so leave them out. A server has its own "
+            "--tensor-parallel-size."
+        )

@@ -1,18 +1,27 @@
 """From the trainer's tensors to the engine's: merged, named and cast as in an export, and all accounted for."""
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.exporting import Outline, Rule, Stream, dequantized, follow, is_quantized, outline_of
+from shardwise.checkpoint.exporting import Outline, Rule, Stream, Tensors, dequantized, follow, is_quantized, outline_of
 from shardwise.engine import ShardedState, sharded_state
 from shardwise.errors import CheckpointError, ShardwiseError
-from shardwise.rollout.protocol import Engine
 from shardwise.rollout.trainer import Trainer
 from shardwise.weights.quantized.format import parts_in
 from shardwise.weights.wrappers import is_transformers_model
+
+Load = Callable[[Iterator[tuple[str, Tensor]]], Collection[str]]
+"""As `Engine.load`."""
+
+
+class Stage(NamedTuple):
+    rules: list[Rule]
+    sources: Tensors
+    """The outline of what the rules read."""
 
 
 class WeightConverter:
@@ -28,31 +37,40 @@ class WeightConverter:
         """The names, after merging, of tensors that keep their dtype."""
         self.unrounded = set(self.uncast)
         """The trainer's names for those, and for what LoRA's arithmetic reads: its result is rounded just once."""
-        self._dequantize: list[Rule] | None = None
-        self._merge: list[Rule] | None = None
-        self._rename: list[Rule] | None = None
+        self.dequantize: Stage | None = None
+        self.merge: Stage | None = None
+        self.rename: Stage | None = None
         if is_quantized(trainer.module):
-            self.outline, self._dequantize = dequantized(self.outline)
+            self.dequantize = self._then(*dequantized(self.outline))
             self.unrounded |= (parts := _part_names(state))
             self.uncast -= parts
         if self.adapters or trainer.base is not trainer.module:
-            sources = self.outline.tensors
-            self.outline, self._merge = _merge_lora(self.outline, dtype, self.uncast)
-            kept = [rule for rule in self._merge if self.uncast.issuperset(rule.sources)]
+            rules, sources = self.merge = self._then(*_merge_lora(self.outline, dtype, self.uncast))
+            kept = [rule for rule in rules if self.uncast.issuperset(rule.sources)]
             self.uncast = {name for name, _ in follow(kept, sources.items())}
-            self.unrounded.update(source for rule in self._merge if len(rule.sources) > 1 for source in rule.sources)
+            self.unrounded.update(source for rule in rules if len(rule.sources) > 1 for source in rule.sources)
         if checkpoint_names and is_transformers_model(self.outline.module):
             from shardwise.checkpoint.exporting import transformers_model
 
             # Files leave a tied head out, but an engine may keep a repacked copy of it.
-            self.outline, self._rename = transformers_model.as_saved(self.outline, keep_tied=True)
+            self.rename = self._then(*transformers_model.as_saved(self.outline, keep_tied=True))
+
+    def current(self, trainer: Trainer) -> "WeightConverter":
+        """This one, or a new one if other adapters are active now."""
+        if self.adapters == trainer.adapters():
+            return self
+        return WeightConverter(trainer, self.dtype, checkpoint_names=self.checkpoint_names)
 
     def convert(self, tensors: Stream) -> Stream:
-        stages = [rules for rules in (self._dequantize, self._merge) if rules is not None]
-        for rules in stages:
-            tensors = follow(rules, tensors)
+        stages = [stage for stage in (self.dequantize, self.merge) if stage is not None]
+        for stage in stages:
+            tensors = follow(stage.rules, tensors)
         tensors = self._cast(tensors) if stages else tensors
-        return tensors if self._rename is None else follow(self._rename, tensors)
+        return tensors if self.rename is None else follow(self.rename.rules, tensors)
+
+    def _then(self, outline: Outline, rules: list[Rule]) -> Stage:
+        stage, self.outline = Stage(rules, self.outline.tensors), outline
+        return stage
 
     def _cast(self, tensors: Stream) -> Iterator[tuple[str, Tensor]]:
         previous = cast = None
@@ -81,14 +99,14 @@ def _merge_lora(outline: Outline, dtype: torch.dtype, uncast: Collection[str]) -
         raise ShardwiseError(f"An engine gets what a merged export holds. {cause}. Train with plain LoRA.") from error
 
 
-def send(trainer: Trainer, converter: WeightConverter, engine: Engine, *, verify: bool) -> None:
+def send(trainer: Trainer, converter: WeightConverter, load: Load, *, verify: bool) -> None:
     """Collective, after a sync point. If any rank's engine fails or misses a weight, all ranks raise."""
     gathers = _Gathers(trainer.tensors(sharded_state(trainer.module), converter.dtype, converter.unrounded))
     unread = set(converter.outline.tensors)
     failure, unwritten = None, []
     with torch.no_grad(), torch.autocast(trainer.device.type, enabled=False):
         try:
-            unwritten = list(engine.load(_ticking_off(converter.convert(gathers), unread)))
+            unwritten = list(load(_ticking_off(converter.convert(gathers), unread)))
         except Exception as error:
             if gathers.failed:  # The other ranks are in that gather, and would not hear of it before this one ends.
                 raise
@@ -98,7 +116,7 @@ def send(trainer: Trainer, converter: WeightConverter, engine: Engine, *, verify
         if failure is not None:
             raise failure
         if verify and (unwritten or unread):
-            problem = f"did not replace {_listed(unwritten)}" if unwritten else f"did not read {_listed(unread)}"
+            problem = f"did not replace {listed(unwritten)}" if unwritten else f"did not read {listed(unread)}"
             raise ShardwiseError(
                 f"The sync was partial: the engine {problem}. Check that the engine was made from the trainer's "
                 "architecture and configuration, and that its load reads every tensor."
@@ -129,5 +147,5 @@ def _ticking_off(tensors: Stream, unread: set[str]) -> Iterator[tuple[str, Tenso
         yield name, tensor
 
 
-def _listed(names: list[str] | set[str]) -> str:
+def listed(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -3,20 +3,20 @@
 import atexit
 import warnings
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm import SamplingParams
 from vllm.distributed.parallel_state import get_tp_group
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from shardwise.comm import HostGroup
 from shardwise.errors import ShardwiseError
 from shardwise.rollout.group import group_ranks
 from shardwise.rollout.protocol import Completion, Sampling
+from shardwise.rollout.vllm_reload import checked_reload
 
 
 class VllmEngine:
@@ -54,17 +54,15 @@ class VllmEngine:
             self._llm.wake_up(["weights"])
 
     def load(self, weights: Iterator[tuple[str, Tensor]]) -> Collection[str]:
-        (model,) = self._llm.apply_model(lambda model: model)
-        check = _ReloadCheck(model, is_quantized=self._model_config.quantization is not None)
-        # Its bare load_weights would write past the repacking that its kernels need, and this discards the result.
-        vars(model)["load_weights"] = check.load_weights
-        try:
-            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        finally:
-            del vars(model)["load_weights"]
-        if check.failure is not None:
-            raise check.failure
-        return check.unwritten
+        reload = partial(self._llm.collective_rpc, "reload_weights", kwargs={"weights_iterator": weights})
+        return checked_reload(self._model(), reload, is_quantized=self._model_config.quantization is not None)
+
+    def weights(self) -> Iterable[Tensor]:
+        return self._model().parameters()
+
+    def own_part(self, name: str, tensor: Tensor) -> Tensor:
+        """Right for `tp=1` only. With more, the checksums never match, and so every sync is probed."""
+        return tensor
 
     def wake_cache(self) -> None:
         if self._llm.llm_engine.is_sleeping():
@@ -110,75 +108,13 @@ class VllmEngine:
         if self._can_sleep:
             self._llm.sleep(level=1 if keep_weights else 2)
 
+    def _model(self) -> nn.Module:
+        return self._llm.apply_model(lambda model: model)[0]
+
     def _sleeping(self) -> set[str]:
         return self._llm.llm_engine.model_executor.sleeping_tags
-
-
-class _ReloadCheck:
-    """Finds what one reload leaves out. vLLM only logs that, and counts a fused weight once any part has come."""
-
-    def __init__(self, model: nn.Module, *, is_quantized: bool) -> None:
-        self._model, self._is_quantized = model, is_quantized
-        self._load_weights: Any = model.load_weights
-        self._names: dict[Tensor, list[str]] = {}
-        for name, param in model.named_parameters(remove_duplicate=False):
-            self._names.setdefault(param, []).append(name)
-        self.unwritten: set[str] = set()
-        self.failure: Exception | None = None
-
-    def load_weights(self, weights: Iterator[tuple[str, Tensor]]) -> Collection[str] | None:
-        """vLLM calls this with its layers taken apart, and puts them together only if it returns."""
-        try:
-            loaded = self._load_weights(self._checking_ties(weights))
-        except Exception as error:
-            self.failure = error
-            return None
-        if loaded is not None:
-            # A quantized layer computes its scales, so only its weight can be looked for.
-            wanted = (names for names in self._names.values() if not self._is_quantized or names[0].endswith(".weight"))
-            self.unwritten.update(
-                names[0] for names in wanted if not any(_plain(name) in loaded or name in loaded for name in names)
-            )
-        for path, layer in self._model.named_modules():
-            if not self._is_quantized and isinstance(layer, LinearBase) and get_layerwise_info(layer).can_load():
-                self.unwritten.add(f"{path}.weight")  # It is still waiting for some of its elements.
-        return loaded
-
-    def _checking_ties(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        ties = {name: names for names in self._names.values() if len(names) > 1 for name in names}
-        seen: set[str] = set()
-        previous = None
-        for sent, tensor in weights:
-            if (name := self._own_name(sent)) in ties:
-                if seen.intersection(ties[name]) and tensor is not previous:
-                    raise ShardwiseError(
-                        f"vLLM keeps {' and '.join(ties[name])} as one tensor, and the trainer has two, as when LoRA "
-                        "adapts one of them. Make vLLM with hf_overrides={'tie_word_embeddings': False} and "
-                        "load_format='dummy'."
-                    )
-                seen.add(name)
-            previous = tensor
-            yield sent, tensor
-        # A layer may keep a repacked copy of a tied weight, so each must get it. But one layer may have two paths.
-        reached = set(map(self._layer_of, seen))
-        self.unwritten.update(
-            name for name in ties if seen.intersection(ties[name]) and self._layer_of(name) not in reached
-        )
-
-    def _layer_of(self, name: str) -> nn.Module:
-        return self._model.get_submodule(name.rpartition(".")[0])
-
-    def _own_name(self, name: str) -> str:
-        """vLLM renames some families' weights, such as those of a language model that has towers beside it."""
-        mapper = getattr(self._model, "hf_to_vllm_mapper", None)
-        return (mapper and mapper.map_name(name)) or name
 
 
 def _shut_down(client: weakref.ref[Any]) -> None:
     if (alive := client()) is not None:
         alive.shutdown()
-
-
-def _plain(name: str) -> str:
-    """Without what vLLM's own LoRA puts around a layer."""
-    return name.replace(".base_layer.", ".")

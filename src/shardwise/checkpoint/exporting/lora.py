@@ -1,7 +1,7 @@
 """LoRA merged into the weights, for an export or an inference engine, or alone as an adapter.
 
 PEFT does the naming and the arithmetic of every variant. But its merge takes three fp32 copies of a weight, which may
-be more than a unit. So plain LoRA on a linear layer is merged here, where it can be done in blocks.
+be more than a unit. So plain LoRA on a linear layer is merged by `LinearMerge`, which works in blocks.
 """
 
 import warnings
@@ -18,12 +18,12 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import nn
 
+from shardwise.checkpoint.exporting.linear_merge import LinearMerge, widened
 from shardwise.checkpoint.exporting.rules import Outline, Rule, Tensors, rename, stand_in
 from shardwise.errors import CheckpointError
 
 # Where a PeftModel keeps the user's model, and so how an adapter's keys begin.
 _BASE_MODEL = "base_model.model."
-_ROW_BLOCKS = 8
 
 
 def merged(
@@ -96,12 +96,8 @@ def _merge_layer(layer: nn.Module, prefix: str, tensors: Tensors) -> nn.Module:
 
 
 def _merge_by_peft(layer: nn.Module, source: str, target: str, tensors: Tensors) -> Tensors:
-    copies = {name: tensor.to(_widened(tensor.dtype), copy=True) for name, tensor in tensors.items()}
+    copies = {name: tensor.to(widened(tensor.dtype), copy=True) for name, tensor in tensors.items()}
     return _merge_layer(layer, source, copies).state_dict(prefix=target)  # PEFT merges in place, hence the copies.
-
-
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 def _is_plain_linear(layer: Any) -> bool:
@@ -113,23 +109,10 @@ def _is_plain_linear(layer: Any) -> bool:
 def _linear_rules(layer: Any, source: str, target: str, dtype: torch.dtype | None) -> list[Rule]:
     base = f"{source}base_layer."
     active = [name for name in layer.active_adapters if name in layer.lora_A]
-    terms = {(f"{source}lora_B.{name}.weight", f"{source}lora_A.{name}.weight"): layer.scaling[name] for name in active}
-
-    def merge(tensors: Tensors) -> Tensors:
-        weight = tensors[f"{base}weight"]
-        wide = _widened(weight.dtype)
-        result = torch.empty(weight.shape, dtype=dtype or wide, device=weight.device)
-        old, new = (weight.T, result.T) if layer.fan_in_fan_out else (weight, result)
-        step = max(-(-len(old) // (_ROW_BLOCKS if dtype else 1)), 1)
-        for rows in (slice(start, start + step) for start in range(0, len(old), step)):
-            total = old[rows].to(wide, copy=True)
-            for (up, down), scaling in terms.items():
-                total += (tensors[up][rows].to(wide) @ tensors[down].to(wide)).mul_(scaling)
-            new[rows] = total
-        return {f"{target}weight": result}
-
+    terms = [(f"{source}lora_B.{name}.weight", f"{source}lora_A.{name}.weight", layer.scaling[name]) for name in active]
+    merge = LinearMerge(f"{base}weight", tuple(terms), layer.fan_in_fan_out, f"{target}weight", dtype)
     others = [rename(base + key, target + key) for key in layer.base_layer.state_dict() if key != "weight"]
-    return [Rule((f"{base}weight", *(name for pair in terms for name in pair)), merge), *others]
+    return [Rule(merge.sources, merge), *others]
 
 
 def adapter(outline: Outline) -> tuple[Outline, list[Rule]]:
