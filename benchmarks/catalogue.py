@@ -37,6 +37,7 @@ BENCHMARKS = {
 BY_NAME_ONLY = {
     "goodput": Benchmark(0),
     "diagnosis": Benchmark(0),
+    "servers": Benchmark(0, needs=("transformers", "vllm")),
     "bucket": Benchmark(0, needs=("transformers", "obstore", "s3fs")),
 }
 """These are long, or need a server that pip does not install. Neither `all` nor `python -m tests.gpu` runs them."""

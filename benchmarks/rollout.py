@@ -1,8 +1,8 @@
 """Handing new weights to an inference engine, beside gathering FSDP2's full state dict and loading that.
 
 Both fill Shardwise's embedded engine, which is awake already, so its weights are not in the memory figure. The weights
-change before each sync, and all contenders must leave the engine with the same ones. The peer checks nothing, so the
-limits are for `verify=False`; the row with verification adds a forward of the trainer and one of the engine.
+change before each sync, and all contenders must leave the engine with the same ones. The peer checks nothing. With
+verification, one sync in 50 also runs a forward of the trainer and one of the engine, and its row has a share of that.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ from benchmarks.meters import PeakMemory, Stopwatch, highest, slowest
 from benchmarks.processes import run_ranks
 from benchmarks.settings import Settings, build_model
 from benchmarks.table import Table, mebibytes, ratio, seconds
-from shardwise.rollout import Engine
+from shardwise.rollout import Engine, probe
 
 _OURS, _VERIFIED, _PEER = "Shardwise, `verify=False`", "Shardwise, verified", "FSDP2, full state dict"
 _TIME_LIMIT, _MEMORY_LIMIT = 0.6, 0.5
@@ -30,12 +30,15 @@ def run(settings: Settings) -> Iterator[Table]:
     table = Table("Weight sync", ["", "Time", "Against FSDP2", "Extra peak memory", "Against FSDP2"])
     figures, digests = {}, {}
     for label in (_OURS, _VERIFIED, _PEER):
-        times, peaks, digests[label] = zip(*run_ranks(f"weight sync: {label}", _measure, settings, label), strict=True)
+        by_rank = run_ranks(f"weight sync: {label}", _measure, settings, label)
+        times, probes, peaks, digests[label] = zip(*by_rank, strict=True)
         table.samples[label] = slowest(list(times))
-        figures[label] = median(table.samples[label]), highest(list(peaks))
+        figures[label] = median(table.samples[label]) + max(probes) / probe.PERIOD, highest(list(peaks))
+        if label == _VERIFIED:
+            table.notes.append(f"A probe takes {seconds(max(probes))}.")
     peer_time, peer_peak = figures[_PEER]
     for label, (time, peak) in figures.items():
-        limits = (_TIME_LIMIT, _MEMORY_LIMIT) if settings.has_limits and label == _OURS else (None, None)
+        limits = (_TIME_LIMIT, _MEMORY_LIMIT) if settings.has_limits and label != _PEER else (None, None)
         against = ratio(time, peer_time, limits[0]), ratio(peak, peer_peak, limits[1])
         table.rows.append([label, seconds(time), against[0], mebibytes(peak), against[1]])
         if digests[label] != digests[_PEER]:
@@ -43,14 +46,15 @@ def run(settings: Settings) -> Iterator[Table]:
     yield table
 
 
-def _measure(settings: Settings, device: torch.device, label: str) -> tuple[list[float], float | None, str]:
-    model = build_model(settings)
+def _measure(settings: Settings, device: torch.device, label: str) -> tuple[list[float], float, float | None, str]:
+    model, probing = build_model(settings), 0.0
     with ExitStack() as stack:
         if label == _PEER:
             engine, sync = _fsdp2(model, device)
         else:
             rollout = stack.enter_context(sw.Rollout(sw.shard(model, device=device), verify=label == _VERIFIED))
             engine, sync = rollout.engine, rollout.sync
+            probing = sum(cost.seconds for phase, cost in rollout.costs.items() if phase.startswith("probe"))
         memory, watch = PeakMemory(device), Stopwatch(device)
         for _ in range(settings.warmup + settings.steps):
             with torch.no_grad():
@@ -61,7 +65,7 @@ def _measure(settings: Settings, device: torch.device, label: str) -> tuple[list
         peak, digest = memory.peak(), xxhash.xxh64()
         for weight in engine.model.parameters():
             digest.update(weight.cpu().numpy())
-    return watch.seconds["sync"][settings.warmup :], peak, digest.hexdigest()
+    return watch.seconds["sync"][settings.warmup :], probing, peak, digest.hexdigest()
 
 
 def _fsdp2(model: nn.Module, device: torch.device) -> tuple[Engine, Callable[[], None]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import requests
 
 KEY = "a-test-key"
-SMALL = "--enforce-eager --kv-cache-memory-bytes 67108864 --max-model-len 256 --max-num-seqs 16 --load-format dummy"
+SMALL = "--enforce-eager --kv-cache-memory-bytes 67108864 --max-model-len 256 --max-num-seqs 16"
 
 
 class VllmServer:
@@ -23,7 +23,7 @@ class VllmServer:
             port = listener.getsockname()[1]
         self.url, self.log, self._key = f"http://127.0.0.1:{port}", Path(log), key
         self._command = [python, "-m", "shardwise.rollout.server", str(model), "--port", str(port), *SMALL.split()]
-        self._command += ["--skip-tokenizer-init", *options]
+        self._command += ["--skip-tokenizer-init", "--load-format", "dummy", *options]
         self._variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
         self._variables |= {"VLLM_API_KEY": key or "", "SHARDWISE_FILE_TIMEOUT": "1"}
         self.start()

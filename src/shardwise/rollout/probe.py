@@ -22,18 +22,18 @@ SAMPLING = Sampling(max_new_tokens=1, n=4)
 _TOLERANCES = {torch.bfloat16: 0.5, torch.float16: 0.1}
 _FP32, _TF32 = 1e-3, 0.05
 
-_PERIOD = 50
+PERIOD = 50
 
 
 class Schedule:
     """When to probe, where checksums check every sync. What they cannot see, such as another configuration, lasts."""
 
     def __init__(self) -> None:
-        self._unprobed = _PERIOD
+        self._unprobed = PERIOD
 
     @property
     def is_due(self) -> bool:
-        return self._unprobed >= _PERIOD - 1
+        return self._unprobed >= PERIOD - 1
 
     def note(self, *, probed: bool) -> None:
         """After a sync that went well."""

@@ -102,8 +102,8 @@ class Samples:
 
     def begin_forward(self, step: int) -> None:
         self.is_training = torch.is_grad_enabled()
-        if self.is_training and not self._on_host.numel():  # Pinning may wait for the device, so it is done early.
-            self._make_room(_FIRST_ROOM)
+        if self.is_training and self._device.type != "cpu" and not self._on_host.numel():
+            self._make_room(_FIRST_ROOM)  # Pinning may wait for the device, so it is done early.
         if len(self._sums) > _MOST_TAKEN:
             self._close_batch(step)
 
