@@ -55,9 +55,9 @@ def test_each_reward_is_logged_with_the_completions_that_got_it(unbroken):
     assert [row["step"] for row in samples] == [1] * 12 + [3] * 12 + [5] * 4  # An epoch's last batch has one prompt.
     for row in samples:
         words = row["completion"].split()
-        assert (row["reward/varied"], row["reward/words"]) == (len(set(words)), len(words))
+        assert (row["rewards/varied"], row["rewards/words"]) == (len(set(words)), len(words))
         assert row["reward"] == len(set(words)) - 0.5 * len(words)
-    for name in ("reward", "reward/varied", "reward/words"):
+    for name in ("reward", "rewards/varied", "rewards/words"):
         assert metrics[0][name] == metrics[1][name] == pytest.approx(sum(row[name] for row in samples[:12]) / 12)
     assert [row["step"] for row in rows(unbroken, "eval.jsonl")] == [0, 3, 6]
 
@@ -140,6 +140,16 @@ def test_with_copies_a_rank_is_killed(settings, unbroken, case):
     codes = run_sabotaged(replace(settings, copies=2), size, victim, partial(_kill_at, *where), kind=GrpoJob)
     assert codes == [-signal.SIGKILL if rank == victim else 0 for rank in range(size)]
     assert {row["world_size"] for row in rows(settings)} == {size, size - 1}
+    assert_same_run(settings, unbroken)
+
+
+@pytest.mark.slow
+def test_a_kill_between_a_steps_samples_and_its_figures(ranks, settings, unbroken):
+    settings = replace(settings, save_every=1)
+    kill = partial(_kill_at, "train.history:History._add", 7)
+    assert run_sabotaged(settings, 1, 0, kill, kind=GrpoJob) == [-signal.SIGKILL]
+    assert (rows(settings)[-1]["step"], rows(settings, SAMPLES)[-1]["step"]) == (4, 5)
+    assert "Resuming from step" in grpo_on(ranks, 2, settings).said
     assert_same_run(settings, unbroken)
 
 

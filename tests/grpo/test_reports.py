@@ -13,6 +13,7 @@ from shardwise.train.evaluation import REWARD, Evaluation
 from shardwise.train.folder import RunFolder
 from shardwise.train.history import History
 from shardwise.train.logs import logs_of
+from tests.grpo.test_episodes import SOURCE, tiny_model, word_tokenizer
 from tests.grpo.test_run import grpo_on
 from tests.train.support import rows
 
@@ -64,6 +65,36 @@ def test_nor_does_one_that_masks_all_that_it_could_learn_from(ranks, settings):
     source = "def f(completions, completion_ids): return [first if first > 3 else None for first, in completion_ids]"
     settings = with_reward(settings, source, steps=1, max_new_tokens=1, mask_truncated=True)
     assert "--mask-truncated leaves those out" in grpo_on(ranks, 1, settings).error
+
+
+def test_episodes_with_tools_are_trained_on_and_logged_as_messages(ranks, settings, tmp_path):
+    word_tokenizer().save_pretrained(tmp_path / "caller")
+    tiny_model(word_tokenizer()).save_pretrained(tmp_path / "caller")
+    (tmp_path / "own.py").write_text(source := SOURCE.replace("from trl", "#").partition("seen =")[0])
+    tools = {"tools": [f"{tmp_path}/own.py:{name}" for name in ("divide", "repeat")], "max_turns": 2}
+    options = {"model": str(tmp_path / "caller"), "steps": 1, "max_new_tokens": 30, "log_samples": 12}
+    settings = with_reward(
+        settings, "def f(completion, completion_messages): return len(completion_messages)", **tools, **options
+    )
+    assert grpo_on(ranks, 2, settings).code == 0
+    (figures,), samples = rows(settings), rows(settings, "sampled-completions.jsonl")
+    roles = [message["role"] for row in samples for message in row["completion"]]
+    assert 1 < figures["turns"] == roles.count("assistant") / 12 < 2 and figures["grad_norm"] > 0
+    assert figures["tool_calls"] >= roles.count("tool") / 12 > 0
+
+    picture = "[{'type': 'image', 'image': None}] * __import__('torch').distributed.get_rank()"
+    (tmp_path / "own.py").write_text(source.replace("a // b", picture))
+    error = grpo_on(ranks, 2, replace(settings, out=str(tmp_path / "again"))).error
+    assert "returned image content" in error and "on rank 1" in error
+
+
+@pytest.mark.slow
+def test_mlflow_takes_each_rewards_figures(ranks, settings):
+    source = "def f(completion): return {'score': len(completion), 'is it short?': len(completion) < 9}"
+    settings = with_reward(settings, source, steps=1, report_to=["mlflow"])
+    assert "Nothing more is reported" not in grpo_on(ranks, 1, settings).said
+    logged = {path.name for path in Path(settings.out).glob("mlflow/*/*/metrics/train/rewards/*")}
+    assert logged == {"f", "f_is_it_short_"}
 
 
 def test_an_episode_with_no_reward_has_no_part_in_its_group():

@@ -124,8 +124,7 @@ class GrpoJob(BaseJob):
     def _rollout(self, train_state: TrainState, device: torch.device, longest: int) -> Rollout:
         settings, engine = self.settings, None
         if settings.urls:
-            remote: dict[str, Any] = {"via": settings.via, "max_staleness": settings.max_staleness}
-            return Rollout(train_state.model, settings.urls, seed=settings.seed, verify=settings.verify, **remote)
+            return _on_servers(settings, train_state, longest)
         if settings.engine == "vllm":
             # The check of the weights has prompts of its own, which may be longer than any of the run's.
             seq_len = max(longest, sequence_length(settings, self.pretrained.config))
@@ -175,6 +174,25 @@ class GrpoJob(BaseJob):
             "--top-p": settings.top_p,
             "--mask-truncated": settings.mask_truncated,
         }
+
+
+def _on_servers(settings: GrpoSettings, train_state: TrainState, longest: int) -> Rollout:
+    rollout = Rollout(
+        train_state.model,
+        settings.urls,
+        via=settings.via,
+        max_staleness=settings.max_staleness,
+        timeout=settings.timeout / 2,  # A rank that waits for the servers must give up before those that wait for it.
+        seed=settings.seed,
+        verify=settings.verify,
+    )
+    if (positions := rollout.engine.fleet.facts["positions"]) < longest:
+        rollout.close()
+        raise ShardwiseError(
+            f"The longest prompt and --max-new-tokens take {longest:,} tokens, and the servers' --max-model-len is "
+            f"{positions:,}, so they would cut completions short. Raise that, or add --seq-len {positions}."
+        )
+    return rollout
 
 
 def _stop_tokens(model: Any, tokenizer: Any) -> list[int]:

@@ -103,8 +103,7 @@ class GrpoObjective(Objective):
         )
 
     def close(self) -> None:
-        if self._overlap:
-            self._overlap.close()
+        self._sampler.rollout.close()
 
     def _batch_of(self, step: int) -> int:
         return (step - 1) // self._settings.updates + 1

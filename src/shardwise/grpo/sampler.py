@@ -4,7 +4,7 @@ A prompt's seed goes by the run's seed, its batch and its place there. So the sa
 number of ranks, whatever was drawn before, and there is no random state to save.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from shardwise import comm
-from shardwise.grpo.episodes import Episode, run_episodes
+from shardwise.grpo.episodes import Episode, episodes_of, run_episodes
 from shardwise.grpo.settings import GrpoSettings
 from shardwise.grpo.tools import Tools
 from shardwise.rollout import Rollout
@@ -26,6 +26,12 @@ class Share(NamedTuple):
 
     prompts: list[Prompt]
     seeds: list[int]
+
+
+class Request(NamedTuple):
+    episodes: Callable[[], list[Episode]]
+    """Waits for them."""
+    cancel: Callable[[], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +64,8 @@ class Sampler:
         settings = self.settings
         # A rank that fails within its group's forward must not wait here for those that it has left in there.
         with comm.world().raise_on_all_ranks() if settings.tp == 1 else nullcontext():
+            if settings.max_staleness:  # `generate` would make do with older weights.
+                return self.submit(share).episodes()
             return run_episodes(
                 self.rollout,
                 self.tokenizer,
@@ -70,6 +78,20 @@ class Sampler:
                 top_p=settings.top_p,
                 stop_tokens=self.stop_tokens,
             )
+
+    def submit(self, share: Share) -> Request:
+        """Inside `with rollout:`. Have the servers draw episodes of one turn, from the present weights or later."""
+        settings = self.settings
+        pending = self.rollout.submit(
+            [prompt.ids.tolist() for prompt in share.prompts],
+            max_new_tokens=settings.max_new_tokens,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            n=settings.generations,
+            stop_token_ids=self.stop_tokens,
+            seeds=share.seeds,
+        )
+        return Request(lambda: episodes_of(pending.result(), share.prompts, self.tokenizer), pending.cancel)
 
     def _seeds(self, purpose: str, places: list[int]) -> list[int]:
         """Hashed, because a prompt's completions take consecutive seeds from its own."""

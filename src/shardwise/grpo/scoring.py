@@ -60,7 +60,9 @@ class Scorer:
         return scored
 
     def _measures(self, episode: Episode, scores: Scores, at: int) -> Measures:
-        measures = {"reward": scores.totals[at]} | {f"reward/{name}": each[at] for name, each in scores.figures.items()}
+        measures = {"reward": scores.totals[at]} | {
+            f"rewards/{name}": each[at] for name, each in scores.figures.items()
+        }
         trajectory = episode.trajectory
         measures |= {"completion_tokens": trajectory.sampled_tokens, "truncated": trajectory.is_truncated}
         if self.settings.tools:
@@ -75,8 +77,8 @@ class Scorer:
             "truncated": episode.trajectory.is_truncated,
             "reward": _or_null(scores.totals[at]),
         }
-        row |= {f"reward/{name}": _or_null(each[at]) for name, each in scores.figures.items()}
-        return row | {f"reward/{name}": each[at] for name, each in scores.extras.items()}
+        row |= {f"rewards/{name}": _or_null(each[at]) for name, each in scores.figures.items()}
+        return row | {f"rewards/{name}": each[at] for name, each in scores.extras.items()}
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:

@@ -58,7 +58,7 @@ class Objective(ABC):
         return None
 
     def close(self) -> None:
-        """Drop any work that was begun for later steps."""
+        """Drop any work that was begun for later steps, and let go of what did it."""
         return None
 
 
