@@ -10,7 +10,7 @@ import transformers
 from shardwise.train.pretrained import Pretrained, add_lora
 from tests.grpo.batches import GROUP, flat, learn, make_batch
 from tests.hf.support import launched
-from tests.train.support import load_as_nf4
+from tests.train.support import load_as_nf4, save_tiny_model
 
 FIGURES = {
     "grpo_loss": "loss",
@@ -62,6 +62,8 @@ def _trl_steps(settings, batches):
     config = trl.GRPOConfig(
         output_dir=settings.out,
         use_cpu=True,
+        disable_dropout=True,
+        router_aux_loss_coef=0.0,  # TRL would balance experts even where the model's config does not ask for it.
         bf16=False,
         gradient_checkpointing=False,
         report_to=[],
@@ -100,7 +102,7 @@ def _check(ranks, settings, batches, sizes):
     (expected,) = ranks.run(1, _trl_steps, settings, batches)
     assert len(expected) == len(batches) * settings.updates
     for size in sizes:
-        first, *others = ranks.run(size, learn, settings, batches)
+        first, *others = ranks.run(size, learn, settings, batches, deadline=900 if settings.compile else 120)
         assert all([figures for figures, _ in other] == [figures for figures, _ in first] for other in others)
         for (figures, gradients), (logged, wanted) in zip(first, expected, strict=True):
             # TRL's figures for the weights also cover completions with no advantage, which only a KL term has run.
@@ -134,6 +136,7 @@ CASES = {
     "all with importance": ALL | {"importance": "truncate", "tools": True, "micro_batch_tokens": 50},
     "all with temperature and LoRA": ALL | {"temperature": 1.3, "tools": True, "lora_rank": 2, "packing": False},
 }
+QUICK = ("default", "kl", "importance, masked at the cap", "all with importance", "all with temperature and LoRA")
 
 
 def _check_case(ranks, settings, options, sizes=(1, 2)):
@@ -147,14 +150,57 @@ def _check_case(ranks, settings, options, sizes=(1, 2)):
     assert settings.importance_mode == "none" or 0.01 < steps[0]["importance_capped"] < 0.9
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
 def test_matches_trl(ranks, settings, case):
     _check_case(ranks, settings, CASES[case])
 
 
-@pytest.mark.parametrize("lockstep", [False, True])
+@pytest.mark.parametrize("lockstep", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_rank_with_no_work_and_a_batch_with_none(ranks, settings, lockstep):
     settings = replace(settings, lr=3e-3, importance="mask", lockstep=lockstep, **ALL)
     cut = (1, 2), (0, 1, 2), (0, 2)
     steps = _check(ranks, settings, [make_batch(seed, (1, 0, 0), truncated) for seed, truncated in enumerate(cut)], [2])
     assert [each["grad_norm"] == 0 for each in steps[::3]] == [False, True, False]
+
+
+LORA = {"lora_rank": 2}
+LAYOUTS = {
+    "QLoRA": LORA | {"quantize": "nf4"},
+    "QLoRA, offloaded and recomputed": LORA | {"quantize": "nf4", "offload": True, "recompute": True},
+    "offloaded and recomputed": {"offload": True, "recompute": True},
+    "LoRA in lockstep": LORA | {"lockstep": True, "micro_batch_size": 2, "bucket_mib": 1.0},
+    "LoRA on the embeddings": LORA | {"lora_targets": "embed_tokens,q_proj"},
+    "ZeRO-2": {"strategy": "grads"},
+    "ZeRO-1 with LoRA": LORA | {"strategy": "optimizer"},
+    "DDP": {"strategy": "none", "checksums": True},
+    "replicas": {"replicas": 2, "micro_batch_size": 2},
+    "kept weights": {"keep_bytes": 2**20, "offload_state": 0.5, "micro_batch_size": 2},
+    "compiled": {"compile": True},
+    "compiled with LoRA": LORA | {"compile": True, "recompute": True},
+}
+
+
+@pytest.mark.parametrize(
+    "layout", [name if name.startswith("QLoRA,") else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
+)
+def test_the_reference_suits_each_way_to_train(ranks, settings, layout):
+    _check_case(ranks, settings, ALL | {"importance": "truncate"} | LAYOUTS[layout], sizes=[2])
+
+
+FAMILIES = {
+    "gpt_neox": {"hidden_dropout": 0.1},
+    "mixtral": {"num_key_value_heads": 2, "num_local_experts": 4},
+    "gemma2": {"num_key_value_heads": 2, "head_dim": 8, "final_logit_softcapping": 3.0},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_other_models_on_three_ranks(ranks, settings, tmp_path, family, lora_rank):
+    """They have dropout, stacked experts, and a cap on the logits."""
+    save_tiny_model(tmp_path / family, family=family, **FAMILIES[family])
+    settings = replace(settings, model=str(tmp_path / family))
+    _check_case(ranks, settings, ALL | {"temperature": 0.8, "lora_rank": lora_rank}, sizes=[3])

@@ -60,7 +60,7 @@ class TokenLoss:
         self._device = device
         self._temperature = temperature
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        base = model.get_base_model() if hasattr(model, "peft_config") else model
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._can_skip_logits = "logits_to_keep" in inspect.signature(base.forward).parameters
         self.head = ChunkedHead.of(base, temperature)
         """None where the model has to make its own logits."""
@@ -122,7 +122,9 @@ class TokenLoss:
         if self.packs:
             inputs |= packed_inputs(lengths, self._upload)
         scored = labels != NO_LOSS
-        targets = Targets(*map(self._upload, (np.flatnonzero(scored), labels[scored], weights[scored])))
+        targets = Targets(
+            self._upload(np.flatnonzero(scored)), self._upload(labels[scored]), self._upload(weights[scored])
+        )
         return Uploaded(inputs, targets, scored, lengths, real_places)
 
     def _run(self, microbatch: Uploaded) -> tuple[torch.Tensor, Any]:

@@ -82,6 +82,11 @@ class TrainState:
         self.quantized = sum(weight.numel() for weight in quantized_parameters(model)) if settings.quantize else 0
         self.vocabulary = getattr(pretrained.config.get_text_config(), "vocab_size", len(pretrained.tokenizer))
         self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        if not self.trainable:  # transformers freezes a model when it loads an adapter into it.
+            raise sw.ShardwiseError(
+                f"{pretrained.name} has an adapter beside its weights, so it opens with nothing to train. Merge the "
+                "adapter with PEFT's merge_and_unload, and start from that model."
+            )
         self._time_at_peak = None if pretrained.is_packed else timer_at_peak(model, device, self.precision)
         if settings.compile:
             _compile_blocks(model)
