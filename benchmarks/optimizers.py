@@ -29,6 +29,7 @@ from benchmarks.processes import run_ranks
 from benchmarks.settings import TINY, Settings, model_config
 from benchmarks.table import Table, ratio, seconds
 from shardwise.comm.communicators import Communicator
+from shardwise.engine import own_part
 
 MUON_LIMIT, BYTES_LIMIT = 0.6, 2.1
 TOLERANCE = 1e-4
@@ -181,7 +182,7 @@ def _measure_moments(settings: Settings, device: torch.device) -> dict[int, dict
                 optimizer.step()
     results = {}
     for bits, optimizer in optimizers.items():
-        storages = {sw.local(each).untyped_storage() for state in optimizer.state.values() for each in state.values()}
+        storages = {own_part(each).untyped_storage() for state in optimizer.state.values() for each in state.values()}
         size = sum(storage.nbytes() for storage in storages) / model.num_parameters()
         results[bits] = {"bytes": size, "seconds": watch.seconds[str(bits)][settings.warmup :]}
     return results

@@ -23,6 +23,7 @@ from benchmarks.processes import run_ranks
 from benchmarks.settings import TINY, Settings, batch, llama_config
 from benchmarks.table import Table
 from shardwise.comm import BufferPool
+from shardwise.engine import own_part
 
 _BF16 = sw.Precision(compute=torch.bfloat16)
 _RESIDUAL, _GRAD = replace(_BF16, residual=True), replace(_BF16, grad=torch.bfloat16)
@@ -94,8 +95,8 @@ def state_bytes(
         pools = [each for each in gc.get_objects() if type(each) is BufferPool and each._on_host]
         host = held & {*for_host, *(storage for pool in pools for storage in pool._storages)}
         for param, state in optimizer.state.items():  # Torch makes it on the device of its weight.
-            if sw.local(param).untyped_storage() in host:
-                host |= {sw.local(value).untyped_storage() for value in state.values()}
+            if own_part(param).untyped_storage() in host:
+                host |= {own_part(value).untyped_storage() for value in state.values()}
     counts = sum(storage.nbytes() for storage in held - host), sum(storage.nbytes() for storage in host)
     sw.free(model)
     return counts

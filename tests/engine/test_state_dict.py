@@ -21,7 +21,7 @@ from torch import nn
 import shardwise as sw
 from shardwise.comm import world
 from shardwise.comm.host_memory import bytes_in
-from shardwise.engine import ShardedTensor
+from shardwise.engine import ShardedTensor, own_part
 from tests.cli.commands import run
 from tests.comm.test_shard_server import until
 from tests.support.parity import STRATEGIES, Net, assert_same_weights, batch, one_pass, seeded, sgd, twins
@@ -431,7 +431,7 @@ def test_safetensors_streams_and_torch_save_refuses_what_cannot_fit(ranks, tmp_p
 def _after_the_others_drop_it():
     pair = Twins()
     pair.step()
-    memory = weakref.ref(sw.local(pair.model.head.weight).untyped_storage())
+    memory = weakref.ref(own_part(pair.model.head.weight).untyped_storage())
     if not is_main():
         del pair
         gc.collect()
