@@ -111,6 +111,7 @@ def test_the_reference_is_the_starting_model_after_a_resume(ranks, settings, tmp
         plain = peft.get_peft_model(plain, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
         plain.save_pretrained(settings.model)
         assert "nothing to train" in ranks.run(1, _refusal, replace(settings, lora_rank=0))[0]
+        assert "would replace" in ranks.run(1, _refusal, replace(settings, lora_targets="v_proj"))[0]
     for prepared, held in ranks.run(2, _reference_after_training, settings, tmp_path / "saved"):
         assert held == (pytest.approx(0.5, abs=0.05) if case in ("all weights", "LoRA beside an adapter") else None)
         for each in prepared:

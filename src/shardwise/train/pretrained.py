@@ -149,7 +149,15 @@ class Pretrained:
         if missing := sorted(report["missing_keys"]):
             raise ShardwiseError(f"The files of {self.name} lack {len(missing)} of its weights, such as {missing[0]}.")
         model.name_or_path = self.name  # An adapter names its base model by this.
-        return add_lora(model, settings) if settings.lora_rank else model
+        if not settings.lora_rank:
+            return model
+        loaded = {param for name, param in model.named_parameters() if ".lora_" in name}
+        if loaded - set((model := add_lora(model, settings)).parameters()):  # PEFT replaces them with only a warning.
+            raise ShardwiseError(
+                f"{self.name} has an adapter beside its weights, which the new one would replace. Merge the adapter "
+                "with PEFT's merge_and_unload, and start from that model."
+            )
+        return model
 
 
 def _check_packed(name: str, settings: Settings) -> None:
