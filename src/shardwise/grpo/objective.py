@@ -60,7 +60,7 @@ class GrpoObjective(Objective):
 
     def gradients(self, step: int, rank: int, world_size: int) -> ReadFigures:
         batch = self._unfinished.batch
-        self._samples.pop(step - _REMEMBERED_STEPS, None)
+        self._samples.pop(step - (_REMEMBERED_STEPS if self._settings.copies > 1 else 1), None)
         if batch is None or batch.number != self._batch_of(step):
             batch = self._draw(step, rank, world_size)
         self._unfinished.batch = batch if step % self._settings.updates else None

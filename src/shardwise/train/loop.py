@@ -72,11 +72,11 @@ class Loop:
         try:
             return self._run()
         finally:
-            self._objective.close()
             if self._saving is not None:  # It must end while the folder is still this run's.
                 wait([self._saving])
             self._checkpoints.release()
             self._logs.discard()
+            self._objective.close()
 
     def _prepare(self) -> None:
         """Collective."""
