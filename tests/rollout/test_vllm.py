@@ -179,19 +179,6 @@ def test_tp2_follows_training_with_and_without_lora(fresh_ranks, tmp_path):
     fresh_ranks.run(2, _one_copy_in_two, configure(tmp_path), deadline=280)
 
 
-def repack_experts_after_loads(rollout, llm):
-    """vLLM's CPU back end packs experts for its kernel when it starts, and forgets to after a reload."""
-    (model,), load = llm.apply_model(lambda model: model), rollout.engine.load
-
-    def load_and_repack(weights):
-        unwritten = load(weights)
-        for layer in (layer for layer in model.modules() if "w13_weight" in layer._parameters):
-            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
-        return unwritten
-
-    rollout.engine.load = load_and_repack
-
-
 def _architectures(folder):
     # Experts come first: vLLM makes their group only for the first model of a process.
     for kind in ("mixtral", "llama", "qwen3", "gpt2", "lora on the head"):
@@ -203,10 +190,6 @@ def _architectures(folder):
             model, llm = build(kind, **WIDE | sizes).eval(), start_vllm(configure(folder / kind, kind, **sizes))
         model, plain, step = pair(model)
         rollout = sw.Rollout(model, llm)
-        if kind == "mixtral":
-            with pytest.raises(sw.ShardwiseError, match="log-probabilities differ"):
-                rollout.sync()
-            repack_experts_after_loads(rollout, llm)
         for _ in range(2):
             step()
             with rollout:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import to_meta_tensor
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
+from vllm.platforms import current_platform
 
 from shardwise.errors import ShardwiseError
 
@@ -31,6 +33,7 @@ def checked_reload(model: nn.Module, reload: Callable[[], object], *, is_quantiz
             failures.append(error)
             return None
 
+    _forget_expert_kernels(model)
     # Its bare load_weights would write past the repacking that its kernels need, and its reload discards the result.
     vars(model)["load_weights"] = checked
     try:
@@ -40,6 +43,13 @@ def checked_reload(model: nn.Module, reload: Callable[[], object], *, is_quantiz
     if failures:
         raise failures[0]
     return coverage.unwritten
+
+
+def _forget_expert_kernels(model: nn.Module) -> None:
+    """On a CPU, vLLM packs experts only as it makes their kernel, which would misread those of any later load."""
+    for layer in model.modules() if current_platform.is_cpu() else ():
+        if isinstance(method := getattr(layer, "quant_method", None), UnquantizedFusedMoEMethod):
+            method.moe_kernel = None
 
 
 def _is_waiting(layer: nn.Module) -> bool:
