@@ -2,23 +2,27 @@
 
 import asyncio
 import itertools
+import json
 import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 
 import pytest
 import requests
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 import shardwise as sw
 from shardwise.rollout import Completion
 from shardwise.rollout.remote.fleet import Fleet
 from shardwise.rollout.remote.server import Server
+from shardwise.rollout.server import SWAP_HEADER
 from shardwise.rollout.updates.manifest import Label
 from shardwise.rollout.updates.publisher import Publisher
 from tests.rollout.servers import KEY, VllmServer
@@ -178,6 +182,80 @@ def test_a_trainer_that_another_has_replaced_is_told(server, tmp_path):
     assert ask(server) == 1
 
 
+@pytest.mark.parametrize(("stop", "go", "is_reloaded"), [("/pause", "/resume", False), ("/sleep", "/wake_up", True)])
+def test_a_paused_or_sleeping_server_is_not_waited_for_without_end(server, tmp_path, stop, go, is_reloaded):
+    rollout = sw.Rollout(model := at_version(1), server.url, via=tmp_path, api_key=KEY)
+    fleet = rollout.engine.fleet
+    with rollout:
+        patience, fleet.timeout, fleet.servers[0].paused_seconds = fleet.timeout, 4, None
+        server.post(stop).raise_for_status()
+        try:
+            with pytest.raises(sw.ShardwiseError, match="paused or asleep"):
+                rollout.generate(PROMPTS, max_new_tokens=1)
+        finally:
+            server.post(go).raise_for_status()
+        fleet.timeout = patience
+        assert_greedy(rollout, model, PROMPTS)
+        assert (fleet.servers[0].paused_seconds is not None) == is_reloaded  # Sleep may have dropped the weights.
+    rollout.close()
+
+
+@contextmanager
+def gateway_that_fails_completions(server):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.relay(server.get(self.path))
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if self.path.endswith("/generate"):
+                failed.append(body["sampling_params"]["seed"])
+                self.send_error(502)
+            else:
+                self.relay(server.post(self.path, body))
+
+        def relay(self, reply):
+            self.send_response(reply.status_code)
+            self.send_header(SWAP_HEADER, "none")
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+    failed = []
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as gateway:
+        threading.Thread(target=gateway.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{gateway.server_port}", failed
+        finally:
+            gateway.shutdown()
+
+
+def test_a_completion_that_a_server_has_failed_goes_to_another(server, tmp_path, caplog):
+    with gateway_that_fails_completions(server) as (url, failed):
+        rollout = sw.Rollout(model := at_version(1), [server.url, url], via=tmp_path, api_key=KEY, verify=False)
+        with rollout:
+            while not all(each.label for each in rollout.engine.fleet.servers):
+                time.sleep(0.01)
+            assert_greedy(rollout, model, PROMPTS, length=60)
+        rollout.close()
+    assert len(failed) == len(set(failed)) > 0
+    assert caplog.text.count(f"{url} answered 502") == 1
+
+
+def test_a_forked_or_closed_rollout_says_so(server, tmp_path):
+    rollout = sw.Rollout(model := at_version(1), server.url, via=tmp_path, api_key=KEY)
+    with rollout:
+        pending = rollout.submit(PROMPTS, max_new_tokens=60)
+        options = {"num_workers": 1, "timeout": 30, "multiprocessing_context": "fork"}
+        loader = DataLoader([0], collate_fn=lambda _: rollout.generate(PROMPTS, max_new_tokens=1), **options)
+        with pytest.raises(sw.ShardwiseError, match="not in a forked one"):
+            list(loader)
+        assert_from(model, PROMPTS, pending.result(), atol=1e-3)
+    rollout.close()
+    with pytest.raises(sw.ShardwiseError, match="has been closed"):
+        rollout.sync()
+    assert not list(tmp_path.iterdir())
+
+
 def _dies(url, via, route, delay):
     """It is killed `delay` seconds after it has begun its second version's request to `route`."""
     model = sw.shard(at_version(1))
@@ -306,7 +384,7 @@ def test_a_server_that_dies_freezes_or_restarts_is_dropped_and_then_brought_up_t
 
 
 def _lora_through_a_bucket(url, via, kind, sizes):
-    targets = ["c_attn"] if kind == "gpt2" else ["q_proj", "down_proj"]
+    targets = {"gpt2": ["c_attn"], "mixtral": ["q_proj"]}.get(kind, ["q_proj", "down_proj"])
     model, plain, step = pair(with_lora(build(kind, **sizes), targets, fan_in_fan_out=kind == "gpt2").eval())
     rollout = sw.Rollout(model, url, via=via, api_key=KEY)
     for _ in range(3):
@@ -318,7 +396,7 @@ def _lora_through_a_bucket(url, via, kind, sizes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "tp"), [("llama", 2), ("gpt2", 1), ("qwen3", 1)])
+@pytest.mark.parametrize(("kind", "tp"), [("llama", 2), ("gpt2", 1), ("qwen3", 1), ("mixtral", 1)])
 def test_lora_through_a_bucket(ranks, bucket, tmp_path, kind, tp):
     sizes = WIDE | {"max_position_embeddings": 256} | ({"head_dim": 32} if kind == "qwen3" else {})
     options = "--dtype", "float32", "--tensor-parallel-size", str(tp)

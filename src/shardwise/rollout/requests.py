@@ -10,6 +10,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.rollout.protocol import Completion, Sampling
 
 _SEEDS = 1 << 62  # vLLM takes signed 64 bits, and a completion's index is still to be added.
+_URL = re.compile(r"(https?://([\w.-]+|\[[\w:.%]+])(:(?P<port>[0-9]+))?(/[^\s?#,]*?)??)(/v1)?/*")
 
 
 def whole_number(name: str, value: Any, *, least: int = 1) -> int:
@@ -50,11 +51,11 @@ def checked_urls(given: Any) -> list[str] | None:
         return None
     urls = []
     for text in [given] if isinstance(given, str) else given:
-        url = re.fullmatch(r"(https?://[^\s/@?#]+(/[^\s?#]*?)??)(/v1)?/*", text) if isinstance(text, str) else None
-        if url is None:  # It is not quoted, as it may hold a password.
+        url = _URL.fullmatch(text) if isinstance(text, str) else None
+        if url is None or int(url["port"] or 0) > 65535:  # It is not quoted, as it may hold a password.
             raise ShardwiseError(
                 "A server's URL is http://HOST:PORT or https://HOST:PORT, with no credentials or query. "
-                "Its key goes in VLLM_API_KEY."
+                "Its key goes in VLLM_API_KEY. Several URLs go in a list."
             )
         urls.append(url[1])
     if not urls:

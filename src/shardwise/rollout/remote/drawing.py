@@ -1,6 +1,7 @@
 """Completions from the servers: a request for each, sent again elsewhere if it fails or its version is too old."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 
@@ -45,6 +46,8 @@ class Pending:
 
     def result(self) -> list[Completion]:
         """Wait for them. Any that is older by now than `max_staleness` allows is drawn again, from its seed."""
+        if not self.done():
+            self._fleet.require_open()
         try:
             self._drawing.result()
         except CancelledError:
@@ -71,10 +74,11 @@ class Pending:
     async def _draw_one(self, row: int, version: int) -> None:
         fleet, prompt = self._fleet, self._prompts[row // self._sampling.n]
         most = min(self._sampling.max_new_tokens, fleet.facts["positions"] - len(prompt))
+        failures: Counter[Server] = Counter()
         async with fleet.slots:
             for attempt in range(tries := _TRIES + len(fleet.servers)):
                 version = max(version, self._oldest())
-                server = self._choose(await fleet.usable(version))
+                server = self._choose(await fleet.usable(version), failures)
                 server.load += 1
                 try:
                     completion, label = await server.watched(server.complete(prompt, self._sampling, row, most))
@@ -84,14 +88,19 @@ class Pending:
                     problem = "answered from other weights. Is another trainer using it?"
                 except ServerError as error:
                     problem = str(error)
+                    fleet.report_failed_completion(server, error)
                 finally:
                     server.load -= 1
+                failures[server] += 1
                 server.label = None  # Until its watcher has asked again.
                 fleet.nudge(server)
                 await asyncio.sleep(0.05 * 2**attempt if attempt < _TRIES else 1.0)
         raise ShardwiseError(f"A completion has failed {tries} times. The last time, {server.url} {problem}")
 
-    def _choose(self, servers: list[Server]) -> Server:
-        """The least busy. A prompt's completions go to one server, which then reads the prompt once."""
+    def _choose(self, servers: list[Server], failures: Counter[Server]) -> Server:
+        """The least busy of those that have failed this completion least: one that fails at once is never busy.
+
+        A prompt's completions go to one server, which then reads the prompt once.
+        """
         turn = self._rank % len(servers)  # Ranks do not know one another's load, so each begins elsewhere.
-        return min(servers[turn:] + servers[:turn], key=lambda server: server.load // self._sampling.n)
+        return min(servers[turn:] + servers[:turn], key=lambda each: (failures[each], each.load // self._sampling.n))

@@ -79,6 +79,8 @@ class RemoteEngines:
         if not is_stale:
             log.info("publish: skipped, as nothing has changed")
             return
+        with trainer.host_group.raise_on_all_ranks():
+            self.fleet.require_open()  # Before there are files that nothing would delete.
         self._published = expected = None
         if self._verify and probes:
             with self._phases.measure("probe trainer"):

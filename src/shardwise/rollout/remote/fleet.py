@@ -6,6 +6,7 @@ that restarts is back in use whatever the ranks are doing. All of this runs on o
 
 import asyncio
 import logging
+import os
 import resource
 import threading
 import time
@@ -41,6 +42,8 @@ class Target(NamedTuple):
 
 class Fleet:
     def __init__(self, urls: Sequence[str], api_key: str | None, timeout: float) -> None:
+        if api_key and not api_key.isprintable():
+            raise ShardwiseError("The API key has a line break or another control character. Take that out.")
         self.timeout = timeout
         self.target: Target | None = None
         self.facts: dict[str, Any] = {}
@@ -51,17 +54,30 @@ class Fleet:
         """This trainer's. It has a new one when another rank has become rank 0."""
         self._ours: set[Server] = set()
         """Those that have had this trainer's weights."""
+        self._failing: set[Server] = set()
         self._tries: dict[Server, tuple[Label, int]] = {}
         self._updates: dict[Server, asyncio.Task[None]] = {}
+        self._process = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="shardwise-servers", daemon=True)
         self._thread.start()
         self.run(self._open(urls, api_key))
 
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def require_open(self) -> None:
         if self._loop.is_closed():
-            work.close()
             raise ShardwiseError("This Rollout has been closed. Make a new one.")
+        if os.getpid() != self._process:  # A fork leaves the thread behind.
+            raise ShardwiseError(
+                "A Rollout works only in the process that made it, and not in a forked one, such as a DataLoader's "
+                "worker. Generate in the training loop."
+            )
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        try:
+            self.require_open()
+        except ShardwiseError:
+            work.close()
+            raise
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -116,7 +132,7 @@ class Fleet:
 
         def is_settled() -> bool:
             if unfit := [each for each in self.servers if isinstance(each.problem, UnfitError)]:
-                raise ShardwiseError(_reasons(unfit))
+                raise ShardwiseError(self._reasons(unfit))
             return bool(met) and all(each in met or each.problem for each in self.servers)
 
         tasks = [asyncio.create_task(meet_one(server)) for server in self.servers]
@@ -163,6 +179,12 @@ class Fleet:
     def nudge(self, server: Server) -> None:
         self._nudges[server].set()
 
+    def report_failed_completion(self, server: Server, problem: ServerError) -> None:
+        """Once for each server. Its watcher may find nothing wrong with it."""
+        if server.problem is None and server not in self._failing:
+            self._failing.add(server)
+            log.warning("The vLLM server %s %s The completion is sent again.", server.url, problem)
+
     async def until(self, condition: Callable[[], bool], what: str) -> None:
         deadline = time.monotonic() + self.timeout
         if condition():
@@ -173,13 +195,13 @@ class Fleet:
         try:
             while not condition():
                 if all(isinstance(each.problem, UnfitError) for each in self.servers):
-                    raise ShardwiseError(f"No vLLM server can be used. {_reasons(self.servers)}")
+                    raise ShardwiseError(f"No vLLM server can be used. {self._reasons(self.servers)}")
                 if any(each.is_draining for each in self.servers):  # Completions may take any time.
                     deadline = time.monotonic() + self.timeout
                 if time.monotonic() > deadline:
                     raise ShardwiseError(
-                        f"No vLLM server {what} after {self.timeout:g} s. {_reasons(self.servers)} If they only need "
-                        "longer, raise Rollout's timeout."
+                        f"No vLLM server {what} after {self.timeout:g} s. {self._reasons(self.servers)} If they only "
+                        "need longer, raise Rollout's timeout."
                     )
                 await self._changed.wait()
         finally:
@@ -277,6 +299,8 @@ class Fleet:
             self._announce()
             self.nudge(server)
 
+    def _reasons(self, servers: Sequence[Server]) -> str:
+        def reason(server: Server) -> object:
+            return server.problem or ("is still taking an update." if server in self._updates else "is not up to date.")
 
-def _reasons(servers: Sequence[Server]) -> str:
-    return " ".join(f"{each.url} {each.problem or 'is not up to date.'}" for each in servers)
+        return " ".join(f"{each.url} {reason(each)}" for each in servers)

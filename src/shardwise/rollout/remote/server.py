@@ -138,7 +138,7 @@ class Server:
                 return json.loads(text), reply.headers
             except ValueError:
                 raise UnfitError(f"answers {route} as no vLLM server does. {_START}.") from None
-        said = f"{reply.status} to {route}: {printable(text[:400].strip())}"
+        said = f"{reply.status} to {route}: {printable(' '.join(text.split())[:400])}"
         if reply.status == 401:
             raise UnfitError("refuses the API key. Set VLLM_API_KEY to the key that the server has.")
         if reply.status in (403, 404, 405) or 300 <= reply.status < 400:

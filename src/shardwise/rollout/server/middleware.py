@@ -18,6 +18,7 @@ log = init_logger("vllm.shardwise")
 _OPEN_ROUTES = ("/health", "/ping", "/metrics", "/version")
 _GENERATING_ROUTES = (*GUARDED_PREFIX, "/invocations")
 _TORN = "torn"
+_PAUSED = "This server is paused or asleep. Post to its /resume or /wake_up."
 
 
 class AtomicUpdates:
@@ -29,7 +30,7 @@ class AtomicUpdates:
         self._admitting.set()
         self._idle.set()
         self._running = 0
-        self._is_torn = False
+        self._is_swapping = self._is_torn = False
         self._swaps: set[asyncio.Task[JSONResponse]] = set()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
@@ -48,6 +49,12 @@ class AtomicUpdates:
         elif path == "/init_weight_transfer_engine":
             async with self._updating:
                 await self._app(scope, receive, send)
+        elif path == "/sleep":
+            async with self._updating:  # Sleep may drop the weights, so the trainer is to send them again.
+                await request.app.state.engine_client.update_weight_version(_TORN)
+                await self._app(scope, receive, send)
+        elif path == "/weight_info" and await self._is_paused_by_others(request.app.state.engine_client):
+            await _error(503, _PAUSED)(scope, receive, send)
         elif scope["method"] == "POST" and path.startswith(_GENERATING_ROUTES):
             await self._generate(scope, receive, send)
         else:
@@ -56,6 +63,10 @@ class AtomicUpdates:
     def _is_authorized(self, request: Request) -> bool:
         keys = [key for key in request.app.state.args.api_key or [envs.VLLM_API_KEY] if key]
         return not keys or AuthenticationMiddleware(self._app, keys).verify_token(request.headers)
+
+    async def _is_paused_by_others(self, engine: Any) -> bool:
+        """vLLM then accepts requests, and never runs them."""
+        return not self._is_swapping and await engine.is_sleeping() and not self._is_swapping
 
     def _reporting(self, send: Any) -> Any:
         async def send_with_header(message: dict[str, Any]) -> None:
@@ -88,14 +99,18 @@ class AtomicUpdates:
             progress = await engine.collective_rpc("shardwise_progress")
             if any(each["label"] != label or not each["is_done"] or each["error"] for each in progress):
                 return _error(409, "That version has not been fetched. Is another trainer using this server?")
+            if await engine.is_sleeping():
+                return _error(503, _PAUSED)
             self._admitting.clear()
             try:
                 await self._idle.wait()
+                self._is_swapping = True
                 return JSONResponse({"paused_seconds": await self._swap_when_idle(engine, label)})
             except Exception as error:
                 log.exception("The swap to %s failed.", label)
                 return _error(500, f"The swap failed: {error}")
             finally:
+                self._is_swapping = False
                 self._admitting.set()
 
     async def _swap_when_idle(self, engine: Any, label: str) -> float:
