@@ -49,6 +49,11 @@ class VllmServer:
             time.sleep(0.2)
         raise AssertionError(f"The server did not come up:\n{self.log.read_text()[-6000:]}")
 
+    def worker(self):
+        import psutil  # It comes with vLLM.
+
+        return next(each for each in psutil.Process(self._process.pid).children(True) if "Worker" in each.cmdline()[0])
+
     def signal(self, number):
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)

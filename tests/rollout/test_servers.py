@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import os
+import resource
 import signal
 import threading
 import time
@@ -381,6 +382,26 @@ def test_a_server_that_dies_freezes_or_restarts_is_dropped_and_then_brought_up_t
             time.sleep(0.005)
         job.result()
         assert not actions
+
+
+@pytest.mark.slow
+def test_a_swap_that_runs_out_of_memory_is_mended_by_the_next(tmp_path):
+    sizes = WIDE | {"vocab_size": 300_000}  # The embedding is too large for memory that malloc has in reserve.
+    model = build(**sizes)
+    with VllmServer(configure(tmp_path, **sizes), tmp_path / "log", "--dtype", "float32") as server:
+        rollout = sw.Rollout(model, server.wait().url, via=tmp_path / "via", api_key=KEY)
+        rollout.sync()
+        worker = server.worker()
+        limits = worker.rlimit(resource.RLIMIT_AS)
+        worker.rlimit(resource.RLIMIT_AS, (worker.memory_info().vms + (40 << 20), limits[1]))
+        at_version(2, model.model.layers)
+        with pytest.raises(sw.ShardwiseError, match=r"The swap failed.*allocate memory"):
+            rollout.sync()
+        assert server.post("/inference/v1/generate", {"token_ids": [1], "sampling_params": {}}).status_code == 503
+        worker.rlimit(resource.RLIMIT_AS, limits)
+        with rollout:
+            assert_greedy(rollout, model, PROMPTS)
+        rollout.close()
 
 
 def _lora_through_a_bucket(url, via, kind, sizes):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -37,12 +38,27 @@ def checked_reload(model: nn.Module, reload: Callable[[], object], *, is_quantiz
     # Its bare load_weights would write past the repacking that its kernels need, and its reload discards the result.
     vars(model)["load_weights"] = checked
     try:
-        reload()
+        with _reassembled_on_failure(model):
+            reload()
+            if failures:
+                raise failures[0]
     finally:
         del vars(model)["load_weights"]
-    if failures:
-        raise failures[0]
     return coverage.unwritten
+
+
+@contextmanager
+def _reassembled_on_failure(model: nn.Module) -> Iterator[None]:
+    """vLLM leaves the layer in which a reload failed on the meta device, and later reloads would write to that."""
+    tables = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+    before = {layer: {table: copy(vars(layer)[table]) for table in tables} for layer in model.modules()}
+    try:
+        yield
+    except BaseException:
+        for layer, own in before.items():
+            vars(layer).update(own)
+            get_layerwise_info(layer).reset()
+        raise
 
 
 def _forget_expert_kernels(model: nn.Module) -> None:
