@@ -4,5 +4,8 @@ from difflib import SequenceMatcher
 
 
 def closeness(completion: str, answer: str) -> float:
-    """1 for the right word and nothing else. Less for each letter that is missing or extra, so near misses count."""
-    return SequenceMatcher(None, completion.strip().lower(), answer).ratio()
+    """1 for the right word and nothing else. Less for each letter that is missing or extra, so near misses count.
+
+    It is divided by the number of words. Otherwise the model tends to settle for repeating all three.
+    """
+    return SequenceMatcher(None, completion.strip().lower(), answer).ratio() / max(len(completion.split()), 1)
