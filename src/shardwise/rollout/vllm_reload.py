@@ -149,10 +149,12 @@ class _Coverage:
 
     def _checking_ties(self, weights: Weights) -> Weights:
         ties = {name: names for names in self._names.values() if len(names) > 1 for name in names}
+        wrapped = {_plain(name): name for name in ties}
         seen: set[str] = set()
         previous = None
         for sent, tensor in weights:
-            if (name := self._own_name(sent)) in ties:
+            name = self._own_name(sent)
+            if (name := wrapped.get(name, name)) in ties:
                 if seen.intersection(ties[name]) and tensor is not previous:
                     raise ShardwiseError(
                         f"vLLM keeps {' and '.join(ties[name])} as one tensor, and the trainer has two, as when LoRA "
