@@ -153,6 +153,15 @@ def test_weights_that_do_not_cover_the_model_are_refused_before_the_pause(server
         assert ask(server) == 1
 
 
+def test_a_server_that_refuses_each_version_is_named_once(server, tmp_path, caplog):
+    rollout = sw.Rollout(build(**WIDE | {"num_hidden_layers": 1}), server.url, via=tmp_path, api_key=KEY, verify=False)
+    for _ in range(2):
+        with pytest.raises(sw.ShardwiseError, match="would not replace"):
+            rollout.sync()
+    rollout.close()
+    assert caplog.text.count("refused the update") == 1
+
+
 def test_a_damaged_update_is_sent_again_whole(server, tmp_path, monkeypatch):
     model, publish, fired = at_version(1), Publisher.publish, []
     rollout = sw.Rollout(model, server.url, via=tmp_path, api_key=KEY)
@@ -401,6 +410,17 @@ def test_a_swap_that_runs_out_of_memory_is_mended_by_the_next(tmp_path):
         worker.rlimit(resource.RLIMIT_AS, limits)
         with rollout:
             assert_greedy(rollout, model, PROMPTS)
+        rollout.close()
+
+
+@pytest.mark.slow
+def test_a_server_with_vllms_own_lora_takes_tied_weights(tmp_path):
+    with VllmServer(configure(tmp_path), tmp_path / "log", "--dtype", "bfloat16", "--enable-lora") as server:
+        rollout = sw.Rollout(model := at_version(1), server.wait().url, via=tmp_path / "via", api_key=KEY)
+        for _ in range(2):
+            with rollout:
+                assert_from(model, PROMPTS, rollout.generate(PROMPTS, max_new_tokens=4), atol=0.2)
+            at_version(2, model)
         rollout.close()
 
 

@@ -55,6 +55,8 @@ class Fleet:
         self._ours: set[Server] = set()
         """Those that have had this trainer's weights."""
         self._failing: set[Server] = set()
+        self._refusals: dict[Server, str] = {}
+        """Why each was last found unfit. It is tried with every version, and most often says the same."""
         self._tries: dict[Server, tuple[Label, int]] = {}
         self._updates: dict[Server, asyncio.Task[None]] = {}
         self._process = os.getpid()
@@ -264,8 +266,11 @@ class Fleet:
 
     def _report(self, server: Server, problem: ServerError) -> None:
         """Once, and on rank 0 alone, which is the only one to watch before there is a target."""
-        if server.problem is None and (self.target is None or self.target.updates_servers):
+        is_news = server.problem is None and str(problem) != self._refusals.get(server)
+        if is_news and (self.target is None or self.target.updates_servers):
             log.warning("The vLLM server %s %s It is not used until that changes.", server.url, problem)
+        if isinstance(problem, UnfitError):
+            self._refusals[server] = str(problem)
         server.problem = problem
 
     def _update_if_behind(self, server: Server) -> None:
@@ -293,6 +298,7 @@ class Fleet:
                 self._report(server, problem)
         else:
             self._tries.pop(server, None)
+            self._refusals.pop(server, None)
             server.problem = None
         finally:
             del self._updates[server]
