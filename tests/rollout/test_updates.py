@@ -1,6 +1,7 @@
 """What the ranks publish becomes, in a server's mirror, the very tensors that an engine beside them would get."""
 
 import errno
+import time
 import warnings
 from dataclasses import replace
 
@@ -143,6 +144,19 @@ def test_damage_is_found_and_a_whole_version_mends_it(tmp_path, monkeypatch, suf
     assert mirror.label != published.chain[-1].label
     published.publish(3, whole=True)
     assert_same(mirrored(mirror, published), gathered(model, BF16))
+
+
+def test_a_late_server_does_not_wait_for_files_that_have_been_deleted(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_FILE_TIMEOUT", "30")
+    published = Publisher(Trainer(build()), tmp_path, BF16)
+    published.publish(1)
+    overtaken = published.chain
+    published.publish(2, whole=True)
+    published.prune(2)
+    began = time.monotonic()
+    with pytest.raises(DamagedError, match="is missing"):
+        Mirror().fetch(tmp_path, overtaken)
+    assert time.monotonic() - began < 30
 
 
 def test_a_version_that_leaves_out_a_range_is_refused(tmp_path):

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from shardwise.checkpoint.storage import file_timeout, size_seen, wait_until
 from shardwise.errors import DamagedError
 from shardwise.object_store import AnyPath, ObjectPath, in_parallel
 from shardwise.rollout.updates import changes
-from shardwise.rollout.updates.manifest import Manifest, Range, Spec
+from shardwise.rollout.updates.manifest import Label, Manifest, Range, Spec
 from shardwise.rollout.updates.recipes import dtype_named
 
 _READERS, _READ_BYTES, _ALIGNMENT = 8, 8 << 20, 64
@@ -41,6 +42,7 @@ class Mirror:
         """Reach the last version of `chain`, from the one that it holds if that is in the chain."""
         labels = [label for label, *_ in chain]
         for label, checksum, *_ in chain[labels.index(self.label) + 1 if self.label in labels else 0 :]:
+            _wait_for(folder / f"{label}.json", 1, labels[-1])
             manifest = _read_manifest(folder / f"{label}.json", checksum)
             manifest.require_coverage()
             self.label = None
@@ -49,7 +51,7 @@ class Mirror:
             if label == labels[0]:
                 self._checksums.clear()
             self.manifest = manifest
-            in_parallel(partial(self._read_rank, folder, label), range(len(manifest.ranges)), _READERS)
+            in_parallel(partial(self._read_rank, folder, label, labels[-1]), range(len(manifest.ranges)), _READERS)
             self.label = label
 
     def _allocate(self, specs: Mapping[str, Spec]) -> None:
@@ -60,9 +62,9 @@ class Mirror:
         os.ftruncate(self._descriptor, _offsets(specs)[-1])
         self.tensors = mapped(self.path, specs)
 
-    def _read_rank(self, folder: AnyPath, label: str, rank: int) -> None:
+    def _read_rank(self, folder: AnyPath, label: str, last: str, rank: int) -> None:
         path, ranges = folder / f"{label}.rank{rank}", self.manifest.ranges[rank]
-        _wait_for(path, sum(each.size for each in ranges))
+        _wait_for(path, sum(each.size for each in ranges), last)
         with path.open("rb", _READ_BYTES) as file:
             for each in ranges:
                 if self._read_range(file, each) != each.checksum:
@@ -104,19 +106,27 @@ def _offsets(specs: Mapping[str, Spec]) -> list[int]:
 
 
 def _read_manifest(path: AnyPath, checksum: int) -> Manifest:
-    _wait_for(path, 1)
     if xxhash.xxh3_64_intdigest(data := path.read_bytes()) != checksum:
         raise DamagedError(f"{path} is damaged: it fails its checksum.")
     return Manifest.from_bytes(data)
 
 
-def _wait_for(path: AnyPath, size: int) -> None:
-    """A shared file system may show a file late. A bucket does not."""
+def _wait_for(path: AnyPath, size: int, last: str) -> None:
+    """A shared file system may show a file late. A bucket does not. `last` is the version that is being fetched."""
     if isinstance(path, ObjectPath):
         return
-    if not wait_until(
-        lambda: (seen := size_seen(path)) is not None and seen >= size, time.monotonic() + file_timeout()
-    ):
+
+    def is_whole() -> bool:
+        return (seen := size_seen(path)) is not None and seen >= size
+
+    wait_until(lambda: is_whole() or _is_overtaken(path.parent, last), time.monotonic() + file_timeout())
+    if not is_whole():
         raise DamagedError(
             f"{path} is missing or cut short. `via` must be a bucket, or a folder that the servers see at that path."
         )
+
+
+def _is_overtaken(folder: Path, last: str) -> bool:
+    """If the trainer has published a later version, a missing file is one that it has deleted."""
+    own, others = Label.parse(last), (Label.parse(path.name) for path in folder.glob("*.json"))
+    return any(own and each and each.run == own.run and each.version > own.version for each in others)
