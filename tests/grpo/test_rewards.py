@@ -2,11 +2,13 @@
 
 import json
 import math
+import os
 from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 import xxhash
 
 from shardwise import ShardwiseError
@@ -206,3 +208,22 @@ def f(completion): return len(completion)
 def g(solution_str, extra_info): return 10 * len(solution_str) + 100 * extra_info["num_turns"]
 """
     assert scores(load(source, "fg"), [replace(episode, text="abc", last_turn="c", turns=2)]).totals == [431]
+
+
+def test_what_the_code_changes_in_the_process_does_not_reach_training(load, ask, tmp_path):
+    source = f"""
+import os, torch
+def f(completion):
+    torch.set_grad_enabled(False), torch.set_default_dtype(torch.bfloat16), torch.set_default_device("meta")
+    os.chdir({str(tmp_path)!r})
+    return 1
+f("")
+"""
+
+    def state():
+        return torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_default_device(), os.getcwd()
+
+    before, episodes = state(), ask()
+    rewards = load(source)
+    assert state() == before
+    assert scores(rewards, episodes).totals == [1] and state() == before

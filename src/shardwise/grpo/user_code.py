@@ -6,15 +6,16 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, as_completed
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 import xxhash
 
 from shardwise.errors import ShardwiseError
@@ -60,8 +61,23 @@ def _run(path: Path, source: bytes) -> ModuleType:
     module.__file__ = str(path)
     if str(path.parent) not in sys.path:  # Last, so that its neighbours hide none of the modules we use.
         sys.path.append(str(path.parent))
-    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    with _undoing_changes():
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+@contextmanager
+def _undoing_changes() -> Iterator[None]:
+    """Code that runs a judge or a sandbox often changes these. Training would lose its gradients, or its folder."""
+    folder, dtype, device = os.getcwd(), torch.get_default_dtype(), torch.get_default_device()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        os.chdir(folder)
+        torch.set_default_dtype(dtype)
+        if torch.get_default_device() != device:
+            torch.set_default_device(None if device.type == "cpu" else device)
 
 
 @dataclass(frozen=True)
@@ -76,6 +92,11 @@ def call_all(calls: Iterable[Callable[[], Any]]) -> Generator[tuple[int, Outcome
     Plain functions run one after another on this thread, where they can use signals. What an async function returns
     starts at once on another thread, so all of those run together.
     """
+    with _undoing_changes():
+        yield from _outcomes(calls)
+
+
+def _outcomes(calls: Iterable[Callable[[], Any]]) -> Iterator[tuple[int, Outcome]]:
     running: dict[int, Future[Outcome]] = {}
     try:
         for index, call in enumerate(calls):
