@@ -227,3 +227,33 @@ f("")
     rewards = load(source)
     assert state() == before
     assert scores(rewards, episodes).totals == [1] and state() == before
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_that_another_imports_is_run_once(ask, tmp_path, order):
+    name = f"counter{order + 1}"
+    (tmp_path / f"{name}.py").write_text("calls = []\ndef f(completion): return calls.append(1) or 0")
+    (tmp_path / "reader.py").write_text(f"import {name}\ndef g(completion): return len({name}.calls)")
+    rewards, episodes = Rewards([f"{tmp_path}/{name}.py:f", f"{tmp_path}/reader.py:g"][::order]), ask()
+    assert scores(rewards, episodes).totals[0] < scores(rewards, episodes).totals[0]
+
+
+def test_a_spawned_process_finds_the_files_functions(ask, tmp_path):
+    (tmp_path / "spawning.py").write_text("""
+import concurrent.futures, multiprocessing
+def judge(text): return len(text)
+def f(completions):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(judge, completions))
+""")
+    assert scores(Rewards([f"{tmp_path}/spawning.py:f"]), ask()).totals == [4]
+
+
+def test_one_folders_module_does_not_pass_for_anothers(tmp_path):
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        folder.mkdir()
+        (folder / "marking.py").write_text("")
+        (folder / "math.py").write_text("")
+        (folder / "score.py").write_text("from math import pi\nimport marking\ndef f(completion): ...")
+    with pytest.raises(ShardwiseError, match=r"b/score.py .* would give .*a/marking.py, not .*b/marking.py"):
+        Rewards([f"{tmp_path}/{folder}/score.py:f" for folder in "ab"])

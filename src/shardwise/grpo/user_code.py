@@ -1,5 +1,6 @@
 """The user's reward functions and tools: loading them from their files, and calling them, async or not."""
 
+import ast
 import asyncio
 import inspect
 import os
@@ -11,6 +12,8 @@ from concurrent.futures import Future, as_completed
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +24,8 @@ import xxhash
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import describe
 from shardwise.train.data.rows import listed, quoted
+
+_FOLDERS: set[Path] = set()  # Of the files that have been run.
 
 
 class UserFunction:
@@ -34,7 +39,8 @@ class UserFunction:
         try:
             source = self.path.read_bytes()
         except OSError as error:
-            raise ShardwiseError(f"{option}: cannot read {file}: {error.strerror}.") from error
+            cure = "" if file.endswith(".py") else " Give a file. It can import the function from a module."
+            raise ShardwiseError(f"{option}: cannot read {file}: {error.strerror}.{cure}") from error
         self.identity = f"{self.name} (file {xxhash.xxh32_hexdigest(source)})"
         try:
             module = _run(self.path, source)
@@ -56,14 +62,43 @@ class UserFunction:
 
 @cache  # As with an import, the functions of one file share its state, and what it loads is loaded once.
 def _run(path: Path, source: bytes) -> ModuleType:
-    name = f"shardwise_user_{xxhash.xxh32_hexdigest(os.fsencode(path))}"
-    module = sys.modules[name] = ModuleType(name)  # Dataclasses and pickle look it up there.
-    module.__file__ = str(path)
     if str(path.parent) not in sys.path:  # Last, so that its neighbours hide none of the modules we use.
         sys.path.append(str(path.parent))
+    _FOLDERS.add(path.resolve().parent)
+    _check_neighbours(path, source)
+    # By its own name, other files that import it share its state, and a spawned process finds its functions.
+    is_importable = path.suffix == ".py" and _file_of(path.stem) == path.resolve()
+    name = path.stem if is_importable else f"shardwise_user_{xxhash.xxh32_hexdigest(os.fsencode(path))}"
+    if getattr(sys.modules.get(name), "__spec__", None):  # Another file has imported it.
+        return sys.modules[name]
+    module = sys.modules[name] = ModuleType(name)  # Dataclasses and pickle look it up there.
+    module.__file__ = str(path)
     with _undoing_changes():
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _file_of(name: str) -> Path | None:
+    """What `import name` would give."""
+    if name in sys.modules:
+        file = getattr(sys.modules[name], "__file__", None)
+    else:
+        file = None if "." in name else getattr(find_spec(name), "origin", None)
+    return Path(file).resolve() if file else None
+
+
+def _check_neighbours(path: Path, source: bytes) -> None:
+    """A process has one module of each name, so the `utils.py` of one folder would pass for that of another."""
+    for node in ast.walk(ast.parse(source, path)):
+        names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names = [node.module]
+        for name in (each.partition(".")[0] for each in names):
+            own = getattr(PathFinder.find_spec(name, [str(path.parent)]), "origin", None)
+            if own and (found := _file_of(name)) and found != Path(own).resolve():
+                folder = found.parent.parent if found.name == "__init__.py" else found.parent
+                if folder in _FOLDERS:
+                    raise ImportError(f"its import of {name} would give {found}, not {own}. Rename one of them")
 
 
 @contextmanager
