@@ -47,6 +47,12 @@ def test_the_highest_held_out_reward_is_exported_and_patience_runs_out(ranks, se
     assert ours == theirs
 
 
+def test_patience_needs_a_held_out_reward(ranks, settings):
+    source = "def f(completions): return [None] * len(completions)"
+    settings = with_reward(settings, source, eval_fraction=0.3, eval_every=1, patience=2)
+    assert "None or NaN for every held-out completion" in grpo_on(ranks, 2, settings).error
+
+
 @pytest.mark.parametrize("copies", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_run_whose_rewards_never_differ_does_not_finish(ranks, settings, copies):
     settings = with_reward(settings, "def f(completion): return 0.1", generations=3, copies=copies)

@@ -1,9 +1,11 @@
 """The reward on prompts that are not trained on."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from shardwise import comm
+from shardwise.errors import ShardwiseError
 from shardwise.grpo.sampler import Sampler
 from shardwise.grpo.scoring import Scored, Scorer
 from shardwise.train.data import Prompt
@@ -27,6 +29,11 @@ def evaluate(sampler: Sampler, scorer: Scorer, parts: Mapping[str, Sequence[Prom
         whole.measures.extend(scored.measures)
         whole.samples.extend(scored.samples[: settings.log_samples - len(whole.samples)])
     together = Scored(settings.generations, list(chain(*(each.measures for each in by_source.values()))), [])
+    if not step and settings.keeps_best and math.isnan(together.figures()["reward"]):
+        raise ShardwiseError(
+            "The reward functions gave None or NaN for every held-out completion, so --keep-best and --patience have "
+            "nothing to go by. Give the held-out rows what the functions need, or leave out those options."
+        )
     return Evaluation(
         together.figures(),
         {source: each.figures()["reward"] for source, each in by_source.items()},
