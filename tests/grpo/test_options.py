@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from shardwise import ShardwiseError
 from shardwise.cli import main
 from tests.train.support import arguments
 from tests.train.test_config import INPUTS, parsed  # noqa: F401
@@ -55,3 +56,9 @@ def test_what_cannot_work_is_refused_before_anything_is_written(settings, capsys
     assert main([*arguments(settings, "grpo"), "--nproc=1", *flags.split()]) == 1
     said = capsys.readouterr().err
     assert message in said and "hunter2" not in said and not Path(settings.out).exists()
+
+
+@pytest.mark.parametrize(("key", "ours"), [("num_iterations", "updates"), ("epsilon", "clip-low"), ("beta", "kl")])
+def test_a_key_of_trls_leads_to_ours(parsed, key, ours):  # noqa: F811
+    with pytest.raises(ShardwiseError, match=f"Did you mean `{ours}`"):
+        parsed(f"{key}: 2", command="grpo")

@@ -13,6 +13,19 @@ from shardwise.train.locations import location
 
 _TRUTHS = {**dict.fromkeys(("true", "yes", "on"), True), **dict.fromkeys(("false", "no", "off"), False)}
 _NOT_KEYS = ("help", "config")
+# By spelling alone, `num_iterations` would be taken for `generations`.
+_TRL_KEYS = {
+    "beta": "kl",
+    "epsilon": "clip-low",
+    "epsilon-high": "clip-high",
+    "learning-rate": "lr",
+    "mask-truncated-completions": "mask-truncated",
+    "max-completion-length": "max-new-tokens",
+    "max-steps": "steps",
+    "num-iterations": "updates",
+    "output-dir": "out",
+    "reward-funcs": "reward",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -44,7 +57,8 @@ def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for key, value in _load(path).items():
         if (action := actions.get(name := _spelled(str(key)))) is None:
-            close = difflib.get_close_matches(name, actions, n=1)
+            ours = _TRL_KEYS.get(name)
+            close = [ours] if ours in actions else difflib.get_close_matches(name, actions, n=1)
             cure = f"Did you mean `{close[0]}`?" if close else f"The keys are the flags of `{parser.prog} --help`."
             raise ShardwiseError(f"{path}: `{key}` is not an option. {cure}")
         try:
