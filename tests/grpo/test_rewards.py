@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import signal
 from dataclasses import replace
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ import xxhash
 from shardwise import ShardwiseError
 from shardwise.grpo.episodes import episodes_of
 from shardwise.grpo.reward import Rewards
+from shardwise.launch.signals import StopRequest
 from shardwise.rollout import Completion
 from shardwise.train.data import read_prompts
 from tests.data.support import byte_tokenizer, json_lines, table, user
@@ -257,3 +259,19 @@ def test_one_folders_module_does_not_pass_for_anothers(tmp_path):
         (folder / "score.py").write_text("from math import pi\nimport marking\ndef f(completion): ...")
     with pytest.raises(ShardwiseError, match=r"b/score.py .* would give .*a/marking.py, not .*b/marking.py"):
         Rewards([f"{tmp_path}/{folder}/score.py:f" for folder in "ab"])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_grader_can_terminate_what_it_forks(load, ask, kind):
+    source = f"""
+import multiprocessing, time
+{kind} f(completion):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
+    child.start(), child.terminate(), child.join()
+    return child.exitcode
+"""
+    with StopRequest(on_second=print) as stop:
+        assert scores(load(source), ask()).totals == [-signal.SIGTERM]
+        signal.raise_signal(signal.SIGTERM)
+    assert stop.signal == signal.SIGTERM
