@@ -275,3 +275,11 @@ import multiprocessing, time
         assert scores(load(source), ask()).totals == [-signal.SIGTERM]
         signal.raise_signal(signal.SIGTERM)
     assert stop.signal == signal.SIGTERM
+
+
+@pytest.mark.parametrize("name", ["p.parquet", "p.jsonl", "p.csv"])
+def test_columns_with_capitals(load, ask, name):
+    rewards = load("def f(completions, **columns): return map(int, columns['Level'])")
+    assert scores(rewards, ask([{"prompt": "a", "Level": "3"}], name=name)).totals == [3]
+    with pytest.raises(ShardwiseError, match="two columns are named `level`"):
+        ask([{"prompt": "a", "Level": "3", "level": "4"}], name=name)

@@ -96,6 +96,8 @@ class Row:
                 fields[name] = value
             elif name in COLUMNS and value is not None:
                 raise origin.error(f"there are two columns named `{name}`. Remove or rename one.")
+            elif columns.needed is None and value is not None and value != fields[name]:  # A reward may read either.
+                raise origin.error(f"two columns are named `{name}`, capitals aside, and differ. Remove or rename one.")
         return cls(origin, fields, spellings)
 
 

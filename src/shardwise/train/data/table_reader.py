@@ -19,6 +19,7 @@ _LONGEST_HEADER = 100_000
 
 
 class Header(NamedTuple):
+    spellings: list[str]
     names: list[str]
     ours: set[str | None]
     delimiter: str
@@ -49,10 +50,11 @@ def parse_header(line: str, columns: Columns) -> Header | None:
         return None
     readings = []
     for delimiter in _DELIMITERS:
-        names = [column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        spellings, names = [cell.strip() for cell in cells], list(map(column_name, cells))
         if COLUMNS & (ours := set(map(columns.name_of, names))):
             splitter = delimiter if len(names) > 1 else _NO_DELIMITER
-            readings.append(Header(names, ours, splitter, f"{delimiter} " in line))
+            readings.append(Header(spellings, names, ours, splitter, f"{delimiter} " in line))
     return max(readings, key=lambda header: len(header.names), default=None)
 
 
@@ -84,7 +86,8 @@ def read_table(file: TextFile, columns: Columns, warnings: DataWarnings) -> Iter
             warnings.count("Skipped {}", origin, noun="repeated header")
             continue
         _check_width(origin, cells, header)
-        yield Row.of(origin, ((name, cell) for name, cell in zip(header.names, cells, strict=False) if name), columns)
+        named = zip(header.spellings, cells, strict=False)
+        yield Row.of(origin, ((spelling, cell) for spelling, cell in named if spelling), columns)
 
 
 def _find_header(name: str, filled: list[tuple[Origin, str]], columns: Columns) -> tuple[int, Header]:
