@@ -27,7 +27,7 @@ NOT_FOR_STREAMS = {
     "comm.endpoint.Endpoint._run: self._stopping.wait()": "for a request to close",
     "comm.streams.Stopwatch.seconds: self._end.synchronize()": "it only makes a timing include the device's work",
     "train.train_state.TrainState.download: pending.synchronize()": "test_command.py would read NaN without it",
-    "rollout.phases.measure: drain(device)": "it only makes a timing include the device's work",
+    "rollout.phases.Phases.measure: drain(device)": "it only makes a timing include the device's work",
     "checkpoint.storage.folder_staging._commit: keep staged": "files",
     "comm.abort.abort_gloo: backend.recv([torch.empty(1, device='cpu')], peer, _UNUSED_TAG)"
     ".wait(timedelta(milliseconds=1))": "its timeout is what closes the connections",

@@ -1,5 +1,7 @@
 """A rollout on a device: the engine's weights come and go, and the device's generator is the trainer's again."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,9 +29,10 @@ def rollouts(device):
         optimizer.step()
         optimizer.zero_grad()
         plain.load_state_dict(sw.full_state_dict(model))
-        for _ in range(2):  # The second time, the weights come back from the host.
+        # The second time, the weights come back from the host, and there is no gather to delay.
+        for around in (delaying("comm streams", device), nullcontext()):
             before = state()
-            with delaying("comm streams", device), rollout:
+            with around, rollout:
                 assert_greedy(rollout, plain, PROMPTS)
                 torch.rand(1, device=device)
             assert all(param.device.type == "cpu" for param in rollout.engine.model.parameters())

@@ -186,7 +186,7 @@ def _on_servers(settings: GrpoSettings, train_state: TrainState, longest: int) -
         seed=settings.seed,
         verify=settings.verify,
     )
-    if (positions := rollout.engine.fleet.facts["positions"]) < longest:
+    if (positions := rollout.engine.positions) < longest:
         rollout.close()
         raise ShardwiseError(
             f"The longest prompt and --max-new-tokens take {longest:,} tokens, and the servers' --max-model-len is "

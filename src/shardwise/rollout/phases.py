@@ -31,7 +31,8 @@ class Phases:
     def measure(self, phase: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        drain(device := self._trainer.device)
+        device = self._trainer.device
+        drain(device)
         cost = self.costs[phase] = Cost(time.perf_counter() - began, _memory_in_use(device))
         log.info("%s: %.3f s, then %d MiB in use on %s", phase, cost.seconds, cost.memory >> 20, device)
 

@@ -62,6 +62,11 @@ class RemoteEngines:
         self._exits.push(lambda *_, publisher=self.publisher: _delete_own_files(fleet, publisher))
 
     @property
+    def positions(self) -> int:
+        """The servers' `--max-model-len`."""
+        return self.fleet.facts["positions"]
+
+    @property
     def is_synced(self) -> bool:
         return self._published is not None
 

@@ -203,7 +203,7 @@ class Fleet:
                 if time.monotonic() > deadline:
                     raise ShardwiseError(
                         f"No vLLM server {what} after {self.timeout:g} s. {self._reasons(self.servers)} If they only "
-                        "need longer, raise Rollout's timeout."
+                        "need longer, raise the timeout."
                     )
                 await self._changed.wait()
         finally:
