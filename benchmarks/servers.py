@@ -28,14 +28,14 @@ _BYTES_LIMIT = 0.1
 def run(settings: Settings) -> Iterator[Table]:
     with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
         build_model(settings).bfloat16().save_pretrained(files := Path(folder, "model"))
-        whole = sum(path.stat().st_size for path in files.glob("*.safetensors"))
+        whole = sum(path.stat().st_size for path in files.glob("*.safetensors")) / 2**20
         with VllmServer(files, Path(folder, "log"), "--dtype", "bfloat16", "--load-format", "auto") as server:
             samples = run_ranks("remote sync", _follow, settings, server.wait().url, f"{folder}/via")[0]
             samples["reload"] = [_reload(server) for _ in range(settings.warmup + settings.steps)]
     table = Table("Weight sync to a server", ["", "Bytes", "Of the model's", "Server's pause", "Against a reload"])
     table.samples.update(samples)
     pause, reload, sync = (median(samples[key][settings.warmup :]) for key in ("pause", "reload", "sync"))
-    sent, limit = max(samples["bytes"]), _BYTES_LIMIT if settings.has_limits else None
+    sent, limit = max(samples["MiB"]), _BYTES_LIMIT if settings.has_limits else None
     table.rows.append(["Shardwise", mebibytes(sent), ratio(sent, whole, limit), seconds(pause), ratio(pause, reload)])
     table.rows.append(
         ["vLLM's full reload", mebibytes(whole), ratio(whole, whole), seconds(reload), ratio(reload, reload)]
@@ -63,11 +63,11 @@ def _follow(settings: Settings, device: torch.device, url: str, via: str) -> dic
         optimizer.zero_grad()
         with watch.time("sync"):
             rollout.sync()
-        sizes.append(sum(path.stat().st_size for path in Path(via).glob(f"*-{rollout.version}.*")))
+        sizes.append(sum(path.stat().st_size for path in Path(via).glob(f"*-{rollout.version}.*")) / 2**20)
         pauses.append(rollout.engine.fleet.servers[0].paused_seconds)
     torch.distributed.barrier()
     rollout.close()
-    return {"bytes": sizes, "pause": pauses, "sync": watch.seconds["sync"]}
+    return {"MiB": sizes, "pause": pauses, "sync": watch.seconds["sync"]}
 
 
 def _reload(server: VllmServer) -> float:
