@@ -113,6 +113,15 @@ def _serve_store(descriptor):
     signal.pause()
 
 
+def start_store(preload=PRELOAD):
+    """A process with a store in it, and that store's port."""
+    reading, writing = os.pipe()
+    process = processes.start(_serve_store, writing, preload=preload, pass_fds=[writing])
+    os.close(writing)
+    with open(reading, "rb", buffering=0) as pipe:
+        return process, int(pipe.read(16))
+
+
 def _rank(who, recipe, faults, joins, folder, waits_for):
     torch.set_num_threads(1)
     logging.getLogger("shardwise").addHandler(logging.FileHandler(folder / "log"))
@@ -168,11 +177,8 @@ class Job:
             (folder / f"host-{host}").write_text(" ".join(str(process.pid) for process in self._on(host)))
 
     def _start_store(self, host, preload):
-        reading, writing = os.pipe()
-        self.launchers[host] = processes.start(_serve_store, writing, preload=preload, pass_fds=[writing])
-        os.close(writing)
-        with open(reading, "rb", buffering=0) as pipe:
-            return int(pipe.read(16))
+        self.launchers[host], port = start_store(preload)
+        return port
 
     def _on(self, host):
         ranks = [process for who, process in enumerate(self.processes) if self._hosts[who] == host]

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -88,23 +87,19 @@ class StoreClient:
     def __init__(self, address: str, patience: float, is_obsolete: Callable[[], bool] = lambda: False) -> None:
         """`is_obsolete` is asked while a call waits, and ends the wait early."""
         self.address, self.patience, self._is_obsolete = address, patience, is_obsolete
+        self._wait_timeout = timedelta(seconds=patience)
         self._calls: set[object] = set()
         self._is_closed = threading.Event()
         threading.Thread(target=self._guard, name="shardwise-store", daemon=True).start()
         try:
-            with self.timed(), quietly(_FATAL):
-                self._require_listener()
-                host, port = endpoint_of(address)
-                self.root = dist.TCPStore(host, port, timeout=timedelta(seconds=patience), wait_for_workers=False)
+            self.root = self._connect()
         except BaseException:
             self._is_closed.set()
             raise
 
     def clone(self) -> dist.Store:
         """A client serves one call at a time, so each thread has its own."""
-        with self.timed(), quietly(_FATAL):
-            self._require_listener()
-            return cast(Any, self.root).clone()
+        return self._connect()
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -124,6 +119,18 @@ class StoreClient:
         for each in _sockets_to(endpoint_of(self.address)[1]):
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+
+    def _connect(self) -> dist.TCPStore:
+        """In short attempts, as TCPStore goes on trying a store that has just died for up to twice its timeout."""
+        attempt = timedelta(seconds=_TICK_SECONDS)
+        with self.timed(), quietly(_FATAL):
+            while True:
+                self._require_listener()
+                with suppress(dist.DistNetworkError):
+                    store = dist.TCPStore(*endpoint_of(self.address), timeout=attempt, wait_for_workers=False)
+                    store.set_timeout(self._wait_timeout)
+                    return store
+                attempt *= 2
 
     def _require_listener(self) -> None:
         try:
