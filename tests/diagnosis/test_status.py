@@ -1,8 +1,10 @@
 """`shardwise status`. Each test names a process of its own, so that no other job on the machine is asked."""
 
+import asyncio
 import os
 import signal
 import socket
+import subprocess
 import time
 from dataclasses import dataclass
 
@@ -12,7 +14,8 @@ import torch
 import shardwise as sw
 from shardwise.cli.entry import main
 from shardwise.diagnosis.local_socket import listeners
-from shardwise.diagnosis.report import STOPPED
+from shardwise.diagnosis.process import examine
+from shardwise.diagnosis.report import SILENT, STOPPED, Report
 from tests.diagnosis.support import Training, until
 from tests.elastic.jobs import Job
 from tests.support import processes
@@ -63,6 +66,16 @@ def test_it_shows_a_job_after_a_recovery_and_with_a_frozen_rank(tmp_path, capsys
     assert not {each.pid for each in listeners()} & set(pids)
 
 
+def test_a_stopped_process_that_has_left_no_note_is_named_too():
+    process = subprocess.Popen(["sleep", "200"])
+    try:
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        assert asyncio.run(examine(Report(3, "host", process.pid, SILENT))) == Report(3, "host", process.pid, STOPPED)
+    finally:
+        processes.kill([process])
+
+
 def lone_rank(folder):
     training = Training()
     training.step()
@@ -91,6 +104,11 @@ def test_it_shows_a_lone_process_whose_socket_goes_with_it(lone, capsys):
     until(lambda: lone.pid not in [each.pid for each in listeners()])
     assert main(["status", str(lone.pid)]) == 1
     assert "is no rank of yours" in capsys.readouterr().err
+
+
+def test_a_note_from_before_a_recovery_gets_the_ranks_new_number(lone):
+    until(lambda: asyncio.run(examine(Report(-1, "host", lone.pid, SILENT))).rank == 0)
+    assert asyncio.run(examine(Report(3, "host", lone.pid, SILENT))).rank == 3
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from shardwise.diagnosis import stacks
@@ -108,13 +109,16 @@ async def examine(silent: Report) -> Report:
         noted_at, thread, has_handler, fields = json.JSONDecoder().raw_decode(files[_NOTE].read_text())[0]
         report, age = Report(**fields), time.monotonic() - noted_at
         report.host_bytes = resident_bytes(silent.pid)
+        if silent.rank >= 0:  # A recovery may have renumbered the ranks since the note.
+            report.rank = silent.rank
         if state in "Tt" or age > _FRESH_SECONDS:  # Otherwise it was only late with its answer.
             report.fault = {"T": STOPPED, "t": STOPPED, "D": IN_KERNEL}.get(state, HOLDS_GIL)
             report.still, report.waiting = report.still + age, ""
         if has_handler and report.fault in (HOLDS_GIL, IN_KERNEL):
             report.stack = stacks.parse(await _dump_of(silent.pid, files[_DUMP]), thread)
         return report
-    return silent
+    # A rank that has only just started has left no note yet.
+    return replace(silent, fault=STOPPED) if state in "Tt" else silent
 
 
 def _files_of(pid: int) -> dict[str, Path]:
