@@ -18,7 +18,6 @@ from shardwise.rollout.protocol import Completion, Sampling
 from shardwise.rollout.remote.drawing import Pending
 from shardwise.rollout.remote.fleet import Fleet, Target
 from shardwise.rollout.remote.server import DamagedUpdateError, Server
-from shardwise.rollout.requests import check_answer
 from shardwise.rollout.trainer import Trainer
 from shardwise.rollout.updates.manifest import Label
 from shardwise.rollout.updates.publisher import Publisher, delete_versions
@@ -149,7 +148,6 @@ class RemoteEngines:
     def _probe(self, expected: probe.Probe) -> None:
         """The servers have one configuration and, by their checksums, the same weights. So any of them will do."""
         completions = self.submit(expected.prompts, probe.SAMPLING).result()
-        check_answer(completions, len(expected.prompts), probe.SAMPLING.n)
         expected.check(completions, dtype_named(self.fleet.facts["dtype"]), self._tolerance)
 
     def _from_rank_0(self, value: Any) -> Any:

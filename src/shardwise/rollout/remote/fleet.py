@@ -235,10 +235,8 @@ class Fleet:
                     await self._require_same_model(server)
         except TimeoutError:
             self._drop(server, ServerError(f"has not answered for {patience:g} s."))
-        except ServerError as problem:
-            self._drop(server, problem)
         except Exception as error:
-            self._drop(server, UnfitError(f"answers as no vLLM server does ({error!r})."))
+            self._drop(server, _as_problem(error))
         else:
             if server not in self._tries or (self.target and server.label == self.target.label):
                 server.problem = None
@@ -286,9 +284,7 @@ class Fleet:
             await server.watched(self._require_same_model(server))
             await server.watched(server.update(target.folder, target.chain))
         except Exception as error:
-            problem = (
-                error if isinstance(error, ServerError) else UnfitError(f"answers as no vLLM server does ({error!r}).")
-            )
+            problem = _as_problem(error)
             if target is self.target:  # An older version's files may have been deleted meanwhile.
                 if isinstance(problem, UnfitError):
                     tries = _UPDATE_TRIES
@@ -310,3 +306,7 @@ class Fleet:
             return server.problem or ("is still taking an update." if server in self._updates else "is not up to date.")
 
         return " ".join(f"{each.url} {reason(each)}" for each in servers)
+
+
+def _as_problem(error: Exception) -> ServerError:
+    return error if isinstance(error, ServerError) else UnfitError(f"answers as no vLLM server does ({error!r}).")
