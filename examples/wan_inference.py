@@ -1,6 +1,8 @@
 """Make videos with a Wan 2.1 pipeline whose models need not fit one device. Each rank makes one, from its own seed.
 
 shardwise run --nproc 2 examples/wan_inference.py "A cat walks on the grass"
+
+With `--context 2`, each two ranks make one video together, and split its tokens between them.
 """
 
 import argparse
@@ -25,7 +27,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--width", type=int, default=832, help="in pixels")
     parser.add_argument("--frames", type=int, default=33, help="one more than a multiple of 4")
     parser.add_argument("--steps", type=int, default=30, help="of denoising")
-    parser.add_argument("--seed", type=int, default=0, help="of rank 0; each further rank adds 1")
+    parser.add_argument("--seed", type=int, default=0, help="of the first video; each further one adds 1")
+    parser.add_argument("--context", type=int, default=1, help="ranks that make one video together")
     return parser.parse_args(argv)
 
 
@@ -37,13 +40,13 @@ def sharded_text_encoder(model: str) -> torch.nn.Module:
     return sw.shard(encoder.requires_grad_(False).eval(), weights=sw.Weights(model, subfolder="text_encoder"))
 
 
-def sharded_transformer(model: str) -> torch.nn.Module:
+def sharded_transformer(model: str, context: int) -> torch.nn.Module:
     config = WanTransformer3DModel.load_config(model, subfolder="transformer")
     with torch.device("meta"):
         transformer = WanTransformer3DModel.from_config(config).bfloat16()
-    weights = sw.Weights(model, subfolder="transformer")
+    weights, parallel = sw.Weights(model, subfolder="transformer"), sw.Parallel(context=context)
     # The shards rest on the host, and the device has only the block that runs and the next.
-    return sw.shard(transformer.requires_grad_(False).eval(), weights=weights, offload=True)
+    return sw.shard(transformer.requires_grad_(False).eval(), weights=weights, parallel=parallel, offload=True)
 
 
 @torch.no_grad()
@@ -59,7 +62,8 @@ def generate(args: argparse.Namespace) -> np.ndarray:
     sw.free(pipeline.text_encoder)
     pipeline.text_encoder = None
 
-    pipeline.transformer = sharded_transformer(args.model)
+    pipeline.transformer = sharded_transformer(args.model, args.context)
+    video, _ = sw.data_rank(pipeline.transformer)  # Ranks that share a video must draw the same noise.
     return pipeline(
         prompt_embeds=wanted,
         negative_prompt_embeds=unwanted,
@@ -67,15 +71,18 @@ def generate(args: argparse.Namespace) -> np.ndarray:
         width=args.width,
         num_frames=args.frames,
         num_inference_steps=args.steps,
-        generator=torch.Generator().manual_seed(args.seed + dist.get_rank()),
+        generator=torch.Generator().manual_seed(args.seed + video),
     ).frames[0]
 
 
-def save(video: np.ndarray, folder: Path) -> str:
+def save(video: np.ndarray, folder: Path, number: int) -> str:
     folder.mkdir(parents=True, exist_ok=True)
-    return export_to_gif(numpy_to_pil(video), str(folder / f"video-{dist.get_rank()}.gif"), fps=16)
+    return export_to_gif(numpy_to_pil(video), str(folder / f"video-{number}.gif"), fps=16)
 
 
 if __name__ == "__main__":
     arguments = parse()
-    print(save(generate(arguments), arguments.out))
+    frames = generate(arguments)
+    number, place_in_group = divmod(dist.get_rank(), arguments.context)
+    if place_in_group == 0:
+        print(save(frames, arguments.out, number))

@@ -30,7 +30,7 @@ def save_tiny_wan(folder):
 def _wan(argv):
     args = wan_inference.parse(argv)
     video = wan_inference.generate(args)
-    return video, wan_inference.save(video, args.out)
+    return video, wan_inference.save(video, args.out, torch.distributed.get_rank())
 
 
 def test_wan_makes_the_videos_of_an_unsharded_pipeline(ranks, tmp_path):
@@ -50,3 +50,6 @@ def test_wan_makes_the_videos_of_an_unsharded_pipeline(ranks, tmp_path):
     assert not np.array_equal(results[0][0], results[1][0])
     other = plain("a cat", generator=torch.Generator().manual_seed(7), **sizes).frames[0]
     assert not np.array_equal(results[0][0], other)  # So the text encoder's output matters to the comparison.
+
+    for video, _ in ranks.run(2, _wan, [PROMPT, *options.split(), "--context", "2"]):
+        assert np.abs(video - results[0][0]).max() < np.abs(other - results[0][0]).max() / 4

@@ -156,6 +156,7 @@ def add_sharding(group: Any, *, auto_precision: str) -> None:
     split = "what is split: full, grads, optimizer or none (ZeRO-3, 2, 1, or as DDP); or Megatron's name for it"
     option(group, "--strategy", values.strategy, split, "NAME")
     option(group, "--replicas", values.positive_int, "copies of the model, each split over its share of ranks", "N")
+    option(group, "--context", values.positive_int, "ranks that split each sequence between them", "N")
     option(group, "--precision", ("auto", *DTYPE_NAMES), f"to compute in; auto is {auto_precision}")
     option(group, "--reduce-dtype", DTYPE_NAMES, "to sum gradients in")
     option(group, "--grad-dtype", DTYPE_NAMES[:2], "to keep the summed gradients in")
@@ -163,6 +164,8 @@ def add_sharding(group: Any, *, auto_precision: str) -> None:
     option(group, "--offload", bool, "keep weights, gradients and optimizer state on the host")
     option(group, "--recompute", bool, "recompute activations in backward, to save memory")
     option(group, "--recompute-units", values.count, "do that for only so many blocks, the first ones", "N")
+    option(group, "--offload-inputs", bool, "keep the inputs of recomputed blocks on the host")
+    option(group, "--tile-tokens", values.count, "run feed-forward layers on so many tokens at a time", "T")
     spare = "memory that may keep weights and gradients to save traffic, such as 0 or 8GB (train's default: as fits)"
     option(group, "--keep-bytes", values.size, spare, "SIZE")
     option(group, "--bucket-mib", values.non_negative, "let small blocks share a collective, up to this size", "MIB")
@@ -252,6 +255,8 @@ def _refuse_idle_options(settings: Settings, *, previews: bool) -> None:
         raise ShardwiseError("Held-out data is evaluated whole, so a `weight` does nothing there. Leave it out.")
     if settings.max_tokens and settings.max_tokens < (settings.batch_tokens or math.inf):
         raise ShardwiseError("--max-tokens needs --batch-tokens, with no more tokens in a step than in the whole run.")
+    if settings.offload_inputs and not (settings.recompute or settings.recompute_units):
+        raise ShardwiseError("--offload-inputs needs --recompute or --recompute-units.")
     if settings.rewarm and settings.schedule == "constant":
         raise ShardwiseError("--rewarm does nothing with --schedule constant.")
     if settings.save_every and not settings.keep:

@@ -3,6 +3,7 @@
 from shardwise.comm.activity import Work, activity
 from shardwise.comm.agreement import Channel, Phase
 from shardwise.comm.buffers import BufferPool, return_memory, trim_heap
+from shardwise.comm.context_group import ONE_PATH, ContextGroup, digest_of, group_size
 from shardwise.comm.exchanges import InBarrierError, counting_barriers
 from shardwise.comm.host_group import HostGroup, host_group_of, world
 from shardwise.comm.host_memory import available_host_memory
@@ -25,11 +26,13 @@ from shardwise.comm.streams import (
 )
 
 __all__ = [
+    "ONE_PATH",
     "AsyncOp",
     "BufferPool",
     "Channel",
     "CommStream",
     "ComputeStream",
+    "ContextGroup",
     "Grid",
     "HostGroup",
     "InBarrierError",
@@ -46,9 +49,11 @@ __all__ = [
     "as_seconds",
     "available_host_memory",
     "counting_barriers",
+    "digest_of",
     "download",
     "finish",
     "grid_of",
+    "group_size",
     "host_empty",
     "host_group_of",
     "host_scratch",

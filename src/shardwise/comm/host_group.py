@@ -38,8 +38,7 @@ class HostGroup:
         self.store = store
         self.shared: dict[object, Any] = {}
         """What is built once per group and lives as long: forks, communicators, the engine's coordinator."""
-        distances = [1 << turn for turn in range((self.size - 1).bit_length())]
-        self.partners = [((self.rank - each) % self.size, (self.rank + each) % self.size) for each in distances]
+        self.partners = _partners(self.rank, range(self.size))
         """For each round of `combine`, the ranks that this one receives from and sends to."""
         self.find_exited: Callable[[], int | None] = lambda: None
         """Which rank, if any, has made a wait fail by exiting."""
@@ -112,10 +111,12 @@ class HostGroup:
             raise self.lost(error, what) from error
         self.wait(works, what)
 
-    def combine(self, values: np.ndarray, merge: np.ufunc, what: str, *, tag: int = 0) -> np.ndarray:
-        """Merge all ranks' `values` in log2(size) rounds. `merge` must be idempotent, as minimum and or are."""
+    def combine(
+        self, values: np.ndarray, merge: np.ufunc, what: str, *, tag: int = 0, among: range | None = None
+    ) -> np.ndarray:
+        """Merge the `values` of all ranks, or of those `among`, in log2(size) rounds. `merge` must be idempotent."""
         ours, theirs = values.copy(), np.empty_like(values)
-        for source, target in self.partners:
+        for source, target in self.partners if among is None else _partners(self.rank, among):
             self._swap(torch.from_numpy(ours), torch.from_numpy(theirs), source, target, tag, what)
             merge(ours, theirs, out=ours)
         return ours
@@ -228,6 +229,12 @@ class HostGroup:
         kinds = subclasses_of(error)
         fits = np.array([failure is None or type(failure) is kind for kind in kinds], np.int64)
         return next(compress(kinds, self.combine(fits, np.minimum, what)), error)(message)
+
+
+def _partners(rank: int, ranks: range) -> list[tuple[int, int]]:
+    place, size = ranks.index(rank), len(ranks)
+    distances = [1 << turn for turn in range((size - 1).bit_length())]
+    return [(ranks[(place - each) % size], ranks[(place + each) % size]) for each in distances]
 
 
 def _message_of(failure: Exception, error: type[ShardwiseError], doing: str) -> str:

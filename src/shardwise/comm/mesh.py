@@ -10,10 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.comm.all_to_all import AllToAllReduce, first_level_size
 from shardwise.comm.communicators import Communicator, open_communicator
+from shardwise.comm.context_group import ContextGroup
 from shardwise.comm.host_group import HostGroup
 from shardwise.comm.identity import host_id
 from shardwise.comm.streams import AsyncOp, finish
 from shardwise.errors import ShardwiseError
+
+_DIMENSIONS = ("replicate", "shard", "context")
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,19 @@ class Grid:
 
     rows: tuple[tuple[int, ...], ...]
     nccl: bool
+    context: int = 1
+    """The size of a DeviceMesh's "context" dimension. A group's ranks are neighbours in `ranks`."""
 
     @property
     def ranks(self) -> tuple[int, ...]:
         return tuple(rank for row in self.rows for rank in row)
 
     def unsharded(self) -> "Grid":
-        return Grid(tuple((rank,) for rank in self.ranks), self.nccl)
+        return self.in_replicas(len(self.ranks))
+
+    def in_replicas(self, count: int) -> "Grid":
+        ranks, shards = self.ranks, len(self.ranks) // count
+        return Grid(tuple(ranks[at : at + shards] for at in range(0, len(ranks), shards)), self.nccl)
 
 
 def grid_of(mesh: Any) -> Grid:
@@ -36,16 +45,19 @@ def grid_of(mesh: Any) -> Grid:
     if isinstance(mesh, Grid):
         return mesh
     rows: Sequence[Sequence[int]]
+    context = 1
     if isinstance(mesh, DeviceMesh):
         names = mesh.mesh_dim_names or ()
-        if mesh.ndim == 1:
+        if mesh.ndim == 1 and names != ("context",):
             rows = [mesh.mesh.tolist()]
-        elif mesh.ndim == 2 and set(names) == {"replicate", "shard"}:
-            rows = (mesh.mesh if names[0] == "replicate" else mesh.mesh.T).tolist()
+        elif names and set(names) <= set(_DIMENSIONS):
+            sizes = dict(zip(names, mesh.mesh.shape, strict=True))
+            ordered = mesh.mesh.permute([names.index(name) for name in _DIMENSIONS if name in names])
+            rows, context = ordered.reshape(sizes.get("replicate", 1), -1).tolist(), sizes.get("context", 1)
         else:
             raise ShardwiseError(
-                f"The mesh has {mesh.ndim} dimensions named {names}. Pass a 1-D mesh, or a 2-D one with "
-                'mesh_dim_names=("replicate", "shard").'
+                f"The mesh has {mesh.ndim} dimensions named {names}. Pass a 1-D mesh, or one whose mesh_dim_names are "
+                'among "replicate", "shard" and "context".'
             )
     elif mesh is None or isinstance(mesh, dist.ProcessGroup):
         rows = [dist.get_process_group_ranks(mesh or dist.group.WORLD)]
@@ -58,7 +70,7 @@ def grid_of(mesh: Any) -> Grid:
     group = mesh.get_group(0) if isinstance(mesh, DeviceMesh) else mesh
     backend = str(dist.get_backend(group))
     wants_nccl = "nccl" in backend or "gloo" not in backend  # A group that names no back end has NCCL for GPUs.
-    return Grid(tuple(map(tuple, rows)), nccl=wants_nccl and dist.is_nccl_available())
+    return Grid(tuple(map(tuple, rows)), nccl=wants_nccl and dist.is_nccl_available(), context=context)
 
 
 def hosts_of(host_group: HostGroup) -> list[str]:
@@ -101,6 +113,15 @@ class Mesh:
             first = self._communicator(row[self.shard - place :][:size], "reduce")
             second = self._communicator(row[place::size], "reduce") if size < self.shards else None
             self.all_to_all = AllToAllReduce(first, second)
+
+    def context_group(self, size: int) -> ContextGroup:
+        """Collective the first time. All models that split sequences over the same ranks share one."""
+        shared, key = self.host_group.shared, (ContextGroup, size, self.device.type, self.grid.nccl)
+        if key not in shared:
+            first = self.host_group.rank // size * size
+            communicator = self._communicator(self.host_group.ranks[first : first + size], "context")
+            shared[key] = ContextGroup(self.host_group, size, communicator)
+        return shared[key]
 
     def gather(self, whole: torch.Tensor, what: str) -> AsyncOp:
         """Fill `whole` from each shard's own piece of it."""

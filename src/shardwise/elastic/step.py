@@ -77,6 +77,8 @@ class Step:
     """In `after_step`, whether any rank called `skip`."""
     stops: bool = False
     saves: bool = False
+    context: int = 1
+    """The ranks in a context group, as they are now."""
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -85,12 +87,16 @@ class Step:
         return dist.group.WORLD
 
     def share(self, items: Any) -> Any:
-        """This rank's part of a global batch: a sequence, a tensor, or a dict of those. It may be empty."""
+        """This rank's part of a global batch, or its context group's: a sequence, a tensor, or a dict of those.
+
+        It may be empty.
+        """
         if isinstance(items, Mapping):
             return {name: self.share(values) for name, values in items.items()}
-        each, extra = divmod(len(items), self.world_size)
-        start = self.rank * each + min(self.rank, extra)
-        return items[start : start + each + (self.rank < extra)]
+        index, count = self.rank // self.context, self.world_size // self.context
+        each, extra = divmod(len(items), count)
+        start = index * each + min(index, extra)
+        return items[start : start + each + (index < extra)]
 
     def skip(self) -> None:
         """Count this step, but leave out the optimizer's and the scheduler's. One rank's call holds for all."""

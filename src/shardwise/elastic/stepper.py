@@ -19,6 +19,7 @@ from shardwise.elastic.step import Change, Step
 from shardwise.engine import (
     PreparedUpdate,
     ShardedParam,
+    data_rank,
     is_per_tensor,
     needs_other_ranks,
     prepare_step,
@@ -180,7 +181,9 @@ class Stepper:
         self._recovery.capture()
 
     def _step(self, index: int, **fields: Any) -> Step:
-        return Step(index, self._protocol.host_group.rank, self._protocol.host_group.size, **fields)
+        host_group = self._protocol.host_group
+        context = host_group.size // data_rank(self._tracked.roots)[1]
+        return Step(index, host_group.rank, host_group.size, context=context, **fields)
 
     def _call(self, callback: Callback | None, step: Step) -> None:
         if callback is not None:

@@ -9,6 +9,7 @@ from shardwise.engine.api.gathered import gathered
 from shardwise.engine.api.memory import free, offloaded, release_buffers, set_keep_bytes
 from shardwise.engine.api.queries import (
     compute_dtype,
+    data_rank,
     describe,
     is_sharded,
     mesh_of,
@@ -63,6 +64,7 @@ from shardwise.engine.model.stepping import (
 from shardwise.engine.modules.libraries import comparing_addresses, with_address
 from shardwise.engine.modules.quantized import hold_weight
 from shardwise.engine.modules.saving import sharded_tensors_in
+from shardwise.engine.modules.tiling import feed_forward_layers
 from shardwise.engine.spec.adapters import ADAPTERS, ParamAdapter
 from shardwise.engine.spec.optimizers import (
     COUNTERS,
@@ -73,6 +75,7 @@ from shardwise.engine.spec.optimizers import (
     per_tensor,
     stepped_by,
 )
+from shardwise.engine.spec.parallel import Parallel, arrange, data_rank_under
 from shardwise.engine.spec.precision import Kind, Precision, group_by_kind, master_dtype
 from shardwise.engine.spec.residual import join_master, split_master
 from shardwise.engine.spec.units import UnitPlan, plain_name, plan_units, recomputed_modules
@@ -95,6 +98,7 @@ __all__ = [
     "Kind",
     "Ownership",
     "PackedState",
+    "Parallel",
     "ParamAdapter",
     "Piece",
     "Precision",
@@ -107,6 +111,7 @@ __all__ = [
     "Weights",
     "allocate",
     "announce_backwards",
+    "arrange",
     "as_copy_of_shard",
     "as_list",
     "as_sharded",
@@ -116,7 +121,10 @@ __all__ = [
     "clip_grad_norm_",
     "comparing_addresses",
     "compute_dtype",
+    "data_rank",
+    "data_rank_under",
     "describe",
+    "feed_forward_layers",
     "forget_past_steps",
     "free",
     "full_parameters",

@@ -53,6 +53,8 @@ class GrpoSettings(Settings):
             object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
 
     def check_ranks(self, ranks: int) -> None:
+        if self.context > 1:
+            raise ShardwiseError("grpo cannot use --context. For long episodes, try --recompute and --tile-tokens.")
         super().check_ranks(ranks)
         if ranks % self.tp:
             raise ShardwiseError(f"--tp {self.tp} does not divide the number of ranks, {ranks}.")

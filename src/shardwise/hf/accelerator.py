@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from inspect import signature
 from types import MethodType
 from typing import Any
@@ -18,19 +18,22 @@ from accelerate import Accelerator
 from accelerate.utils import DistributedType, DynamoBackend, is_compiled_module
 from accelerate.utils.other import is_repeated_blocks
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.engine import (
     ShardedTensor,
     await_gradients,
     before_collective,
     clip_grad_norm_,
+    data_rank,
+    data_rank_under,
     is_sharded,
     prepare_step,
     sharded_tensors_in,
     stepped_by,
     with_address,
 )
+from shardwise.hf.context_groups import deal_to_groups, once_per_group, with_whole_tensors
 from shardwise.hf.sharding import has_plain, has_shards, keep_own_buffers, options_for, shard_for
 from shardwise.hf.uneven import UnevenLoop, overriding_even_batches
 from shardwise.hf.wrapper import ShardedDataParallel
@@ -52,6 +55,8 @@ def _serving_first(name: str) -> Callable[..., Any]:
     @wraps(getattr(Accelerator, name))
     def collective(self: "ShardedAccelerator", *args: Any, **kwargs: Any) -> Any:
         if self.use_distributed:
+            if self._place[1] < self.num_processes:
+                args, kwargs = with_whole_tensors((args, kwargs))
             before_collective(f"accelerator.{name}")
             if sharded_tensors_in([args, kwargs]):  # Such as a learned temperature, to log.
                 args, kwargs = tree_map_only(ShardedTensor, _whole, (args, kwargs))
@@ -71,8 +76,41 @@ class ShardedAccelerator(Accelerator):
     shard_options: dict[str, Any] | None = None
     """What `prepare` shards plain models with. If None, it leaves them to Accelerate."""
     _wrappers: "WeakSet[ShardedDataParallel]"
+    _models_place: tuple[int, int] | None = None
+    _dealing_as: tuple[int, int] | None = None
+    _counts_groups_once = False
+
+    @property
+    def _place(self) -> tuple[int, int]:
+        """`data_rank`, which a loader needs even if it is prepared before its model."""
+        by_options = data_rank_under(self.shard_options) if self.shard_options else None
+        places = self._models_place, by_options
+        grouped = (place for place in places if place and place[1] < self.state.num_processes)
+        return next(grouped, (self.state.process_index, self.state.num_processes))
+
+    def note_groups(self, model: nn.Module) -> None:
+        """Of a model that is sharded already."""
+        if (place := data_rank(model))[1] < self.state.num_processes:
+            self._models_place = place
+
+    @property
+    def process_index(self) -> int:
+        return self._dealing_as[0] if self._dealing_as else super().process_index
+
+    @property
+    def num_processes(self) -> int:
+        return self._dealing_as[1] if self._dealing_as else super().num_processes
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        prepare = partial(super().prepare_data_loader, data_loader, *args, **kwargs)
+        if (place := self._place)[1] == self.num_processes or getattr(data_loader, "_is_accelerate_prepared", False):
+            return prepare()
+        return deal_to_groups(self, prepare, place)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        for model in args:
+            if isinstance(model, nn.Module) and has_shards(model):
+                self.note_groups(model)
         prepared = super().prepare(*args, **kwargs)
         for optimizer in args:
             if isinstance(optimizer, torch.optim.Optimizer):
@@ -126,10 +164,27 @@ class ShardedAccelerator(Accelerator):
             await_gradients()
 
     # A rank that is in a collective cannot serve one that still runs passes.
-    gather = _serving_first("gather")
-    gather_for_metrics = _serving_first("gather_for_metrics")  # It may gather objects, without `gather`.
+    _gather = _serving_first("gather")
+    _gather_for_metrics = _serving_first("gather_for_metrics")  # It may gather objects, without `gather`.
     pad_across_processes = _serving_first("pad_across_processes")
     reduce = _serving_first("reduce")
+
+    def gather(self, tensor: Any) -> Any:
+        gathered = self._gather(tensor)
+        return once_per_group(gathered, self.num_processes, self._place[1]) if self._counts_groups_once else gathered
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Each sample is there once, though all ranks of its context group have it."""
+        if (sharers := self.num_processes // self._place[1]) == 1:
+            return self._gather_for_metrics(input_data, use_gather_object)
+        input_data = with_whole_tensors(input_data)
+        use_gather_object |= not all(isinstance(leaf, Tensor) for leaf in tree_leaves(input_data))
+        is_repeat = use_gather_object and self.process_index % sharers
+        self._counts_groups_once = True
+        try:
+            return self._gather_for_metrics([] if is_repeat else input_data, use_gather_object)
+        finally:
+            self._counts_groups_once = False
 
     @contextmanager
     def trigger_sync_in_backward(self, model: nn.Module) -> Iterator[None]:

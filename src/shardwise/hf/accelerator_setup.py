@@ -10,8 +10,8 @@ from typing import Any
 import torch.distributed as dist
 from accelerate.utils import DDPCommunicationHookType, DynamoBackend
 
-from shardwise.comm import grid_of, init
-from shardwise.engine import is_sharded, shard
+from shardwise.comm import init
+from shardwise.engine import arrange, is_sharded, shard
 from shardwise.errors import ShardwiseError
 from shardwise.hf.accelerator import adapt
 from shardwise.hf.diffusers_ema import patch_ema_model
@@ -20,6 +20,10 @@ from shardwise.hf.sharding import has_shards
 
 _OPTIONS = tuple(signature(shard).parameters)[1:]
 _RIVALS = {"fsdp": "FSDP", "deepspeed": "DeepSpeed", "megatron_lm": "Megatron-LM"}
+OTHER_PARALLELISM = (
+    "Remove `parallelism_config` and any tensor-parallel plan: Shardwise lays out the ranks itself. For context "
+    "parallelism, pass it parallel=Parallel(context=N), or --context N."
+)
 
 
 def enable_accelerator(accelerator: Any, options: dict[str, Any]) -> None:
@@ -72,7 +76,7 @@ def rival_problems(arguments: dict[str, Any]) -> Iterator[str]:
     if str(arguments.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION")) == "fp8":
         yield "Shardwise does not train in fp8. Use `bf16`."
     if arguments.get("parallelism_config") or arguments.get("torch_tp_plugin"):
-        yield "Remove `parallelism_config` and any tensor-parallel plan: Shardwise is data parallelism only."
+        yield OTHER_PARALLELISM
 
 
 def _problems(accelerator: Any, options: dict[str, Any]) -> Iterator[str]:
@@ -86,7 +90,7 @@ def _problems(accelerator: Any, options: dict[str, Any]) -> Iterator[str]:
             "the same samples and write the same files. Start the script with `shardwise run --accelerate`. Or pass "
             "Accelerator(cpu=True) without GPUs, and call shardwise.init() first under srun or mpirun."
         )
-    if len(grid_of(options.get("mesh")).ranks) != ranks:
+    if len(arrange(options.get("mesh"), options.get("parallel"))[0].ranks) != ranks:
         yield "Accelerate deals its samples to all ranks, so `mesh` must hold them all."
     if accelerator.ddp_handler and accelerator.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
         yield (

@@ -10,13 +10,15 @@ from transformers.trainer import TRAINING_ARGS_NAME
 
 from shardwise.errors import CheckpointError
 
+CONTEXT_RANKS = "shardwise_context_ranks"
+"""An attribute of the training arguments, and so of their file: how many ranks have each sample, if not one."""
 _BOOLEANS = {"NEWTRUE": 1, "NEWFALSE": 0}
 
 
 def require_same_global_batch(trainer: Any, checkpoint: Path) -> None:
     """Call it once the Trainer has loaded its state from `checkpoint`. A plain Trainer may have written that."""
     args, saved = trainer.args, _saved_integers(checkpoint / TRAINING_ARGS_NAME)
-    loaders = 1 if args.accelerator_config.split_batches else args.world_size
+    loaders = 1 if args.accelerator_config.split_batches else args.world_size // getattr(args, CONTEXT_RANKS, 1)
     now = trainer._train_batch_size * args.gradient_accumulation_steps * loaders
 
     # The state's batch size is the one that `auto_find_batch_size` found, but a plain resume does not update it.
@@ -24,6 +26,7 @@ def require_same_global_batch(trainer: Any, checkpoint: Path) -> None:
     if "per_device_train_batch_size" in saved and not saved.get("auto_find_batch_size"):
         batch = saved["per_device_train_batch_size"] * max(1, saved.get("_n_gpu", 1))
     ranks = saved.get("num_processes") or len(list(checkpoint.glob("rng_state*.pth"))) or args.world_size
+    ranks //= saved.get(CONTEXT_RANKS, 1)
     loaders = 1 if saved.get("split_batches", args.accelerator_config.split_batches) else ranks
     before = batch * saved.get("gradient_accumulation_steps", args.gradient_accumulation_steps) * loaders
 
@@ -31,7 +34,8 @@ def require_same_global_batch(trainer: Any, checkpoint: Path) -> None:
         raise CheckpointError(
             f"A step had {before} samples when {checkpoint} was saved, and now has {now}. The Trainer finds its place "
             "by counting steps, so it would repeat or skip samples. Keep ranks x per_device_train_batch_size x "
-            "gradient_accumulation_steps as it was, or set ignore_data_skip=True to start from an epoch's beginning."
+            "gradient_accumulation_steps, over the size of any context group, as it was. Or set ignore_data_skip=True "
+            "to start from an epoch's beginning."
         )
 
 

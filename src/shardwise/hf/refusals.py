@@ -6,8 +6,9 @@ from typing import Any
 import torch.distributed as dist
 import transformers
 
-from shardwise.comm import grid_of
+from shardwise.engine import arrange
 from shardwise.errors import ShardwiseError
+from shardwise.hf.accelerator_setup import OTHER_PARALLELISM
 from shardwise.hf.optimizers import optimizer_problems
 from shardwise.hf.trainer import ShardedTrainer
 
@@ -31,12 +32,12 @@ def check_class(trainer: Any) -> None:
         )
 
 
-def check_setup(trainer: Any, mesh: Any) -> None:
-    if problem := next(_problems(trainer, mesh), None):
+def check_setup(trainer: Any, options: dict[str, Any]) -> None:
+    if problem := next(_problems(trainer, options), None):
         raise ShardwiseError(problem)
 
 
-def _problems(trainer: Any, mesh: Any) -> Iterator[str]:
+def _problems(trainer: Any, options: dict[str, Any]) -> Iterator[str]:
     args, accelerator, ranks = trainer.args, trainer.accelerator, dist.get_world_size()
     for name, reason in _ARGUMENTS.items():
         if getattr(args, name, None):
@@ -47,7 +48,7 @@ def _problems(trainer: Any, mesh: Any) -> Iterator[str]:
             "with `shardwise run` or torchrun, or take that out of Accelerate's config."
         )
     if getattr(accelerator, "parallelism_config", None) is not None:
-        yield "Remove `parallelism_config` and any tensor-parallel plan: Shardwise is data parallelism only."
+        yield OTHER_PARALLELISM
     if trainer.is_model_parallel or getattr(trainer.model, "is_distributed_loading_by_transformers", False):
         yield "The model is already spread over devices. Load it without `device_map` or `distributed_config`."
     if accelerator.mixed_precision == "fp8":
@@ -65,6 +66,12 @@ def _problems(trainer: Any, mesh: Any) -> Iterator[str]:
             f"One process has {args.n_gpu} GPUs, so the Trainer would use DataParallel. Start the script with "
             f"`shardwise run --nproc {args.n_gpu}` or torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
         )
-    if len(grid_of(mesh).ranks) != ranks:
+    grid, parallel = arrange(options.get("mesh"), options.get("parallel"))
+    if len(grid.ranks) != ranks:
         yield "The Trainer deals its samples to all ranks, so `mesh` must hold them all."
+    if parallel.context > 1 and hasattr(args, "num_generations"):
+        yield (
+            f"{type(trainer).__name__} draws other completions on each rank, and the ranks of a context group need "
+            "the same batch. Leave out context parallelism."
+        )
     yield from optimizer_problems(trainer)

@@ -1,12 +1,26 @@
 """`shard` in place of the steps by which Accelerate moves a model to its device and wraps it in DDP."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardwise.engine import as_list, ignore_buffers, is_ignored, is_sharded, quantized_parameters, set_data, shard
+from shardwise.context_parallel import why_unsplittable
+from shardwise.engine import (
+    arrange,
+    as_list,
+    ignore_buffers,
+    is_ignored,
+    is_sharded,
+    quantized_parameters,
+    set_data,
+    shard,
+)
 from shardwise.weights.wrappers import ignored_by_ddp
+
+_logger = logging.getLogger("shardwise")
 
 
 def shard_for(accelerator: Any, model: nn.Module, options: dict[str, Any]) -> None:
@@ -46,6 +60,11 @@ def options_for(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
     options["ignore"] = own(options.get("ignore", ()))
     if options.get("quantize") == "nf4" and not quantized_parameters(model):
         del options["quantize"]
+    grid, parallel = arrange(options.get("mesh"), options.get("parallel"))
+    if parallel.context > 1 and (refusal := why_unsplittable(model)):
+        if dist.get_rank() == 0:
+            _logger.warning("The ranks of a context group all run this %s whole: %s.", type(model).__name__, refusal)
+        options |= {"mesh": grid, "parallel": None}
     return options | values_for(model, options)
 
 

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from shardwise.checkpoint.live import require_equal_ignored
 from shardwise.comm import init, world
-from shardwise.engine import ShardedTensor, join, options_of, read_full, sharded_state
+from shardwise.engine import ShardedTensor, data_rank, join, options_of, read_full, sharded_state
 from shardwise.errors import ShardwiseError
 from shardwise.hf.accelerator import adapt
 from shardwise.hf.accelerator_setup import check_options
 from shardwise.hf.out_of_memory import Restarts
+from shardwise.hf.position import CONTEXT_RANKS
 from shardwise.hf.preemption import SaveOnSignal
 from shardwise.hf.refusals import check_class, check_setup
 from shardwise.hf.sharding import has_shards, shard_for, values_for
@@ -27,7 +28,7 @@ def take_over(trainer: Any, options: dict[str, Any]) -> None:
     check_options(options)
     init()
     with world().raise_on_all_ranks():
-        check_setup(trainer, options.get("mesh"))
+        check_setup(trainer, options_of(unwrap(trainer.model)) | options)
     _shard_models(trainer, options)
     trainer._why_unsaveable = _check_saving(trainer)
 
@@ -36,7 +37,9 @@ def take_over(trainer: Any, options: dict[str, Any]) -> None:
     bases = (ShardedTrainer,) if own is transformers.Trainer else (own, ShardedTrainer)
     trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
     trainer.place_model_on_device = False
-    adapt(trainer.accelerator)
+    _adapt_accelerator(trainer)
+    if (sharers := world().size // data_rank(trainer.model)[1]) > 1:
+        setattr(trainer.args, CONTEXT_RANKS, sharers)
 
     # These go around the subclasses' methods, which need not call super().
     _wrap(trainer, "evaluation_loop", _join_after_each_batch)
@@ -110,7 +113,13 @@ def _check_saving(trainer: Any) -> str | None:
 
 def _create_then_adapt(trainer: Any, inner: Callable[[], None]) -> None:
     inner()
+    _adapt_accelerator(trainer)
+
+
+def _adapt_accelerator(trainer: Any) -> None:
     adapt(trainer.accelerator)
+    if has_shards(trainer.model):
+        trainer.accelerator.note_groups(trainer.model)
 
 
 def _full_weights(generation: Any, inner: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tuple[str, Tensor]]:

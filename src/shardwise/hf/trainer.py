@@ -32,7 +32,7 @@ from shardwise.engine import (
 )
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.hf import sidecar
-from shardwise.hf.position import require_same_global_batch
+from shardwise.hf.position import CONTEXT_RANKS, require_same_global_batch
 from shardwise.optim import AdamW, Muon
 
 LARGEST_OPTIMIZER_FILE = 128 << 30
@@ -55,6 +55,9 @@ class ShardedTrainer(transformers.Trainer):
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
         kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
         return AdamW if kind is torch.optim.AdamW else kind, options
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // getattr(self.args, CONTEXT_RANKS, 1)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         given = self.optimizer_cls_and_kwargs

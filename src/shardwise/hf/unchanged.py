@@ -11,10 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 
 from shardwise.comm import init
-from shardwise.engine import Precision
+from shardwise.engine import Parallel, Precision
 from shardwise.errors import ShardwiseError
 from shardwise.hf.imports import when_imported
 
@@ -26,7 +25,7 @@ def install(flags: str) -> None:
     given = json.loads(flags)
     if mixed_precision := given.pop("mixed_precision", None):
         os.environ["ACCELERATE_MIXED_PRECISION"] = mixed_precision
-    # Not before the script needs them: a mesh takes a process group, and the script may still hide the GPUs.
+    # Not before the script needs them: the checks take a process group, and the script may still hide the GPUs.
     options = cache(partial(_shard_options, given))
     when_imported("accelerate.state", _patch_state)
     when_imported("accelerate.accelerator", partial(_patch_accelerator, options))
@@ -43,12 +42,12 @@ def _shard_options(flags: dict[str, Any]) -> dict[str, Any]:
         options["recompute"] = units
     if "bucket_mib" in options:
         options["bucket_bytes"] = int(options.pop("bucket_mib") * 2**20)
-    if (replicas := options.pop("replicas", 1)) > 1:
-        device, ranks = init(), dist.get_world_size()
-        if ranks % replicas:
-            raise ShardwiseError(f"--replicas {replicas} does not divide the job's {ranks} ranks.")
-        shape = replicas, ranks // replicas
-        options["mesh"] = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+    if sizes := {flag: size for flag in ("replicas", "context") if (size := options.pop(flag, 1)) > 1}:
+        init()
+        for flag, size in sizes.items():
+            if (ranks := dist.get_world_size()) % size:
+                raise ShardwiseError(f"--{flag} {size} does not divide the job's {ranks} ranks.")
+        options["parallel"] = Parallel(replicate=sizes.get("replicas", 1), context=sizes.get("context", 1))
     return options
 
 

@@ -11,12 +11,13 @@ from torch import nn
 
 from shardwise.comm import as_seconds
 from shardwise.comm.startup import default_timeout
-from shardwise.engine import shard
+from shardwise.engine import data_rank_under, shard
 from shardwise.errors import ShardwiseError
 from shardwise.lightning import megatron_state
 from shardwise.lightning.checkpoint_io import AUTO, ShardwiseCheckpointIO
 from shardwise.lightning.preparing import prepare
 from shardwise.lightning.process_group import mesh_for, set_up_process_group
+from shardwise.lightning.sampler import DataSampler
 
 _SHARD_OPTIONS = tuple(inspect.signature(shard).parameters)[1:]
 _LIGHTNING_OPTIONS = ("accelerator", "parallel_devices", "cluster_environment", "process_group_backend")
@@ -92,8 +93,26 @@ class SharedStrategy:
             )
         self._checkpoint_io = plugin
 
+    @property
+    def data_rank(self) -> tuple[int, int]:
+        """As `shardwise.data_rank`, before there is a model."""
+        own: Any = self
+        if dist.is_initialized() and not isinstance(self.options.get("mesh"), tuple | list):
+            index, count = data_rank_under(self.options)
+            if count < own.world_size:
+                return index, count
+        return own.global_rank, own.world_size
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return dict(zip(("rank", "num_replicas"), self.data_rank, strict=True))
+
     def process_dataloader(self, dataloader: Any) -> Any:
         return dataloader if self.data_sampler is None else self.data_sampler.transform_dataloader(dataloader)
+
+    def _tell_sampler(self) -> None:
+        if isinstance(self.data_sampler, DataSampler):
+            self.data_sampler.data_rank = self.data_rank
 
     def _set_up_process_group(self, backend: str) -> None:
         chosen = self.options.get("device")
@@ -106,6 +125,7 @@ class SharedStrategy:
         set_up_process_group(self, backend, default_timeout() if timeout is None else as_seconds(timeout))
         self.options["mesh"] = mesh_for(self.options.get("mesh"), self.root_device)
         megatron_state.set_up(self.root_device)
+        self._tell_sampler()
 
     def _prepare(self, module: nn.Module, setting: str, *, will_be_loaded: bool = False) -> None:
         prepare(module, self.options, self.root_device, setting, will_be_loaded=will_be_loaded)

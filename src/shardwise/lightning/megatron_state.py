@@ -18,14 +18,14 @@ SIZES = (
     "expert_gtp_weight_remat_size",
     "tensor_parallel_size",
 )
-"""What Megatron's configs and NeMo's strategies call the ways of splitting a model that Shardwise lacks."""
+"""What Megatron's configs and NeMo's strategies call the ways of splitting a model that Shardwise does not run."""
 
 
 def require_data_parallel(sizes: Mapping[str, Any], source: str) -> None:
     for name in SIZES:
         if isinstance(size := sizes.get(name), int) and size > 1:
             raise ShardwiseError(
-                f"{source} has {name}={size}. Shardwise shards over data-parallel ranks, and has no tensor, pipeline, "
+                f"{source} has {name}={size}. Shardwise runs Megatron's modules without its tensor, pipeline, "
                 "context or expert parallelism. Set it to 1: weights that were saved at other sizes still load."
             )
 

@@ -48,13 +48,15 @@ class DataSampler(Callback):
         self.shuffle, self.seed = shuffle, seed
         self.init_consumed_samples = self.consumed_samples = init_consumed_samples
         self.trainer: Any = None
+        self.data_rank: tuple[int, int] | None = None
+        """The strategy's, once it has started."""
         self._shift, self._shift_batch_size = 0, global_batch_size
         """The place in the stream less `consumed_samples`, and the global batch size of that stream."""
 
     @property
     def num_microbatches(self) -> int:
         """How many each rank runs for one optimizer step."""
-        ranks = _place()[1]
+        ranks = self._place()[1]
         count, left = divmod(self.global_batch_size, self.micro_batch_size * ranks)
         if left:
             raise ShardwiseError(
@@ -62,6 +64,9 @@ class DataSampler(Callback):
                 f"{self.micro_batch_size} times {ranks} ranks. Change one of the two sizes."
             )
         return count
+
+    def _place(self) -> tuple[int, int]:
+        return self.data_rank or ((dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1))
 
     def connect(self, trainer: Any) -> None:
         if trainer is not self.trainer:
@@ -80,7 +85,7 @@ class DataSampler(Callback):
     def transform_dataloader(self, dataloader: Any, consumed_samples: int | None = None) -> Any:
         """A copy of `dataloader` that gives this rank's micro batches. With no Trainer, it is taken for training."""
         shuffles = _shuffles(dataloader)
-        rank, ranks = _place()
+        rank, ranks = self._place()
         size = len(dataloader.dataset)
         if consumed_samples is not None:
             self.consumed_samples = consumed_samples
@@ -122,7 +127,7 @@ class DataSampler(Callback):
 
     def _saved_microbatches(self) -> int:
         """Sizes that do not divide are no fault in a run that only evaluates."""
-        return max(1, self.global_batch_size // (self.micro_batch_size * _place()[1]))
+        return max(1, self.global_batch_size // (self.micro_batch_size * self._place()[1]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.consumed_samples = state_dict["consumed_samples"]
@@ -178,10 +183,6 @@ class _Stream:
             return torch.arange(self._per_pass, device="cpu")
         generator = torch.Generator().manual_seed(self._owner.seed + number)
         return torch.randperm(self._size, generator=generator, device="cpu")[: self._per_pass]
-
-
-def _place() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def _shuffles(dataloader: Any) -> bool:

@@ -71,6 +71,7 @@ class ShardwiseStrategy(SharedStrategy, Resuming, DDPStrategy):
         if self.data_sampler is None:
             offered = getattr(trainer.datamodule, "data_sampler", None)
             self.data_sampler = offered if hasattr(offered, "transform_dataloader") else None
+        self._tell_sampler()
         if hasattr(self.data_sampler, "connect"):
             self.data_sampler.connect(trainer)
 

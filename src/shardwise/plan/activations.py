@@ -4,23 +4,50 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from shardwise.engine import UnitPlan, recomputed_modules
+from shardwise.context_parallel import largest_share
+from shardwise.engine import UnitPlan, feed_forward_layers, recomputed_modules
 from shardwise.train.head import chunked_head, loss_bytes
 from shardwise.train.packing import can_pack, packed_attention, packed_inputs
 
 _FULL_LOGITS = 3 * 4  # Bytes each, when backward starts: what the softmax saved and two gradients, in fp32.
 
-_Sizes = tuple[Counter[UnitPlan], Counter[UnitPlan]]
-"""For each unit: the bytes that recomputing it would free, and those of its inputs, which it would keep instead."""
+
+@dataclass(frozen=True)
+class Sizes:
+    """Bytes for each unit, in a forward of so many `tokens`."""
+
+    tokens: int
+    traced: bool
+    own: Counter[UnitPlan] = field(default_factory=Counter)
+    """What recomputing it would free."""
+    inputs: Counter[UnitPlan] = field(default_factory=Counter)
+    """What it would keep instead."""
+    feed_forward: Counter[UnitPlan] = field(default_factory=Counter)
+    """The part of `own` that its feed-forward layers keep."""
+
+
+class Microbatch(NamedTuple):
+    """Sequences by tokens, and the options that change what a rank keeps of them."""
+
+    rows: int
+    length: int
+    context: int = 1
+    tile_tokens: int = 0
+    offload_inputs: bool = False
+
+    @property
+    def tokens(self) -> int:
+        """On one rank."""
+        return self.rows * -(-self.length // self.context)
 
 
 @dataclass(frozen=True)
@@ -30,55 +57,101 @@ class Activations:
     saved: list[int]
     """What autograd holds when forward ends."""
     peaks: list[int]
+    offloaded: list[int]
     traced: bool
+    exchanged: int = 0
+    """What a rank sends to its context group in one block's forward."""
 
     @property
     def blocks(self) -> int:
         return len(self.peaks) - 1
 
 
-def estimate(
+def measure(
     model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int]
-) -> Activations:
-    """For a microbatch of `shape`: sequences by tokens."""
-    tokens, level = shape[0] * shape[1], logging.root.manager.disable
+) -> Sizes:
+    """For `shape`, which is sequences by tokens, on one rank."""
+    level = logging.root.manager.disable
     logging.disable(logging.ERROR)  # torch logs a traceback for each operation that fails on such tensors.
     try:
-        (own, inputs), traced = _trace(model, plans, compute, shape), True
+        return _trace(model, plans, compute, shape)
     except Exception:  # Any model may fail on tensors without values, in its own way.
-        (own, inputs), traced = _from_matrices(model, plans, compute, tokens), False
+        return _from_matrices(model, plans, compute, shape[0] * shape[1])
     finally:
         logging.disable(level)
+
+
+def estimate(
+    model: Any,
+    plans: Sequence[UnitPlan],
+    compute: dict[nn.Parameter, torch.dtype],
+    sizes: Sizes,
+    microbatch: Microbatch,
+) -> Activations:
+    """`sizes` may be for another number of tokens, and are then scaled."""
+    tokens, table = microbatch.tokens, model.get_input_embeddings().weight
+    own, inputs, feed_forward = (
+        Counter({plan: size * tokens // sizes.tokens for plan, size in each.items()})
+        for each in (sizes.own, sizes.inputs, sizes.feed_forward)
+    )
     if (head := chunked_head(model)) is None:
-        loss = tokens * len(model.get_input_embeddings().weight) * _FULL_LOGITS
+        loss = tokens * len(table) * _FULL_LOGITS
     else:
         loss = loss_bytes(head, model.config.get_text_config(), compute[cast(nn.Parameter, head.weight)], tokens)
+    counted, plan_of = recomputed_modules(plans, len(plans)), {plan.roots[0]: plan for plan in plans}
+    blocks = [plan_of[module] for module in counted if module is not model.get_output_embeddings()]
+    per_token, tile, exchanged = table.shape[1] * compute[table].itemsize, 0, 0
+    if 0 < microbatch.tile_tokens < tokens:
+        tile = max(feed_forward.values(), default=0) * microbatch.tile_tokens // tokens
+        own.subtract({plan: size - tokens * per_token for plan, size in feed_forward.items() if size})
+    if microbatch.context > 1:
+        added, exchanged = _split_attention(model.config.get_text_config(), microbatch)
+        own.update(dict.fromkeys(blocks, added * compute[table].itemsize))
+        own[plans[0]] += microbatch.rows * microbatch.length * per_token  # All tokens' embeddings, or their gradient.
 
-    saved, peaks, plan_of = [], [], {plan.roots[0]: plan for plan in plans}
-    counted = recomputed_modules(plans, len(plans))
-    blocks = sum(module is not model.get_output_embeddings() for module in counted)
-    for option in (*range(blocks), True):
+    saved, peaks, offloaded = [], [], []
+    for option in (*range(len(blocks)), True):
         recomputed = [plan_of[module] for module in recomputed_modules(plans, option)]
-        kept = own[plans[0]] + sum(inputs[plan] for plan in recomputed)
+        held = [inputs[plan] for plan in recomputed]
+        moved = [tokens * per_token for plan in recomputed if microbatch.offload_inputs and plan in blocks]
+        kept = own[plans[0]] + sum(held) - sum(moved[2:])  # One is in use, and one is on its way.
         saved.append(kept + own.total() - own[plans[0]] - sum(own[plan] for plan in recomputed))
         # By the time that backward recomputes a unit, the loss and the later units have given their memory back.
-        peaks.append(max(saved[-1] + loss, kept + max((own[plan] for plan in recomputed), default=0)))
-    return Activations(saved, peaks, traced)
+        peaks.append(max(saved[-1] + max(loss, tile), kept + tile + max((own[plan] for plan in recomputed), default=0)))
+        offloaded.append(sum(1 << (size - 1).bit_length() for size in moved))  # torch pins powers of two.
+    return Activations(saved, peaks, offloaded, sizes.traced, exchanged * compute[table].itemsize)
+
+
+def _split_attention(config: Any, microbatch: Microbatch) -> tuple[int, int]:
+    """Elements that a block keeps beyond its share of one rank's, and those that it sends, on the busiest rank."""
+    heads, ranks = config.num_attention_heads, microbatch.context
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    # The queries and the output, and then the keys and the values.
+    asked, seen = (
+        2 * microbatch.rows * width * each for each in largest_share(ranks, heads, key_heads, microbatch.length)
+    )
+    unsplit = microbatch.tokens * width * (heads + 2 * key_heads)
+    return asked + seen - unsplit, (asked + seen) * (ranks - 1) // ranks
 
 
 def _trace(
     model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int]
-) -> _Sizes:
+) -> Sizes:
     """Run forward on tensors that have shapes and no memory, and count each storage that autograd keeps."""
     running = [plans[0]]
     saved: dict[torch.UntypedStorage, UnitPlan] = {}
     inputs: dict[torch.UntypedStorage, UnitPlan] = {}
+    feed_forward: dict[torch.UntypedStorage, UnitPlan] = {}
+    layers: list[nn.Module] = []
 
     def note(tensor: Tensor) -> None:
         # A unit's input stays whether that unit is recomputed or not. All else goes with the last unit to save it.
         storage = tensor.untyped_storage()
         stays = inputs.pop(storage, None) is not None or saved.get(storage) is plans[0]
         saved[storage] = plans[0] if stays else running[-1]
+        if layers and not stays:
+            feed_forward[storage] = running[-1]
 
     def enter(plan: UnitPlan, module: nn.Module, args: Any, kwargs: Any) -> None:
         running.append(plan)
@@ -94,6 +167,9 @@ def _trace(
             for root in plan.roots:
                 stack.enter_context(root.register_forward_pre_hook(partial(enter, plan), with_kwargs=True))
                 stack.enter_context(root.register_forward_hook(leave))
+        for layer in feed_forward_layers(model):
+            stack.enter_context(layer.register_forward_pre_hook(lambda own, _: layers.append(own)))
+            stack.enter_context(layer.register_forward_hook(lambda *_: layers.clear()))
         if head := chunked_head(model):  # It saves nothing, so here it gets no rows.
             stack.enter_context(
                 head.register_forward_pre_hook(lambda _, args: args[0].new_empty(1, 0, head.in_features))
@@ -114,8 +190,8 @@ def _trace(
         torch.func.functional_call(model, state, (), {"input_ids": torch.zeros(shape, dtype=torch.int64), **options})
 
     weights = {tensor.untyped_storage() for tensor in state.values()}
-    sizes: _Sizes = Counter(), Counter()
-    for total, storages in zip(sizes, (saved, inputs), strict=True):
+    sizes = Sizes(shape[0] * shape[1], traced=True)
+    for total, storages in ((sizes.own, saved), (sizes.inputs, inputs), (sizes.feed_forward, feed_forward)):
         for storage, plan in storages.items():
             total[plan] += 0 if storage in weights else storage.nbytes()
     return sizes
@@ -127,7 +203,7 @@ def _never_unpacked(_: None) -> Tensor:
 
 def _from_matrices(
     model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], tokens: int
-) -> _Sizes:
+) -> Sizes:
     """Each matrix or chosen expert keeps its input and output, and norms and activations half as much again."""
     table = model.get_input_embeddings().weight
     vocabulary, width = table.shape
@@ -140,4 +216,7 @@ def _from_matrices(
         return elements * compute[param].itemsize * 3 // 2
 
     inputs = dict.fromkeys(plans[1:], tokens * width * compute[table].itemsize)
-    return Counter({plan: sum(map(kept, plan.params)) for plan in plans}), Counter(inputs)
+    wide = {param for layer in feed_forward_layers(model) for param in layer.parameters()}
+    own = Counter({plan: sum(map(kept, plan.params)) for plan in plans})
+    feed_forward = Counter({plan: sum(map(kept, wide.intersection(plan.params))) for plan in plans})
+    return Sizes(tokens, False, own, Counter(inputs), feed_forward)

@@ -108,20 +108,21 @@ def _optimizer_steps(request: Request) -> Steps:
 
 def _token_steps(planner: Planner) -> Steps:
     """Halve the sequences in a microbatch, and then the length of the last one. A step keeps as many sequences."""
-    (rows, length), steps = planner.shape, []
+    (rows, length), steps, context = planner.shape, [], planner.request.context or 1
     sequences = planner.request.microbatches * rows
     while rows > 1:
         rows //= 2
-        steps.append({"micro_batch_tokens": rows * length, "microbatches": math.ceil(sequences / rows)})
+        steps.append({"micro_batch_tokens": -(-rows * length // context), "microbatches": math.ceil(sequences / rows)})
     while (length := length // 2) >= _FEWEST_TOKENS:
-        steps.append({"seq_len": length, "micro_batch_tokens": length, "microbatches": sequences})
+        steps.append({"seq_len": length, "micro_batch_tokens": -(-length // context), "microbatches": sequences})
     return steps
 
 
 def _hardware_steps(planner: Planner) -> Iterator[Steps]:
     request = planner.request
-    whole_hosts = math.lcm(request.ranks_per_host, request.replicas)
-    counts = [*range(0, request.ranks_per_host, request.replicas), *range(whole_hosts, _MOST_RANKS + 1, whole_hosts)]
+    multiple = math.lcm(request.replicas, request.context or 1)
+    whole_hosts = math.lcm(request.ranks_per_host, multiple)
+    counts = [*range(0, request.ranks_per_host, multiple), *range(whole_hosts, _MOST_RANKS + 1, whole_hosts)]
     yield [{"ranks": count} for count in counts if count > request.ranks]
     yield [{"ranks_per_host": count} for count in range(request.local_ranks - 1, 0, -1) if request.ranks % count == 0]
 

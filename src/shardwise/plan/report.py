@@ -28,11 +28,12 @@ def overview(planner: Planner) -> str:
     trained = f", {skeleton.trainable:,} trained" if skeleton.trainable < skeleton.parameters else ""
     trained += f", {skeleton.quantized:,} as NF4" * bool(skeleton.quantized)
     optimizer = OPTIMIZERS[request.optimizer]
+    split = f", split over {request.context} ranks" if (request.context or 1) > 1 else ""
     method = "" if activations.traced else " (rough: this model cannot be traced without weights)"
     lines = [
         f"{request.model}: {skeleton.parameters:,} parameters{trained}, in {request.precision} with {optimizer}",
         f"Ranks: {request.ranks:,}, with {request.local_ranks} on a host. "
-        f"Microbatches per rank and step: {request.microbatches}, of {rows} x {length:,} tokens.",
+        f"Microbatches per rank and step: {request.microbatches}, of {rows} x {length:,} tokens{split}.",
         f"Activations: about {size(activations.peaks[0])}, or {size(activations.peaks[-1])} with --recompute{method}.",
         "",
         *_aligned([_COLUMNS, *(_row(planner, choice) for choice in _shown(planner))]),
@@ -140,6 +141,10 @@ def _way_flags(planner: Planner, way: Way) -> str:
     if way.recomputed:
         is_all = way.recomputed == planner.activations.blocks
         flags.append("--recompute" if is_all else f"--recompute-units {way.recomputed}")
+    request = planner.request
+    flags += ["--offload-inputs"] * bool(request.offload_inputs and way.recomputed)
+    flags += [f"--tile-tokens {request.tile_tokens}"] * bool(request.tile_tokens)
+    flags += [f"--context {request.context}"] * ((request.context or 1) > 1)
     if way.footprint.kept:
         flags.append(f"--keep-bytes {math.ceil(way.footprint.kept / MB)}MB")
     return " ".join(flags)

@@ -33,11 +33,17 @@ class Request:
     seq_len: int | None = Settings.seq_len
     micro_batch_tokens: int = Settings.micro_batch_tokens
     keep: int = Settings.keep
+    context: int | None = None
+    """None leaves it to the plan, which also adds the next two where they help."""
+    tile_tokens: int = Settings.tile_tokens
+    offload_inputs: bool = Settings.offload_inputs
 
     @property
     def settings(self) -> Settings:
         passed = {name: getattr(self, name) for name in PASSED_ON}
-        return Settings(model=self.model, data="", out="", precision=self.precision, **passed)
+        return Settings(
+            model=self.model, data="", out="", precision=self.precision, context=self.context or 1, **passed
+        )
 
     @property
     def local_ranks(self) -> int:

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from shardwise.layout.strategies import STRATEGIES
+from shardwise.plan.activations import Microbatch
 from shardwise.plan.footprint import Choice, Footprint
 from shardwise.plan.request import USABLE, Request
 from shardwise.plan.skeleton import Skeleton
@@ -19,6 +20,7 @@ MB = 10**6
 
 # Round figures for a current GPU server, per rank and second. They only put the choices in order.
 _OPERATIONS, _NETWORK_BYTES, _HOST_LINK_BYTES, _HOST_UPDATES = 400e12, 50e9, 25e9, 1e9
+_FEED_FORWARD_SHARE = 0.75
 _STATE_SHARES = [tenths / 10 for tenths in range(1, 11)]
 
 
@@ -42,8 +44,12 @@ class Planner:
         self.skeleton, self.request = skeleton, request
         self.strategies = STRATEGIES if request.strategy is None else (request.strategy,)
         length = sequence_length(request.settings, skeleton.config)
-        self.shape = max(1, request.micro_batch_tokens // length), length
-        self.activations = skeleton.activations(self.shape)
+        context = request.context or 1
+        self.shape = max(1, request.micro_batch_tokens * context // length), length
+        microbatch = Microbatch(*self.shape, context, request.tile_tokens, request.offload_inputs)
+        self.tokens = microbatch.tokens
+        """On one rank, in a microbatch."""
+        self.activations = skeleton.activations(microbatch)
         self.device_room = USABLE * (request.memory or math.inf)
         self.host_room = USABLE * (request.host_memory or math.inf)
 
@@ -56,15 +62,19 @@ class Planner:
     def way(self, choice: Choice, recomputed: int = 0, keep_bytes: int = 0) -> Way:
         request, footprint = self.request, self.skeleton.layouts.footprint(choice, self.request, keep_bytes)
         peak = footprint.peak(self.activations.peaks[recomputed])
-        each, checkpoint = PROCESS_BYTES + footprint.offloaded, footprint.checkpoint if request.keep else 0
+        blocks, inputs = self.activations.blocks, self.activations.offloaded[recomputed]
+        footprint.network += request.microbatches * self.activations.exchanged * (2 * blocks + recomputed)
+        footprint.host_link += request.microbatches * 2 * inputs
+        each, checkpoint = PROCESS_BYTES + footprint.offloaded + inputs, footprint.checkpoint if request.keep else 0
         per_host = request.local_ranks * each + min(request.local_ranks, choice.shards(request)) * checkpoint
-        forward = 2 * self.skeleton.parameters * math.prod(self.shape) * request.microbatches / _OPERATIONS
+        forward = 2 * self.skeleton.parameters * self.tokens * request.microbatches / _OPERATIONS
         cost = (
             footprint.network / _NETWORK_BYTES
             + footprint.host_link / _HOST_LINK_BYTES
             + footprint.updated_on_host / _HOST_UPDATES
             + footprint.update_operations / _OPERATIONS
-            + forward * recomputed / max(self.activations.blocks, 1)
+            + forward * recomputed / max(blocks, 1)
+            + forward * _FEED_FORWARD_SHARE * (0 < request.tile_tokens < self.tokens)
         )
         return Way(choice, recomputed, footprint, peak, each + checkpoint, per_host, cost)
 

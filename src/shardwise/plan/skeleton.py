@@ -4,16 +4,18 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from shardwise.engine import Precision, plan_units, quantized_parameters
+from shardwise.context_parallel import why_unsplittable
+from shardwise.engine import Precision, feed_forward_layers, plan_units, quantized_parameters
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import describe, say
-from shardwise.plan.activations import Activations, estimate
+from shardwise.plan.activations import Activations, Microbatch, estimate, measure
 from shardwise.plan.footprint import Layouts
 from shardwise.plan.request import Request
 from shardwise.train.causality import check_causal
@@ -26,6 +28,7 @@ from shardwise.weights.meta import replace_data
 
 # Building takes time for each layer, so a mistyped depth would look like a hang.
 _MOST_LAYERS = 2000
+_SHORT_TRACE = 64
 
 
 class Skeleton:
@@ -41,13 +44,22 @@ class Skeleton:
         quantized = quantized_parameters(model) if request.quantize else []
         self.quantized = sum(param.numel() for param in quantized)
         self.layouts = Layouts(model, self._plans, self.precision, quantized)
-        self._activations: dict[tuple[int, int], Activations] = {}
+        self.can_tile, self.can_split = bool(feed_forward_layers(model)), _splits_every_block(model)
+        self._compute = self.precision.compute_dtypes(model)
+        self._sizes = cache(partial(measure, model, self._plans, self._compute))
 
-    def activations(self, shape: tuple[int, int]) -> Activations:
-        if shape not in self._activations:
-            compute = self.precision.compute_dtypes(self._model)
-            self._activations[shape] = estimate(self._model, self._plans, compute, shape)
-        return self._activations[shape]
+    def activations(self, microbatch: Microbatch) -> Activations:
+        # Split attention keeps nothing of length x length, so a short trace tells all.
+        shape = (microbatch.rows, microbatch.length) if microbatch.context == 1 else (1, _SHORT_TRACE)
+        return estimate(self._model, self._plans, self._compute, self._sizes(shape), microbatch)
+
+
+def _splits_every_block(model: Any) -> bool:
+    """The probe that a run makes needs weights. So this goes by what the model says of itself."""
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    is_attention = kinds <= {"full_attention", "sliding_attention"} and model._supports_attention_backend
+    has_convolution = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+    return is_attention and not has_convolution and why_unsplittable(model) is None
 
 
 def read_config(request: Request) -> Any:

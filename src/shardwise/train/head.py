@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.context_parallel import SplitTensor, sum_over
+
 _FEWEST_ROWS = 128
 
 Weighting = Callable[[slice, Tensor], Tensor]
@@ -29,6 +31,16 @@ class Targets:
 
     def weights_of(self, rows: slice, losses: Tensor) -> Tensor:
         return self.weights[rows] if self.weighting is None else self.weighting(rows, -losses.detach())
+
+    def summed(self, loss_of: Callable[[Tensor, "Targets"], Tensor], by_token: Tensor) -> Tensor:
+        """`loss_of` these targets, given their rows' hidden states or logits, which a context group may have split."""
+        if not isinstance(by_token, SplitTensor):
+            return loss_of(by_token.flatten(0, -2), self)
+        own, length = by_token.cut.own, by_token.cut.length
+        rows, columns = self.places // length, self.places % length - own.start
+        kept = ((columns >= 0) & (columns < len(own))).nonzero()[:, 0]
+        ours = Targets((rows * len(own) + columns)[kept], self.tokens[kept], self.weights[kept])
+        return sum_over(by_token.cut.group, loss_of(by_token.part().flatten(0, -2), ours), "the loss")
 
 
 @dataclass(frozen=True)
@@ -99,9 +111,11 @@ class ChunkedHead:
         head, targets = self._head, self._targets
         if targets is None:
             return nn.Linear.forward(head, hidden)
-        loss = _Loss.apply(
-            hidden.flatten(0, -2), head.weight, head.bias, targets, self._transform, torch.is_grad_enabled()
-        )
+
+        def loss_of(rows: Tensor, own: Targets) -> Tensor:
+            return _Loss.apply(rows, head.weight, head.bias, own, self._transform, torch.is_grad_enabled())
+
+        loss = targets.summed(loss_of, hidden)
         made_up = self._ramp(hidden.device, hidden.dtype)
         self._calls.append((loss, hidden.shape[:-1], made_up))
         return made_up

@@ -147,8 +147,11 @@ class TokenLoss:
         if self._can_skip_logits:  # Those of the prompts, up to the first answer in any row.
             scored = scored[:, scored.any(axis=0).argmax() :]
             options["logits_to_keep"] = scored.shape[1]
-        logits = model(**inputs, **options).logits.flatten(0, 1)
-        logits = logits.index_select(0, self._upload(np.flatnonzero(scored))).float()
+        targets = replace(targets, places=self._upload(np.flatnonzero(scored)))
+        return targets.summed(self._cross_entropy, model(**inputs, **options).logits)
+
+    def _cross_entropy(self, logits: torch.Tensor, targets: Targets) -> torch.Tensor:
+        logits = logits.index_select(0, targets.places).float()
         if self._temperature != 1:
             logits = logits / self._temperature
         losses = F.cross_entropy(logits, targets.tokens, reduction="none")

@@ -69,6 +69,7 @@ class Settings:
 
     strategy: str = "full"
     replicas: int = 1
+    context: int = 1
     precision: str = "auto"
     float8: bool = False
     reduce_dtype: str = "fp32"
@@ -81,6 +82,8 @@ class Settings:
     packing: bool = True
     recompute: bool = False
     recompute_units: int = 0
+    offload_inputs: bool = False
+    tile_tokens: int = 0
     compile: bool = False
     keep_bytes: int | None = None
     bucket_mib: float | None = None
@@ -97,8 +100,9 @@ class Settings:
     respawn: bool = False
 
     def check_ranks(self, ranks: int) -> None:
-        if ranks % self.replicas:
-            raise ShardwiseError(f"--replicas {self.replicas} does not divide the number of ranks, {ranks}.")
+        for flag, size in (("--replicas", self.replicas), ("--context", self.context)):
+            if ranks % size:
+                raise ShardwiseError(f"{flag} {size} does not divide the number of ranks, {ranks}.")
         if ranks < self.min_ranks:
             raise ShardwiseError(f"--min-ranks {self.min_ranks} is more than the number of ranks, {ranks}.")
 

@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from shardwise import comm
@@ -90,7 +89,7 @@ class TrainState:
         self._time_at_peak = None if pretrained.is_packed else timer_at_peak(model, device, self.precision)
         if settings.compile:
             _compile_blocks(model)
-        options = _shard_options(settings, self.precision, host_group.size, device)
+        options = _shard_options(settings, self.precision)
         self.model = sw.shard(model, weights=weights, **options).train()
 
         self.optimizer = make_optimizer(model, settings)
@@ -118,7 +117,8 @@ class TrainState:
                 _compile_blocks(model)
             # The other strategies, and kept weights, save gathers in backward, and this model has no backward.
             only_forward = replace(settings, strategy="full", keep_bytes=0, recompute=False, recompute_units=0)
-            sw.shard(model, weights=weights, **_shard_options(only_forward, self.precision, comm.world().size, device))
+            only_forward = replace(only_forward, offload_inputs=False)
+            sw.shard(model, weights=weights, **_shard_options(only_forward, self.precision))
         return loss
 
     def share(
@@ -129,16 +129,22 @@ class TrainState:
             yield [samples[index] for index in indices]
 
     def split(self, lengths: np.ndarray, batch: np.ndarray, rank: int, world_size: int) -> list[Microbatch]:
-        """As `share`, but gives the indices."""
+        """As `share`, but gives the indices. The ranks of a context group get the same, and split its tokens."""
+        sharers = self._sharers(world_size)
         splitter = Splitter(
-            ranks=world_size,
-            max_tokens=self.settings.micro_batch_tokens,
+            ranks=world_size // sharers,
+            max_tokens=self.settings.micro_batch_tokens * sharers,
             max_rows=self.settings.micro_batch_size,
-            pass_cost=_PASS_COST[self.device.type],
+            pass_cost=_PASS_COST[self.device.type] * sharers,
             packed=self.packs,
         )
+        own = [by_group[rank // sharers] for by_group in splitter.split(batch, lengths)]
         # Lockstep is a promise to run every pass, even on nothing.
-        return [by_rank[rank] for by_rank in splitter.split(batch, lengths) if by_rank[rank] or self.settings.lockstep]
+        return [microbatch for microbatch in own if microbatch or self.settings.lockstep]
+
+    def _sharers(self, world_size: int) -> int:
+        """How many ranks have each sample. A sum over all ranks counts it that often, which cancels in a mean."""
+        return comm.group_size(self.settings.context, world_size)
 
     def upload(self, microbatches: Iterable[list[Sample]]) -> list[Uploaded]:
         return list(map(self._loss.upload, microbatches))
@@ -161,6 +167,7 @@ class TrainState:
         timer = self._time_at_peak
         own_seconds = sum(timer(each.lengths, each.labels) for each in microbatches) if timer else math.nan
         tokens, seconds = host_group.sum([count, own_seconds])
+        seconds /= self._sharers(host_group.size)
         at_peak = {} if math.isnan(seconds) else {"seconds_at_peak": seconds / host_group.size}
         norm = self._fold_into_update(raw_norm, tokens / host_group.size or 1.0)
         downloaded = self.download(torch.stack([total, norm.double()]))
@@ -245,7 +252,7 @@ class TrainState:
         sw.join(self.model)
         self.model.train(was_training)
         loss_sum, token_count = host_group.sum([total.item(), count])
-        return loss_sum, token_count
+        return loss_sum / self._sharers(host_group.size), token_count / self._sharers(host_group.size)
 
     def logprobs(
         self, samples: Sequence[Sample], rank: int, world_size: int, of: TokenLoss | None = None
@@ -316,7 +323,7 @@ def _best_precision(settings: Settings, device: torch.device) -> str:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
-def _shard_options(settings: Settings, precision: str, ranks: int, device: torch.device) -> dict[str, Any]:
+def _shard_options(settings: Settings, precision: str) -> dict[str, Any]:
     options = {
         "strategy": settings.strategy,
         "precision": sw.Precision(
@@ -325,9 +332,12 @@ def _shard_options(settings: Settings, precision: str, ranks: int, device: torch
             grad=DTYPES[settings.grad_dtype],
             residual=settings.residual,
         ),
+        "parallel": sw.Parallel(replicate=settings.replicas, context=settings.context),
         "quantize": settings.quantize,
         "offload": settings.offload,
         "recompute": settings.recompute or settings.recompute_units,
+        "offload_inputs": settings.offload_inputs,
+        "tile_tokens": settings.tile_tokens,
         "lockstep": settings.lockstep,
         "checksums": settings.checksums,
         "prefetch": settings.prefetch,
@@ -337,9 +347,6 @@ def _shard_options(settings: Settings, precision: str, ranks: int, device: torch
     }
     if settings.bucket_mib is not None:
         options["bucket_bytes"] = int(settings.bucket_mib * 2**20)
-    if settings.replicas > 1 and ranks % settings.replicas == 0:  # A joiner is alone, and ranks may have been lost.
-        shape = settings.replicas, ranks // settings.replicas
-        options["mesh"] = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
     return options
 
 

@@ -45,6 +45,9 @@ def add_parser(subparsers: Any) -> None:
     add("--lora-rank", type=values.count, default=0, metavar="R", help="train adapters of this rank, on all layers")
     add("--quantize", choices=QUANTIZATIONS, help="keep the frozen linear layers in 4 bits; needs --lora-rank")
     add("--replicas", type=number, default=1, metavar="N", help="copies of the model, each split over its ranks")
+    add("--context", type=number, metavar="N", help="ranks that split each sequence (default: the best)")
+    add("--tile-tokens", type=values.count, default=0, metavar="T", help="in a feed-forward layer (default: if needed)")
+    add("--offload-inputs", action="store_true", help="of recomputed blocks, to the host (default: if needed)")
     add("--keep", type=values.count, default=Request.keep, metavar="N", help="checkpoints to keep; 0 saves none")
     parser.set_defaults(handler=_plan)
 
@@ -67,10 +70,16 @@ def _plan(args: argparse.Namespace) -> int:
 
     from shardwise.plan import report
     from shardwise.plan.changes import smallest_changes
+    from shardwise.plan.long_sequences import stretched
     from shardwise.plan.search import Planner
     from shardwise.plan.skeleton import Skeleton, read_config
 
-    planner = Planner(Skeleton(read_config(request), request), request)
+    skeleton = Skeleton(read_config(request), request)
+    if (request.context or 1) > 1 and not skeleton.can_split:
+        raise ShardwiseError(
+            f"{request.model} may have blocks that cannot be split, so no plan can be made for --context. Leave it out."
+        )
+    planner = stretched(Planner(skeleton, request))
     print(printable(report.overview(planner)), end="\n\n", flush=True)
     if way := planner.fastest():
         print(report.advice(planner, way))

@@ -10,6 +10,7 @@ from shardwise.comm import Mesh
 from shardwise.engine.model.lookup import Models, modules_of, sharded_params_in
 from shardwise.engine.model.sharded_model import ShardedModel, models_of
 from shardwise.engine.tensor.weight import sharded_param_of
+from shardwise.errors import ShardwiseError
 from shardwise.weights.quantized.format import own_parts, parts_in, quantized_in
 
 
@@ -31,6 +32,8 @@ def _lines(model: ShardedModel) -> Iterator[str]:
     if quantized:
         yield f"{quantized:,} are quantized. The table counts their packed bytes and their scales."
     yield f"Mesh: {mesh.replicas} replicate x {mesh.shards} shard. This is replica {mesh.replica}, shard {mesh.shard}."
+    if group := model.context_group:
+        yield f"Context groups: {group.count} of {group.size} ranks. This is rank {group.rank} of group {group.index}."
     if model.ended:
         yield f"It has no state since shardwise.{model.ended}."
         return
@@ -50,6 +53,22 @@ def _lines(model: ShardedModel) -> Iterator[str]:
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
     if ignored := set(model.ignored):
         yield f"Ignored: {', '.join(name for name, each in model.module.named_parameters() if each in ignored)}"
+
+
+def data_rank(model: Models) -> tuple[int, int]:
+    """This rank's index among those that take different batches, and their number. It needs no other rank.
+
+    The ranks of a context group have one index, and must pass the same batches. Ask again after a recovery.
+    """
+    parameters = [parameter for module in modules_of(model, "shardwise.data_rank") for parameter in module.parameters()]
+    models = models_of(sharded_params_in(parameters))
+    if not models:
+        raise ShardwiseError("shardwise.data_rank takes a sharded model. Call shardwise.shard first.")
+    groups = {each.context_group for each in models if each.context_group}
+    if len({(group.index, group.count) for group in groups}) > 1:
+        raise ShardwiseError("These models have context groups of different sizes. Ask for each of them.")
+    host_group = models[0].mesh.host_group
+    return next(((group.index, group.count) for group in groups), (host_group.rank, host_group.size))
 
 
 def is_sharded(parameter: Tensor) -> bool:

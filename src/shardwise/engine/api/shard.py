@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.comm import as_seconds, grid_of, host_group_of
 from shardwise.comm import init as init_ranks
@@ -21,6 +22,7 @@ from shardwise.engine.model.lookup import refuse_if_gathered
 from shardwise.engine.model.sharded_model import ShardedModel
 from shardwise.engine.runtime.coordinator import Coordinator
 from shardwise.engine.spec.options import Options
+from shardwise.engine.spec.parallel import Parallel, arrange
 from shardwise.engine.spec.precision import Precision
 from shardwise.engine.spec.recipe import Recipe
 from shardwise.engine.spec.units import UnitChoice, lasting_choice
@@ -44,10 +46,13 @@ def shard(
     init: Initialiser | None = None,
     quantize: Literal["nf4"] | None = None,
     mesh: Any = None,
+    parallel: Parallel | DeviceMesh | None = None,
     device: torch.device | str | int | None = None,
     broadcast: bool = True,
     offload: bool = False,
     recompute: bool | int = False,
+    offload_inputs: bool = False,
+    tile_tokens: int = 0,
     lockstep: bool = False,
     prefetch: bool = True,
     overlap: bool = True,
@@ -72,12 +77,15 @@ def shard(
             `Weights` to give a subfolder or revision. Each rank reads only its own ranges.
         init: Sets what is on the meta device and not in `weights`. It is called on modules, as by `Module.apply`.
         quantize: Keep the weights of frozen linear layers and experts, but for the head, in 4 bits.
-        mesh: A process group or DeviceMesh; all ranks by default. A 2-D mesh has dimensions "replicate" and "shard".
+        mesh: A process group or DeviceMesh; all ranks by default. Dimensions are "replicate", "shard" or "context".
+        parallel: The sizes of those dimensions, without a mesh. `Parallel(context=2)` splits each sequence in two.
         device: Where the model computes. By default, what `shardwise.init` returns.
         broadcast: Start every rank from rank 0's weights and buffers. If False, they must be equal already.
         offload: Let shards, gradients and optimizer state stay on the host, and stream to the device ahead of use.
         recompute: Keep only each unit's inputs, and compute its activations again in backward. A number does so
             for only that many units: the first ones, not counting embeddings.
+        offload_inputs: Keep the inputs of recomputed units in host memory until backward needs them.
+        tile_tokens: Run each feed-forward layer on this many tokens at a time, and each tile again in backward.
         lockstep: A promise that all ranks always take one path through the model, which saves agreeing on it.
         prefetch: Gather the next unit while this one computes.
         overlap: Reduce a unit's gradients while backward goes on.
@@ -89,7 +97,7 @@ def shard(
         timeout: How many seconds a rank waits for the others. It holds for all models on these ranks.
     """
     own_device = init_ranks()
-    grid = grid_of(mesh)
+    grid, parallel = arrange(mesh, parallel)
     host_group = host_group_of(grid.ranks, None if timeout is None else as_seconds(timeout))
     coordinator = Coordinator.of(host_group)
     coordinator.sync_point("shard")
@@ -98,9 +106,12 @@ def shard(
         options = Options(
             strategy=strategy_named(strategy),
             precision=Precision() if precision == "auto" else precision,
+            parallel=parallel,
             broadcast=broadcast,
             offload=offload,
             recompute=recompute,
+            offload_inputs=offload_inputs,
+            tile_tokens=tile_tokens,
             lockstep=lockstep,
             prefetch=prefetch,
             overlap=overlap,

@@ -62,7 +62,8 @@ def clip_grad_norm_(model: Models, max_norm: float, norm_type: float = 2.0) -> T
 def normalize_grads_(model: Models, count: float | Tensor) -> float:
     """Make the gradients of *summed* losses those of the mean over all ranks' `count` items. Returns their total.
 
-    Call it once per step, after the last backward and before clipping.
+    Call it once per step, after the last backward and before clipping. The ranks of a context group all pass their
+    whole batches' count, and it is counted once.
     """
     parameters = parameters_of(model, "shardwise.normalize_grads_")
     params = sharded_params_in(parameters)
@@ -80,6 +81,7 @@ def normalize_grads_(model: Models, count: float | Tensor) -> float:
     if total:
         for group in _gradients_by_mesh(parameters).values():
             torch._foreach_mul_(group, ranks / total)
+    total /= max((each.context_group.size for each in models_of(params) if each.context_group), default=1)
     return int(total) if total.is_integer() else total
 
 

@@ -3,12 +3,16 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+
+from shardwise.engine.autograd.offload import InputOffloader, OffloadedInput
+from shardwise.errors import ShardwiseError
 
 # A copy of a larger buffer is kept only if forward changed it. Finding that out makes the host wait for the device.
 _SMALL_BUFFER_ELEMENTS = 1 << 16
@@ -17,9 +21,23 @@ _Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
 @torch.compiler.disable
-def checkpointed(module: nn.Module, run: Callable[[Any, Any], Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-    """`run(args, kwargs)`, and again in backward on copies of the buffers and key-value caches as they are now."""
-    caches = _with_copied_caches(args, kwargs)
+def checkpointed(
+    module: nn.Module,
+    run: Callable[[Any, Any], Any],
+    args: tuple[Any, ...],
+    kwargs: Any,
+    offloader: InputOffloader | None = None,
+) -> Any:
+    """`run(args, kwargs)`, and again in backward on copies of the buffers and key-value caches as they are now.
+
+    An `offloader` takes the largest input. The others, such as rotary tables, are mostly shared by all units.
+    """
+    inputs = [each for each in (*args, *kwargs.values()) if offloader and _can_offload(each, offloader.device)]
+    largest = max(inputs, key=Tensor.numel, default=None)
+    version = 0 if largest is None else largest._version
+    kept = _mapped(_copied_cache, args, kwargs)
+    if offloader and largest is not None:
+        kept = _mapped(partial(_swapped, largest, offloader.offload(largest)), *kept)
     buffers = [
         (owner, name, buffer.detach().clone())
         for owner in module.modules()
@@ -32,11 +50,14 @@ def checkpointed(module: nn.Module, run: Callable[[Any, Any], Any], args: tuple[
         if first:
             return run(*first.pop())
         with _using(buffers):
-            return run(*_with_copied_caches(*caches))
+            return run(*_mapped(_as_at_first, *kept))
 
     # Through these, checkpoint finds the devices whose random state it keeps, and notices a change in place.
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    tensors = [each.new_empty(0) if each is largest else each for each in tensors]
     output = checkpoint(run_twice, *tensors, use_reentrant=False)
+    if largest is not None and largest._version != version:
+        raise ShardwiseError(f"A {type(module).__name__} changes its input in place, so it cannot be recomputed.")
     for index, (owner, name, before) in enumerate(buffers):
         live = owner._buffers.get(name)
         if before.numel() > _SMALL_BUFFER_ELEMENTS and live is not None and torch.equal(live, before):
@@ -56,11 +77,26 @@ def _using(buffers: _Buffers) -> Iterator[None]:
             owner._buffers[name] = restored
 
 
-def _with_copied_caches(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    def copied(value: Any) -> Any:
-        return _skeleton_copy(value) if _is_cache(value) else value
+def _mapped(
+    change: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple(map(change, args)), {key: change(value) for key, value in kwargs.items()}
 
-    return tuple(map(copied, args)), {key: copied(value) for key, value in kwargs.items()}
+
+def _can_offload(value: Any, device: torch.device) -> bool:
+    return type(value) is Tensor and value.is_floating_point() and value.device == device
+
+
+def _swapped(old: Tensor, new: OffloadedInput, value: Any) -> Any:
+    return new if value is old else value
+
+
+def _as_at_first(value: Any) -> Any:
+    return value.load() if isinstance(value, OffloadedInput) else _copied_cache(value)
+
+
+def _copied_cache(value: Any) -> Any:
+    return _skeleton_copy(value) if _is_cache(value) else value
 
 
 def _is_cache(value: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from shardwise.context_parallel import SplitTensor
 from shardwise.engine.autograd.unsharded import param_behind
 from shardwise.engine.autograd.wgrad import redirecting
 from shardwise.engine.storage.context import uncompiled
@@ -57,6 +58,8 @@ def saving_references(*, is_unit: bool) -> AbstractContextManager[Any]:
 
 
 def _reference(tensor: Tensor) -> SavedWeightRef | SavedQuantizedRef | None:
+    if type(tensor) is SplitTensor:
+        return None
     if type(tensor) is DequantizedWeight:
         return SavedQuantizedRef(
             tensor.shown, [(origin_of(part) and _reference(part)) or part for part in tensor.parts]

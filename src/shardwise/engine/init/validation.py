@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import HostGroup
+from shardwise.context_parallel import split_models
+from shardwise.engine.modules.tiling import tiled_layers
 from shardwise.engine.spec.recipe import Recipe
 from shardwise.engine.spec.units import UnitPlan
 from shardwise.engine.tensor.parameter import refuse_late_hook
@@ -77,6 +79,24 @@ def check_model(model: nn.Module, ignored: Container[object]) -> None:
                 "assigning the parameter itself, as in head.weight = embedding.weight."
             )
     refuse_kept_views([model], plain)
+
+
+def check_sequence_options(model: nn.Module, recipe: Recipe) -> None:
+    """What can be told of context parallelism and of tiling before the model has run."""
+    tiled_layers(model, recipe.options.tile_tokens, recipe.left_alone)
+    for split in split_models(model) if recipe.options.parallel.context > 1 else ():
+        for name, parameter in split.root.named_parameters(prefix=split.name):
+            if parameter in recipe.ignored and parameter.requires_grad:
+                raise ShardwiseError(
+                    f"{name} is ignored, so under context parallelism it would get the gradient of one rank's tokens "
+                    "only. Freeze it, or take it out of ignore=."
+                )
+        for module in split.interceptors:
+            if all(parameter in recipe.left_alone for parameter in module.parameters()):
+                raise ShardwiseError(
+                    f"Context parallelism splits each {type(module).__name__}, and one is ignored, or sharded with "
+                    "options of its own. Shard the whole model in one call, without ignoring any block."
+                )
 
 
 def refuse_kept_views(models: list[nn.Module], parameters: dict[str, Any]) -> None:

@@ -9,12 +9,15 @@ from typing import cast
 import torch
 from torch import nn
 
-from shardwise.comm import Mesh, Phase, PlaceholderMesh
+from shardwise.comm import Mesh, Phase, PlaceholderMesh, group_size
+from shardwise.context_parallel import split_models
+from shardwise.engine.autograd.offload import InputOffloader
 from shardwise.engine.model.changes import Changes
 from shardwise.engine.modules.forward import ForwardWrapper, Installer
 from shardwise.engine.modules.hooks import ModuleHooks
 from shardwise.engine.modules.patches import patch_dtype_property
 from shardwise.engine.modules.tables import ParamTable
+from shardwise.engine.modules.tiling import tiled_layers
 from shardwise.engine.runtime.checksums import Checksums
 from shardwise.engine.runtime.coordinator import Coordinator
 from shardwise.engine.runtime.unit import Unit
@@ -75,9 +78,11 @@ class ShardedModel(ModelContext):
             flat.is_trained and options.precision.narrow_dtype(flat.master_dtype, flat.compute_dtype)
             for flat in self.flats
         )
-        self.lay_out(mesh)
         self._roots = {root: plan for plan in plans for root in plan.roots}
         self.hooks: dict[nn.Module, ModuleHooks] = {}
+        self._splits = split_models(module) if options.parallel.context > 1 else []
+        self._tiles = tiled_layers(module, options.tile_tokens, recipe.left_alone)
+        self.lay_out(mesh)
 
     @property
     def recipe(self) -> Recipe:
@@ -92,8 +97,10 @@ class ShardedModel(ModelContext):
         self.spend(self.keep_bytes)
         with running_as(Caller.MODEL):  # For the parameters' own dtypes.
             self._make_hooks(self.module, [], {param.parameter: param for param in self.params})
+        offloader = InputOffloader(self.device) if self.options.offload_inputs and self.device.type != "cpu" else None
         for root in self.hooks.keys() & recomputed_modules(self.plans, self.options.recompute):
-            self.hooks[root].wrapper.recomputes = True
+            self.hooks[root].wrapper.recomputes, self.hooks[root].wrapper.offloader = True, offloader
+        self._intercept_calls()
         for parameter in self.ignored:
             setattr(parameter, IGNORED, True)
         has_narrow_weights = any(master_dtype(param.dtype) != param.dtype for param in self.params)
@@ -124,12 +131,27 @@ class ShardedModel(ModelContext):
                 flat.lay_out(mesh, divisor=mesh.shards * mesh.replicas)
         self.coordinator.register(self._buffer_sync)
         self.coordinator.register(self._change_check)
+        size = group_size(self.options.parallel.context, mesh.host_group.size)
+        self.context_group = mesh.context_group(size) if size > 1 else None
+        if self.context_group is not None:
+            self.coordinator.register_group(self.context_group)
+            for split in self._splits:
+                split.regroup(self.context_group)
+        self._intercept_calls()
         self.checksums = Checksums(self, self.flats) if self.options.checksums else None
         if self.samples is not None:  # Those of a pass that was cut short may be garbage.
             self.samples = Samples(self.device, self.compute_stream)
             self.coordinator.finite.add(self.samples)
         self.spend(self.options.keep_bytes)
         self._forget_training()
+
+    def _intercept_calls(self) -> None:
+        splits = self._splits if self.context_group else []
+        interceptors = self._tiles | {module: own for split in splits for module, own in split.interceptors.items()}
+        for module, hooks in self.hooks.items():
+            within = set(module.modules()) if splits else set()
+            hooks.wrapper.interceptor = interceptors.get(module)
+            hooks.wrapper.splits = [split for split in splits if not within.isdisjoint(split.entries)]
 
     def spend(self, keep_bytes: int) -> None:
         """Choose what is kept beyond need. Weights come first, as a byte of them saves more traffic."""

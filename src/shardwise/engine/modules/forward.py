@@ -9,8 +9,10 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 
-from shardwise.comm import activity
+from shardwise.comm import activity, digest_of
+from shardwise.context_parallel import Interceptor, SplitModel
 from shardwise.diagnosis.recorder import recorder
+from shardwise.engine.autograd.offload import InputOffloader
 from shardwise.engine.autograd.recompute import checkpointed
 from shardwise.engine.autograd.saved import saving_references
 from shardwise.engine.autograd.wgrad import keep_rows
@@ -60,7 +62,8 @@ class Installer:
             for table, params in self.tables.items():
                 table.install(params, weights.tensors)
             for wrapper in self.inner_wrappers:
-                if context.is_compiled or not wrapper.is_embedding:  # Its wrapper records the looked-up rows.
+                # An embedding's wrapper records the looked-up rows.
+                if wrapper.interceptor is None and (context.is_compiled or not wrapper.is_embedding):
                     wrapper.suspend()
             self._views = weights.views
         self.unit.active_forwards += 1
@@ -90,6 +93,11 @@ class ForwardWrapper(EntryPoint):
         super().__init__(below[0].context, module, next(_numbers), [each.unit for each in installers], below)
         self._installers, self.is_unit = installers, is_unit
         self.recomputes = False
+        self.offloader: InputOffloader | None = None
+        self.interceptor: Interceptor | None = None
+        """It splits the module's tokens over a context group, or into tiles."""
+        self.splits: list[SplitModel] = []
+        """The models in or below the module whose sequences are split."""
         self.output_label: tuple[Seen, str] | None = None
         """What its output is to the search for a NaN, if anything."""
         if module is self.context.module:
@@ -161,8 +169,16 @@ class ForwardWrapper(EntryPoint):
         if not self.coordinator.in_pass():
             recorder.note_inputs([*args, *kwargs.values()])
 
+    @torch.compiler.disable
+    def _batch(self, args: Any, kwargs: Any) -> str | None:
+        """What all ranks of a context group must have in common, unless this forward is each rank's own."""
+        if all(split.runs_whole(args, kwargs) for split in self.splits):
+            return None
+        kind = "a forward" if torch.is_grad_enabled() else "a forward without gradients"
+        return f"{kind} of a {type(self.module).__name__} on a batch with the checksum {digest_of((args, kwargs)):x}"
+
     @uncompiled
-    def open(self) -> ExitStack:
+    def open(self, args: Any, kwargs: Any) -> ExitStack:
         coordinator = self.coordinator
         if torch._C._are_functorch_transforms_active() or torch._C._get_dispatch_mode(_TRACING):
             _check_transforms(self)
@@ -171,7 +187,8 @@ class ForwardWrapper(EntryPoint):
                 if torch._C._get_tracing_state():
                     refuse_tracing()
                 stack.enter_context(self.context.showing_added())
-                stack.enter_context(coordinator.forward(self, self.context.begin_forward(self.module)))
+                batch = self._batch(args, kwargs) if self.splits else None
+                stack.enter_context(coordinator.forward(self, self.context.begin_forward(self.module), batch))
             for installer in self._installers:
                 coordinator.unshard(installer.unit)
                 installer.install(self.module.training)
@@ -207,7 +224,7 @@ def _check_transforms(wrapper: ForwardWrapper) -> None:
         raise ShardwiseError("torch.func's transforms cannot go around a model with recompute. Leave that option out.")
 
 
-# Under torch.compile of the whole model, these two run as they are and what they call is compiled.
+# Under torch.compile of the whole model, these three run as they are and what they call is compiled.
 
 
 @torch.compiler.disable(recursive=False)
@@ -221,8 +238,10 @@ def _enter(wrapper: ForwardWrapper, inner: Callable[..., Any], /, *args: Any, **
         wrapper.note_inputs(args, kwargs)
     if moved := wrapper.context.device.type == "cuda" and wrapper.move_inputs(args, kwargs):
         args, kwargs = moved.args, moved.kwargs
-    if wrapper.recomputes and torch.is_grad_enabled():
-        output = checkpointed(wrapper.module, partial(_run, wrapper, inner), args, kwargs)
+    if wrapper.interceptor is not None:
+        output = wrapper.interceptor(partial(_run_or_recompute, wrapper), inner, args, kwargs)
+    elif wrapper.recomputes:
+        output = _run_or_recompute(wrapper, inner, args, kwargs)
     else:
         output = _run(wrapper, inner, args, kwargs)
     if moved:
@@ -231,8 +250,15 @@ def _enter(wrapper: ForwardWrapper, inner: Callable[..., Any], /, *args: Any, **
 
 
 @torch.compiler.disable(recursive=False)
+def _run_or_recompute(wrapper: ForwardWrapper, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if wrapper.recomputes and torch.is_grad_enabled():
+        return checkpointed(wrapper.module, partial(_run, wrapper, inner), args, kwargs, wrapper.offloader)
+    return _run(wrapper, inner, args, kwargs)
+
+
+@torch.compiler.disable(recursive=False)
 def _run(wrapper: ForwardWrapper, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    opened = wrapper.open()
+    opened = wrapper.open(args, kwargs)
     try:
         output = inner(*args, **kwargs)
     except BaseException as error:

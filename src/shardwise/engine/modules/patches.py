@@ -11,6 +11,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from shardwise.comm import counting_barriers
 from shardwise.comm.streams import on_switching_stream
+from shardwise.context_parallel import whole_for
 from shardwise.diagnosis.collectives import BLOCKING, PAIRWISE, not_counted, timed_as_waiting
 from shardwise.engine.modules.libraries import with_address
 from shardwise.engine.modules.saving import patch_saving
@@ -158,8 +159,11 @@ def _check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> N
 def _apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
     """An autograd.Function takes its inputs without consulting them, so nothing else would gather a weight for it."""
     if not torch.compiler.is_compiling():
-        args = tuple([arg.unsharded(cls.__name__) if isinstance(arg, ShardedTensor) else arg for arg in args])
-        kwargs = {
-            k: arg.unsharded(cls.__name__) if isinstance(arg, ShardedTensor) else arg for k, arg in kwargs.items()
-        }
+        args = tuple([_as_input(cls, arg) for arg in args])
+        kwargs = {key: _as_input(cls, arg) for key, arg in kwargs.items()}
     return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+
+
+@uncompiled
+def _as_input(function: type, value: Any) -> Any:
+    return value.unsharded(function.__name__) if isinstance(value, ShardedTensor) else whole_for(function, value)

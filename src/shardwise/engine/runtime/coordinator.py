@@ -2,20 +2,22 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from shardwise.comm import Channel, HostGroup, InBarrierError, Phase, Work, activity
+from shardwise.comm import Channel, ContextGroup, HostGroup, InBarrierError, Phase, Work, activity
 from shardwise.diagnosis.recorder import recorder
 from shardwise.diagnosis.watcher import watch
 from shardwise.engine.runtime.consistency import ConsistencyCheck, Digests
 from shardwise.engine.runtime.evaluation import Evaluations
 from shardwise.engine.runtime.finite import FiniteWatch
 from shardwise.engine.runtime.reducer import GradReducer
+from shardwise.engine.runtime.roll_call import RollCall
 from shardwise.engine.runtime.schedules import EntryPoint, Pass, Schedules, Target
 from shardwise.engine.runtime.unit import MOST_PREFETCHED, Unit, UnshardCache
 from shardwise.engine.storage.context import (
@@ -52,6 +54,7 @@ class Coordinator:
         self._pass: Pass | None = None
         self._ran_backward, self._may_owe_gradients = False, True
         self._models_not_in_lockstep = 0
+        self._roll_calls: dict[ContextGroup, RollCall] = {}
         self._average = Collective("the replicas' gradients", self._average_replicas)
         self.register(self._average)
         watch(self.channel)
@@ -70,6 +73,13 @@ class Coordinator:
             self._targets[target.narrow_operation] = target
         target.operation = next(self._numbers)
         self._targets[target.operation] = target
+
+    def register_group(self, group: ContextGroup) -> None:
+        if group not in self._roll_calls:
+            roll_call = self._roll_calls[group] = RollCall(group, self.channel)
+            group.assemble = partial(self._assemble, roll_call)
+            for collective in roll_call.operations.values():
+                self.register(collective)
 
     def unregister(self, targets: Iterable[Target]) -> None:
         for target in targets:
@@ -105,11 +115,18 @@ class Coordinator:
         return self._pass is not None
 
     @contextmanager
-    def forward(self, entry: EntryPoint, first: Collective | None) -> Iterator[None]:
-        """Around an outermost forward. After an exception nothing is exchanged, so that the error spreads at once."""
+    def forward(self, entry: EntryPoint, first: Collective | None, batch: str | None = None) -> Iterator[None]:
+        """Around an outermost forward. After an exception no operation runs, so that the error spreads at once.
+
+        `batch` describes the inputs, if the ranks of the model's context group are to split them.
+        """
         scope.leave_step()
         phase = self._evaluations.begin_forward(
-            entry.below, self._cache, is_training=entry.module.training, syncs_buffers=first is not None
+            entry.below,
+            self._cache,
+            is_training=entry.module.training,
+            syncs_buffers=first is not None,
+            is_split=batch is not None,
         )
         started, schedule = self._schedules.forward(entry, phase)
         recorder.enter("forward" if phase == Phase.FORWARD else "evaluation")
@@ -117,6 +134,13 @@ class Coordinator:
             if first is not None:
                 self.channel.need(phase, first.operation)
             try:
+                if batch is not None and (group := entry.context.context_group):
+                    self._roll_calls[group].awaits_backward |= torch.is_grad_enabled()
+                    if self._roll_calls[group].attend(phase, batch):
+                        started.join(group)
+                    self._cache.decline_all()
+                    again, schedule = self._schedules.forward(entry, phase)  # It may have served other passes.
+                    started.key = again.key
                 while not self._propose(phase, schedule):  # It has served an evaluation, whose units may have stayed.
                     self._cache.decline_all()
                     again, schedule = self._schedules.forward(entry, phase)
@@ -126,6 +150,7 @@ class Coordinator:
             yield
             for unit in self._cache.held:  # Some may have been read without being entered.
                 unit.check_unedited()
+            started.keep_together("the end of a forward pass")
             if entry.context.options.gathers or schedule or started.trace or first:
                 self._end_forward(started, "the end of a forward pass")
             for unit in () if torch.is_grad_enabled() else entry.below:
@@ -203,6 +228,7 @@ class Coordinator:
         was_put_off = flat in self.reducer.buckets
         self.reducer.accumulate(flat, ready, rows, bucket)
         if not flat.defers_reduce:
+            running.keep_together(f"the gradients of {flat.unit_name}")
             operations = self.reducer.operations_for(flat)
             running.trace.append(operations[0])
             # If another rank's schedule has the narrow reduce, asking for the wide one now would run all that schedule
@@ -220,6 +246,7 @@ class Coordinator:
         return cast(Unit, self._targets[flat.gather_operation])
 
     def _fetch(self, unit: Unit, running: Pass) -> None:
+        running.keep_together(f"the weights of {unit.name}")
         running.trace.append(unit.operation)
         if self._cache.is_coming(unit) or self.channel.need(running.phase, unit.operation):
             self._cache.claim(unit)
@@ -254,16 +281,38 @@ class Coordinator:
         self._pass = started
         try:
             yield started
+        except Exception as error:
+            # The rest of its group would wait for this rank until the timeout, if the program catches the error.
+            with suppress(ShardwiseError):
+                if not isinstance(error, ShardwiseError):
+                    started.keep_together(f"an error ({type(error).__name__}: {error})")
+            raise
         finally:
+            started.leave_groups()
             self._pass = None
+
+    def _assemble(self, roll_call: RollCall, event: str) -> None:
+        """Before a group's collective that is in none of its passes, as for a loss on split logits."""
+        if self.in_pass():
+            if self._pass is None:
+                roll_call.attend_backward()
+        else:
+            self.channel.begin_tentative()
+            roll_call.attend(Phase.EVALUATION, event, needs_all=True)
+            self._cache.decline_all()
 
     # Backward has no entry point of ours. It starts when autograd first needs us, and ends in a callback.
 
     def _current_pass(self, unit: Unit) -> Pass | None:
         self._abandon_failed_backward()
         if self._pass is None and torch._C._current_graph_task_id() != -1:
+            roll_calls = [each for each in self._roll_calls.values() if each.awaits_backward]
+            for roll_call in roll_calls:
+                roll_call.attend_backward()
             self._cache.unpin()
             started, schedule = self._schedules.backward(unit, list(self._cache.held), self.reducer.buckets)
+            for roll_call in roll_calls:
+                started.join(roll_call.group)
 
             def end() -> None:
                 self._end_backward(started)
@@ -277,6 +326,8 @@ class Coordinator:
         return self._pass
 
     def _end_backward(self, ended: Pass) -> None:
+        ended.keep_together("the end of a backward pass")
+        ended.leave_groups()
         contexts = {param.context for param in ended.touched}
         for flat, params in flats_of(list(ended.awaiting_hooks)).items():
             self.reducer.accumulate(
@@ -297,6 +348,7 @@ class Coordinator:
             return
         if failed.end_callback() is None or torch._C._current_graph_task_id() == -1:
             self._pass = None
+            failed.leave_groups()
             for param in failed.touched:
                 param.grad_is_partial = True
 
@@ -326,6 +378,8 @@ class Coordinator:
             self.consistency.params = self.consistency.plain = ()
         self._schedules.forget_forwards()
         self.backward_pending = False
+        for roll_call in self._roll_calls.values():
+            roll_call.awaits_backward = False
 
     def meet(self, call: str) -> bool:
         """Whether all ranks are making this same `call`. If so it is a sync point, and if not it is nothing to them."""

@@ -25,9 +25,15 @@ class Evaluations:
         """Since the last call, weights may have been written through `local`, and buffers by a forward."""
 
     def begin_forward(
-        self, units: Sequence[Unit], cache: UnshardCache, *, is_training: bool, syncs_buffers: bool = False
+        self,
+        units: Sequence[Unit],
+        cache: UnshardCache,
+        *,
+        is_training: bool,
+        syncs_buffers: bool = False,
+        is_split: bool = False,
     ) -> Phase:
-        """The phase of a forward that may need `units`."""
+        """The phase of a forward that may need `units`. One that `is_split` may not fit a rank alone, so it waits."""
         # Under lockstep each rank works out the schedules by itself. So an evaluation must leave nothing that they
         # depend on: no graph, and no change to which units are held.
         channel, has_trained = self._channel, self._has_trained
@@ -37,7 +43,7 @@ class Evaluations:
             return Phase.FORWARD
         if channel.lockstep:
             cache.pin()
-        is_reluctant = self._has_raw_edits or (syncs_buffers and has_trained)
+        is_reluctant = is_split or self._has_raw_edits or (syncs_buffers and has_trained)
         channel.begin_tentative(sum(unit.nbytes for unit in units), is_reluctant=is_reluctant)
         return Phase.EVALUATION
 

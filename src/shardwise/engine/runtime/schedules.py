@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.comm import Phase
+from shardwise.comm import ContextGroup, Phase
 from shardwise.engine.runtime.unit import Unit
 from shardwise.engine.storage.context import Collective, ModelContext
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
@@ -54,6 +54,22 @@ class Pass:
     """The units that forward used more than once, whose gradients come in parts."""
     awaiting_hooks: dict[ShardedParam, Tensor] = field(default_factory=dict)
     """Sums of such parts. A hook must see all of the sum, so they wait for the end of the pass."""
+    groups: list[ContextGroup] = field(default_factory=list)
+    """The context groups whose ranks run this pass together."""
+
+    def join(self, group: ContextGroup) -> None:
+        self.groups.append(group)
+        group.is_together = True
+
+    def keep_together(self, event: str) -> None:
+        """Call before whatever may wait for other ranks. One of the group's may be about to wait for this one."""
+        for group in self.groups:
+            if group.is_together:
+                group.check(event)
+
+    def leave_groups(self) -> None:
+        for group in self.groups:
+            group.is_together = False
 
     def apply_hooks(self, grads: dict[ShardedParam, Tensor]) -> dict[ShardedParam, Tensor]:
         """The gradients that can go on now."""

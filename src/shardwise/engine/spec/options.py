@@ -1,7 +1,8 @@
 """The options of one sharded model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
+from shardwise.engine.spec.parallel import Parallel
 from shardwise.engine.spec.precision import Precision
 from shardwise.errors import ShardwiseError
 from shardwise.layout.strategies import Strategy
@@ -13,9 +14,12 @@ class Options:
 
     strategy: Strategy = "full"
     precision: Precision = field(default_factory=Precision)
+    parallel: Parallel = field(default_factory=Parallel)
     broadcast: bool = True
     offload: bool = False
     recompute: bool | int = False
+    offload_inputs: bool = False
+    tile_tokens: int = 0
     lockstep: bool = False
     prefetch: bool = True
     overlap: bool = True
@@ -30,7 +34,7 @@ class Options:
                 f"precision is 'auto' or a shardwise.Precision, such as Precision(compute=torch.bfloat16), "
                 f"not {self.precision!r}."
             )
-        for name in ("broadcast", "offload", "lockstep", "prefetch", "overlap", "all_to_all", "checksums"):
+        for name in (each.name for each in fields(self) if each.type is bool):
             if not isinstance(getattr(self, name), bool):
                 raise ShardwiseError(f"{name} is True or False, not {getattr(self, name)!r}.")
         for name in ("bucket_bytes", "keep_bytes"):
@@ -38,6 +42,10 @@ class Options:
                 raise ShardwiseError(f"{name} is a whole number of bytes, 0 or more, not {size!r}.")
         if not isinstance(self.recompute, int) or self.recompute < 0:
             raise ShardwiseError(f"recompute is True, False or a whole number of units, not {self.recompute!r}.")
+        if type(self.tile_tokens) is not int or self.tile_tokens < 0:
+            raise ShardwiseError(f"tile_tokens is a whole number of tokens, 0 or more, not {self.tile_tokens!r}.")
+        if self.offload_inputs and not self.recompute:
+            raise ShardwiseError("offload_inputs moves the inputs of recomputed units. Pass recompute=True too.")
 
     @property
     def resident(self) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 from torch._C._dynamo import eval_frame
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from shardwise.comm import BufferPool, CommStream, ComputeStream, Mesh, host_empty
+from shardwise.comm import BufferPool, CommStream, ComputeStream, ContextGroup, Mesh, host_empty
 from shardwise.engine.spec.options import Options
 from shardwise.engine.storage.samples import Samples, is_enabled
 from shardwise.errors import ShardwiseError
@@ -53,6 +53,8 @@ class ModelContext(ABC):
 
     def __init__(self, module: nn.Module, mesh: Mesh, options: Options) -> None:
         self.module, self.mesh, self.device, self.options = module, mesh, mesh.device, options
+        self.context_group: ContextGroup | None = None
+        """The ranks that split sequences with this one, if there are any."""
         self.pool = BufferPool(self.device)
         self.compute_stream = ComputeStream(self.device)
         self.gather_stream, self.reduce_stream = CommStream(self.device), CommStream(self.device)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise.comm import ComputeStream, host_empty, written_event
+from shardwise.context_parallel import SplitTensor
 
 _LEAST_SAMPLE = 4096
 # Primes, so that a sample has some of each column. The largest is below a real model's width, so it misses no row.
@@ -82,6 +83,8 @@ class Samples:
             return  # Selective checkpointing would expect the same operations in its recomputation.
         if type(output) is not Tensor and isinstance(output, tuple | list | dict):
             output = next(iter(output.values() if isinstance(output, dict) else output), None)
+        if type(output) is SplitTensor:
+            output = output.part().detach()
         if type(output) is not Tensor or output.dtype not in _SUMMED_IN or output.device != self._device:
             return
         if output.layout is torch.strided and not output.is_nested and self._stream.is_current():

@@ -1,0 +1,29 @@
+"""Context groups, tiles and offloaded inputs: the options for a sequence that is longer than a microbatch."""
+
+from itertools import product
+
+from shardwise.plan.search import Planner
+
+_TILE_TOKENS = 4096
+
+
+def stretched(planner: Planner) -> Planner:
+    """With those of the options that the request leaves open, if they make something fit, or make it faster."""
+    request, (_, length) = planner.request, planner.shape
+    if length <= request.micro_batch_tokens:
+        return planner
+    contexts = [request.context or 1]
+    if request.context is None and planner.skeleton.can_split:
+        # Once a rank's part is within a microbatch, a larger group only takes more sequences at a time.
+        for size in (size for size in range(2, request.ranks + 1) if request.ranks % size == 0):
+            if length > contexts[-1] * request.micro_batch_tokens:
+                contexts.append(size)
+    tiles = [request.tile_tokens] if request.tile_tokens or not planner.skeleton.can_tile else [0, _TILE_TOKENS]
+    offloads = [True] if request.offload_inputs else [False, True]
+    best, lowest = planner, None
+    for context, tile_tokens, offload_inputs in product(contexts, tiles, offloads):
+        changed = planner.changed(context=context, tile_tokens=tile_tokens, offload_inputs=offload_inputs)
+        # Larger groups take fewer tokens in a step, so only the costs of a token compare.
+        if (way := changed.fastest()) and (lowest is None or way.cost / changed.tokens < lowest):
+            best, lowest = changed, 0.99 * way.cost / changed.tokens
+    return best
