@@ -43,7 +43,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--rounds", type=count, help="how often each contender is started")
     add("--pairs", type=count, help="alternating steps with and without lockstep")
     add("--depths", type=count, nargs="+", help="layers, for the memory benchmark and for counting Muon's collectives")
-    add("--layers", type=count, help="layers, for the optimizers benchmark, if not the model's own")
+    add("--layers", type=count, help="layers, for the optimizers and context benchmarks")
     add("--folder", help="where checkpoints go, if not to the temporary folder")
     add("--json", type=Path, help="also write the tables and every sample to this file")
     gpus = torch.cuda.device_count()

@@ -36,6 +36,7 @@ BENCHMARKS = {
 }
 BY_NAME_ONLY = {
     "goodput": Benchmark(0),
+    "context": Benchmark(0),
     "diagnosis": Benchmark(0),
     "servers": Benchmark(0, needs=("transformers", "vllm")),
     "bucket": Benchmark(0, needs=("transformers", "obstore", "s3fs")),

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.gpu.layouts import NEEDS_GPU
+from tests.gpu.operators import Operators
 
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
@@ -12,16 +12,6 @@ pytest.importorskip("peft")
 from tests.cuda.test_attention import check_a_pack, check_the_kernel
 
 pytestmark = NEEDS_GPU
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.add(function.name())
-        return function(*args, **kwargs or {})
 
 
 def attention_kernels():

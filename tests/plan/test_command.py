@@ -241,3 +241,23 @@ def test_a_strategy_is_taken_by_megatrons_name(plan):
     assert code == 0
     assert set(re.findall(r"^(full|grads|optimizer|none) ", out, re.MULTILINE)) == {"grads"}
     assert "--strategy grads" in out
+
+
+def test_a_long_sequence_gets_context_groups(plan):
+    options = "--ranks 64 --memory 80GB --seq-len 131072"
+    code, out, _ = plan(LLAMA_70B, options)
+    flags = train_flags(out)
+    assert code == 0 and flags.context > 1 and "offload" not in out.splitlines()[-1]
+    assert f"1 x 131,072 tokens, split over {flags.context} ranks" in out
+    assert not hasattr(train_flags(plan(SMALL, "--ranks 8 --memory 80GB --seq-len 8192")[1]), "context")
+
+
+def test_tiles_and_offloaded_inputs_stretch_one_gpu(plan):
+    config = SMALL | {"num_hidden_layers": 32, "num_attention_heads": 32, "dtype": "bfloat16"}
+    code, out, _ = plan(config, "--ranks 1 --memory 24GB --seq-len 131072 --lora-rank 8")
+    assert code == 0 and train_flags(out).tile_tokens and train_flags(out).offload_inputs
+
+
+def test_context_groups_that_cannot_be_planned_are_refused(plan):
+    assert "--context 3 does not divide" in plan(SMALL, "--ranks 8 --context 3")[2]
+    assert "blocks that cannot be split" in plan({"model_type": "mamba"}, "--ranks 8 --context 2")[2]

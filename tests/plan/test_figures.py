@@ -271,10 +271,10 @@ def _microbatch(model, shape):
     return loss, loss.upload([Sample(ids, ids)] * shape[0])
 
 
-def _saved(settings, precision, shape, recompute):
+def _saved(settings, precision, shape, recompute, **options):
     model, saved = real_model(settings), set()
     loss, samples = _microbatch(model, shape)
-    sw.shard(model, precision=precision, recompute=recompute)
+    sw.shard(model, precision=precision, recompute=recompute, **options)
 
     def note(tensor):
         saved.add(tensor.untyped_storage())
@@ -294,6 +294,17 @@ def test_activations_are_what_autograd_saves(ranks, tmp_path, family, options):
     for recompute, planned in zip((False, 1, 2, True), planner.activations.saved, strict=True):
         (saved,) = ranks.run(1, _saved, planner.request.settings, planner.skeleton.precision, planner.shape, recompute)
         assert planned == pytest.approx(saved, rel=0.02), recompute
+
+
+@pytest.mark.parametrize(("context", "tile_tokens"), [(2, 0), (4, 0), (1, 16), (2, 16)])
+def test_so_are_those_of_a_split_sequence_and_of_tiles(ranks, tmp_path, context, tile_tokens):
+    planner = planner_for(
+        tmp_path, ranks=context, context=context, tile_tokens=tile_tokens, seq_len=256, precision="fp32"
+    )
+    arguments = planner.request.settings, planner.skeleton.precision, planner.shape, False
+    saved = ranks.run(context, _saved, *arguments, parallel=sw.Parallel(context=context), tile_tokens=tile_tokens)
+    embeddings = 256 * 96 * 4 * (context > 1)  # The model holds them, and not autograd.
+    assert planner.activations.saved[0] - embeddings == pytest.approx(max(saved), rel=0.04)
 
 
 def _peak_of_a_step(settings, precision, shape, recompute):

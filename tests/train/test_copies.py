@@ -23,10 +23,21 @@ def test_rank_0_is_killed_and_replaced(settings):
     assert_matches_oracle(settings)
 
 
+@pytest.mark.slow
+def test_a_context_group_loses_a_rank(settings):
+    settings = replace(settings, steps=60, lr=1e-4, copies=2, respawn=True, context=2, eval_fraction=0.1)
+    with Command(*SHARDWISE, *arguments(settings), "--nproc=2") as command:
+        command.wait_until(lambda: len(rows(settings)) >= 3)
+        command.rank(1).kill()
+        assert command.finish().code == 0, command.stderr
+    assert {row["world_size"] for row in rows(settings)} == {1, 2}
+    assert_matches_oracle(settings)
+
+
 def test_a_run_resumes_with_and_without_copies(ranks, settings):
     settings = replace(settings, lora_rank=2)
-    for steps, copies in ((2, 1), (5, 2), (7, 1)):
-        outcome = train_on(ranks, 2, replace(settings, steps=steps, copies=copies))
+    for steps, copies, context in ((2, 1, 2), (5, 2, 2), (7, 1, 1)):
+        outcome = train_on(ranks, 2, replace(settings, steps=steps, copies=copies, context=context))
         assert (outcome.code, "Resuming" in outcome.said) == (0, steps > 2), outcome.error
     assert_matches_oracle(settings)
 

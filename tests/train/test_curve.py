@@ -25,6 +25,9 @@ LAYOUTS = {
     "optimizer, no overlap": (2, {"strategy": "optimizer", "prefetch": False, "overlap": False, "bucket_mib": 1}),
     "none, no clipping": (2, {"strategy": "none", "max_grad_norm": 0}),
     "padded": (2, {"packing": False, "micro_batch_tokens": 80}),
+    "context": (2, {"context": 2, "micro_batch_tokens": 20}),
+    "context of 3, padded": (3, {"context": 3, "packing": False, "recompute": True, "tile_tokens": 8}),
+    "two context groups": (4, {"context": 2, "replicas": 2, "lockstep": True, "micro_batch_size": 1}),
     "replicas": (4, {"replicas": 2}),
     "schedule": (2, {"warmup_steps": 2, "schedule": "cosine", "weight_decay": 5.0, "steps": None, "epochs": 2}),
 }

@@ -52,7 +52,7 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 def _checksum(tensor: Tensor) -> Tensor:
     """Integer sums of the rows and of the columns, each weighted by its place, so that order counts too."""
-    flat = tensor.resolve_conj().contiguous().view(-1)
+    flat = tensor.new_empty(tensor.shape).copy_(tensor).view(-1)
     bits = flat.view(_INTEGERS[min(flat.itemsize, 4)])
     body, tail = bits.split([len(bits) - len(bits) % _COLUMNS, len(bits) % _COLUMNS])
     grid = body.view(-1, _COLUMNS)

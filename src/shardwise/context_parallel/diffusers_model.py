@@ -66,8 +66,8 @@ class DiffusersModel(SplitModel):
         weighted = [module for module in (*self._plans, *blocks) if any(True for _ in module.parameters())]
         self.interceptors = {module: partial(self._run_module, module) for module in weighted} | {root: self._run_model}
         self._probe: _Probe | None = None
-        self._probed: set[bool] = set()
-        """The modes, training or not, in which it has passed."""
+        self._probed: set[tuple[object, ...]] = set()
+        """The modes, training or not, in which it has passed, each with the classes of its processors then."""
 
     def regroup(self, group: ContextGroup) -> None:
         super().regroup(group)
@@ -95,8 +95,9 @@ class DiffusersModel(SplitModel):
     def _prepared(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # A model around this one may have drawn the noise.
         self.group.check(f"a batch with the checksum {digest_of((args, kwargs)):x}")
-        if self.root.training not in self._probed:
-            self._check_mixing(forward, args, kwargs)
+        state = self.root.training, *map(type, _processors_in(self.root))
+        if state not in self._probed and self._check_mixing(forward, args, kwargs):
+            self._probed.add(state)
         return self._with_whole_gradients((args, kwargs))
 
     @torch.compiler.disable(recursive=False)
@@ -104,8 +105,8 @@ class DiffusersModel(SplitModel):
         with self._forward(is_split=True), self._hooking_the_rest():
             return self._run_module(self.root, _call, forward, args, kwargs)
 
-    def _check_mixing(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        """A plan vouches for the model as diffusers wrote it, and not for an adapter or a processor that came later."""
+    def _check_mixing(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+        """Returns whether it could tell. A plan does not vouch for an adapter or a processor that came later."""
         device = next(each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
         probe = _Probe()
         tracing = tracing_nans(self.name, self.root)
@@ -116,8 +117,7 @@ class DiffusersModel(SplitModel):
             raise CannotSplitError(f"{culprit} mixes tokens outside the attention that diffusers can split")
         if not probe.attends:
             raise CannotSplitError("none of its attention processors passes on its _parallel_config")
-        if any(self.group.check("the end of a probe", probe.has_kept_apart)):
-            self._probed.add(self.root.training)
+        return any(self.group.check("the end of a probe", probe.has_kept_apart))
 
     @contextmanager
     def _hooking_the_rest(self) -> Iterator[None]:

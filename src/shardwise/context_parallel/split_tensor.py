@@ -83,7 +83,7 @@ class SplitTensor(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
-        if name in _AS_THEY_ARE or func is torch.autograd.backward:
+        if func is torch.autograd.backward or (name in _AS_THEY_ARE and func is not torch.autograd.grad):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         _check_allowed(func, name, args, kwargs)
@@ -151,7 +151,7 @@ def _name_of(func: Any) -> str:
 
 
 def _check_allowed(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    if name in ("register_hook", "retain_grad") or func is torch.autograd.grad:
+    if name == "retain_grad" or func is torch.autograd.grad:
         raise _refusal("Gradients cannot be read at")
     if name in ("data_ptr", "untyped_storage"):
         raise _refusal("A kernel cannot read the memory of")
@@ -283,6 +283,20 @@ def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
     return (total / count).to(losses.dtype)
 
 
+def _hook(func: Any, args: Any, kwargs: Any) -> Any:
+    """A part's gradient is summed over the group's ranks, and a hook must see one process's."""
+    cut, hook = args[0].cut, args[1]
+
+    def scaled(grad: Tensor) -> Tensor | None:
+        if (changed := hook(grad / cut.group.size)) is None:
+            return None
+        part = changed.part() if isinstance(changed, SplitTensor) else cut.part_of(changed)
+        return SplitTensor.of(cut.group.size * part, cut)
+
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(args[0], scaled)
+
+
 def _named(names: str, rule: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return dict.fromkeys(names.split(), rule)
 
@@ -302,6 +316,7 @@ _RULES = {
     "linear": _linear,
     "__getitem__": _index,
     "gather": _pick,
+    "register_hook": _hook,
     "cross_entropy": _cross_entropy,
 }
 _AS_THEY_ARE = {

@@ -57,6 +57,7 @@ class MaskHandle:
 class BlockCall:
     """The block that is running."""
 
+    block: nn.Module
     name: str
     cut: Cut | None
     """None if it has the whole sequence."""

@@ -27,6 +27,7 @@ from shardwise.errors import ShardwiseError
 _logger = logging.getLogger("shardwise")
 _OWN_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "shardwise_packed")  # The last is `train`'s.
 _CHOICE = "_attn_implementation_internal"  # Unlike the property, it leaves a vision tower's config alone.
+_CHECKPOINT = "_gradient_checkpointing_func"
 _SHORT = 7
 
 
@@ -156,7 +157,7 @@ class TransformersModel(SplitModel):
     @torch.compiler.disable
     def _enter_block(self, block: nn.Module, run: Run, forward: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = _without_caches(args, kwargs)
-        call = BlockCall(self._blocks[block], None, self._implementation, frozenset(kwargs))
+        call = BlockCall(block, self._blocks[block], None, self._implementation, frozenset(kwargs))
         hidden = args[0] if args else kwargs.get("hidden_states")
         if not isinstance(hidden, Tensor) or hidden.ndim != 3:
             raise CannotSplitError(f"{label(call.name, block)} does not take hidden states of rows x tokens x width")
@@ -165,7 +166,7 @@ class TransformersModel(SplitModel):
         cut = Cut.even(self.group, 1, hidden.shape[1])
         if (block, block.training) not in self._verdicts:
             with torch.no_grad():
-                run(partial(self._probe, block, replace(call, cut=cut), forward), args, kwargs)
+                run(partial(self._probe, replace(call, cut=cut), forward), args, kwargs)
         self._last = len(hidden), cut
         if self._verdicts[block, block.training].mixing:
             return call, cut, args, kwargs
@@ -178,8 +179,19 @@ class TransformersModel(SplitModel):
         """The engine's recomputation repeats this. So a block that is not split keeps only a part of its input too."""
         if call.cut is None:
             args, kwargs = _gathered(call.name, (args, kwargs))
+        # A block may checkpoint itself within its forward, and then recomputes without coming through its interceptor.
+        own = vars(call.block).get(_CHECKPOINT)
+
+        def checkpoint(function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+            return own(partial(self._as_block, call, function), *inputs, **options)  # type: ignore[misc]
+
+        with setting([call.block] if own else [], _CHECKPOINT, checkpoint):
+            return self._as_block(call, forward, *args, **kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _as_block(self, call: BlockCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with running(call), setting(self._configs, _CHOICE, IMPLEMENTATION):
-            return forward(*args, **kwargs)
+            return function(*args, **kwargs)
 
     @torch.compiler.disable
     def _leave_block(self, call: BlockCall, cut: Cut, output: Any) -> Any:
@@ -195,9 +207,9 @@ class TransformersModel(SplitModel):
         return map_tensors(partial(_as_split, rows, cut), output)
 
     @torch.compiler.disable
-    def _probe(self, block: nn.Module, call: BlockCall, forward: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _probe(self, call: BlockCall, forward: Any, /, *args: Any, **kwargs: Any) -> None:
         assert call.cut is not None
-        cut, hidden, watch = call.cut, args[0] if args else kwargs["hidden_states"], Watch()
+        block, cut, hidden, watch = call.block, call.cut, args[0] if args else kwargs["hidden_states"], Watch()
         calls: list[BlockCall] = []
 
         def run_on(given: Tensor) -> list[Tensor]:
@@ -236,16 +248,17 @@ def _is_alike_when_short(block: nn.Module, run_on: Any, calls: list[BlockCall], 
     return all(not long.isfinite().all() or is_close(short[:, 0], long[:, 0]) for short, long in pairs)
 
 
-def _blocks_in(module: nn.Module, owner: Any, kind: type) -> Iterator[nn.Module]:
-    """Those of the models within `module` that have a config of this `kind`."""
+def _blocks_in(module: nn.Module, owner: Any, kind: type, *, is_listed: bool = False) -> Iterator[nn.Module]:
+    """Those of the models within `module` that have a config of this `kind`. A wrapper may lie around each."""
     owner = module if isinstance(module, PreTrainedModel) else owner
+    is_listed |= isinstance(module, nn.ModuleList)
     for child in module.children():
         is_named = type(child).__name__ in (owner._no_split_modules or ())
-        if isinstance(module, nn.ModuleList) and (is_named or isinstance(child, GradientCheckpointingLayer)):
+        if is_listed and (is_named or isinstance(child, GradientCheckpointingLayer)):
             if isinstance(owner.config, kind):
                 yield child
         else:
-            yield from _blocks_in(child, owner, kind)
+            yield from _blocks_in(child, owner, kind, is_listed=is_listed)
 
 
 def _token_dim(tensor: Tensor, length: int) -> int | None:

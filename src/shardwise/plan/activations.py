@@ -68,13 +68,13 @@ class Activations:
 
 
 def measure(
-    model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int]
+    model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int], packs: bool
 ) -> Sizes:
-    """For `shape`, which is sequences by tokens, on one rank."""
+    """For `shape`, which is sequences by tokens, on one rank. With `packs`, as `train` would pack them if it can."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)  # torch logs a traceback for each operation that fails on such tensors.
     try:
-        return _trace(model, plans, compute, shape)
+        return _trace(model, plans, compute, shape, packs)
     except Exception:  # Any model may fail on tensors without values, in its own way.
         return _from_matrices(model, plans, compute, shape[0] * shape[1])
     finally:
@@ -99,7 +99,8 @@ def estimate(
     else:
         loss = loss_bytes(head, model.config.get_text_config(), compute[cast(nn.Parameter, head.weight)], tokens)
     counted, plan_of = recomputed_modules(plans, len(plans)), {plan.roots[0]: plan for plan in plans}
-    blocks = [plan_of[module] for module in counted if module is not model.get_output_embeddings()]
+    output = model.get_output_embeddings()
+    blocks = {plan_of[module] for module in counted if module is not output}
     per_token, tile, exchanged = table.shape[1] * compute[table].itemsize, 0, 0
     if 0 < microbatch.tile_tokens < tokens:
         tile = max(feed_forward.values(), default=0) * microbatch.tile_tokens // tokens
@@ -136,7 +137,7 @@ def _split_attention(config: Any, microbatch: Microbatch) -> tuple[int, int]:
 
 
 def _trace(
-    model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int]
+    model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int], packs: bool
 ) -> Sizes:
     """Run forward on tensors that have shapes and no memory, and count each storage that autograd keeps."""
     running = [plans[0]]
@@ -177,7 +178,7 @@ def _trace(
         # With no cache, transformers looks in the positions' values for packed sequences. Finding no values, it would
         # build a dense mask that a real run lacks. The cache's keys and values are those that attention saves anyway.
         options: dict[str, Any] = {"use_cache": True}
-        if can_pack(model.config, shape[1]):
+        if packs and can_pack(model.config, shape[1]):
             stack.enter_context(packed_attention(model.config))
             options = packed_inputs([shape[1]] * shape[0], torch.from_numpy) | {"use_cache": False}
             shape = 1, shape[0] * shape[1]

@@ -1,5 +1,6 @@
 """Context groups, tiles and offloaded inputs: the options for a sequence that is longer than a microbatch."""
 
+import math
 from itertools import product
 
 from shardwise.plan.search import Planner
@@ -20,10 +21,12 @@ def stretched(planner: Planner) -> Planner:
                 contexts.append(size)
     tiles = [request.tile_tokens] if request.tile_tokens or not planner.skeleton.can_tile else [0, _TILE_TOKENS]
     offloads = [True] if request.offload_inputs else [False, True]
-    best, lowest = planner, None
+    best, lowest = planner, (True, math.inf)
     for context, tile_tokens, offload_inputs in product(contexts, tiles, offloads):
         changed = planner.changed(context=context, tile_tokens=tile_tokens, offload_inputs=offload_inputs)
-        # Larger groups take fewer tokens in a step, so only the costs of a token compare.
-        if (way := changed.fastest()) and (lowest is None or way.cost / changed.tokens < lowest):
-            best, lowest = changed, 0.99 * way.cost / changed.tokens
+        if way := changed.fastest():
+            # The host is used only if nothing else fits. Groups of different sizes compare by the cost of a token.
+            uses_host, cost = bool(way.footprint.host_link), way.cost / changed.tokens
+            if (uses_host, 1.01 * cost) < lowest:
+                best, lowest = changed, (uses_host, cost)
     return best

@@ -29,6 +29,8 @@ def overview(planner: Planner) -> str:
     trained += f", {skeleton.quantized:,} as NF4" * bool(skeleton.quantized)
     optimizer = OPTIMIZERS[request.optimizer]
     split = f", split over {request.context} ranks" if (request.context or 1) > 1 else ""
+    split += f", in tiles of {request.tile_tokens:,}" * bool(request.tile_tokens)
+    split += ", with recomputed inputs on the host" * request.offload_inputs
     method = "" if activations.traced else " (rough: this model cannot be traced without weights)"
     lines = [
         f"{request.model}: {skeleton.parameters:,} parameters{trained}, in {request.precision} with {optimizer}",

@@ -47,11 +47,14 @@ class Skeleton:
         self.can_tile, self.can_split = bool(feed_forward_layers(model)), _splits_every_block(model)
         self._compute = self.precision.compute_dtypes(model)
         self._sizes = cache(partial(measure, model, self._plans, self._compute))
+        self.activations = cache(self._estimate)
 
-    def activations(self, microbatch: Microbatch) -> Activations:
+    def _estimate(self, microbatch: Microbatch) -> Activations:
         # Split attention keeps nothing of length x length, so a short trace tells all.
         shape = (microbatch.rows, microbatch.length) if microbatch.context == 1 else (1, _SHORT_TRACE)
-        return estimate(self._model, self._plans, self._compute, self._sizes(shape), microbatch)
+        return estimate(
+            self._model, self._plans, self._compute, self._sizes(shape, microbatch.context == 1), microbatch
+        )
 
 
 def _splits_every_block(model: Any) -> bool:
