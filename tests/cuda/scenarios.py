@@ -381,6 +381,7 @@ SCENARIOS = {
     "uneven-sums-bf16": Scenario(uneven_sums, _BF16),
     "steps-recompute": Scenario(steps, {"recompute": True}),
     "steps-offloaded-inputs": Scenario(steps, {"recompute": True, "offload_inputs": True}),
+    "retries-offloaded-inputs": Scenario(retries, {"recompute": True, "offload_inputs": True}),
     "steps-lockstep": Scenario(steps, {"lockstep": True}),
     "steps-no-overlap": Scenario(steps, {"prefetch": False, "overlap": False}),
     "steps-mesh": Scenario(steps, {"mesh": 2}, ranks=4),

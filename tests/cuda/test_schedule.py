@@ -61,6 +61,7 @@ HINTS = {
     "_before_write": "edit-after-failure-offload",
     "download: keep": "save-then-parked-memory",
     "full_masters: keep piece": "whole-tensors-piece-with-residual",
+    "autograd.offload": "retries-offloaded-inputs",
     "state.writing": "whole-tensors-offload",
 }
 
