@@ -241,6 +241,30 @@ def test_an_adapter_that_is_added_later(ranks):
     ranks.run(2, check_added_adapter)
 
 
+class Critic(torch.nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.value = body, torch.nn.Linear(24, 1)
+
+    def forward(self, input_ids, labels):
+        return self.value(self.body(input_ids).last_hidden_state).square().mean()
+
+
+def check_own_module(in_two_calls):
+    plain, model = Critic(tiny("phi3").model), Critic(tiny("phi3").model)
+    split(model.body if in_two_calls else model)
+    if in_two_calls:
+        sw.shard(model)
+    with tokens_seen_by(model.body.layers[0].mlp) as seen:
+        check_pass(model, plain, partial(batch, "plain"), lambda module, inputs: module(**inputs))
+    assert max(seen) <= 12
+
+
+@pytest.mark.parametrize("in_two_calls", [False, True])
+def test_a_module_of_the_users_around_the_model(ranks, in_two_calls):
+    ranks.run(2, check_own_module, in_two_calls)
+
+
 def train_elastic(deaths):
     """`deaths` has, for some steps, the first rank of the job that dies in its backward."""
     plain, model, own, layouts = tiny("llama"), split(tiny("llama"), 2), dist.get_rank(), []

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import shardwise as sw
 from benchmarks.state import STRATEGIES, state_bytes
 from shardwise.comm.communicators import P2PCommunicator
-from shardwise.engine import kept_for, models_of, release_buffers, sharded_params_in
+from shardwise.engine import kept_for, models_of, own_part, release_buffers, sharded_params_in
 from shardwise.plan.footprint import Choice
 from shardwise.plan.search import PROCESS_BYTES
 from shardwise.train.data import Sample
@@ -82,8 +82,8 @@ def _optimizer_bytes(settings, precision, folder):
     model(input_ids=tokens, labels=tokens).loss.backward()
     optimizer.step()
     sw.save(folder, model, optimizer, wait=False).result()
-    state = [sw.local(value) for each in optimizer.state.values() for value in each.values()]
-    held = [*state, *(sw.local(each) for p in model.parameters() for each in (p, p.grad))]
+    state = [own_part(value) for each in optimizer.state.values() for value in each.values()]
+    held = [*state, *(own_part(each) for p in model.parameters() for each in (p, p.grad))]
     release_buffers(model)
     with LiveBytes(held) as live:
         optimizer.step()

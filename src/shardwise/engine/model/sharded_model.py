@@ -146,12 +146,15 @@ class ShardedModel(ModelContext):
         self._forget_training()
 
     def _intercept_calls(self) -> None:
-        splits = self._splits if self.context_group else []
-        interceptors = self._tiles | {module: own for split in splits for module, own in split.interceptors.items()}
+        own = self._splits if self.context_group else []
+        interceptors = self._tiles | {module: each for split in own for module, each in split.interceptors.items()}
+        # A part that is sharded with options of its own runs within this model's passes.
+        parts = models_of(filter(None, map(sharded_param_of, self.module.parameters()))) if self.hooks else []
+        splits = [(model, split) for model in dict.fromkeys([self, *parts]) for split in model._splits]
         for module, hooks in self.hooks.items():
             within = set(module.modules()) if splits else set()
             hooks.wrapper.interceptor = interceptors.get(module)
-            hooks.wrapper.splits = [split for split in splits if not within.isdisjoint(split.entries)]
+            hooks.wrapper.splits = [pair for pair in splits if not within.isdisjoint(pair[1].entries)]
 
     def spend(self, keep_bytes: int) -> None:
         """Choose what is kept beyond need. Weights come first, as a byte of them saves more traffic."""

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 
-from shardwise.comm import activity, digest_of
+from shardwise.comm import ContextGroup, activity, digest_of
 from shardwise.context_parallel import Interceptor, SplitModel
 from shardwise.diagnosis.recorder import recorder
 from shardwise.engine.autograd.offload import InputOffloader
@@ -21,7 +21,7 @@ from shardwise.engine.modules.tables import ParamTable
 from shardwise.engine.runtime.coordinator import Coordinator
 from shardwise.engine.runtime.schedules import EntryPoint
 from shardwise.engine.runtime.unit import Unit
-from shardwise.engine.storage.context import outside_transforms, uncompiled
+from shardwise.engine.storage.context import ModelContext, outside_transforms, uncompiled
 from shardwise.engine.storage.flat import ShardedParam
 from shardwise.engine.storage.samples import Seen
 from shardwise.engine.tensor.views import WeightView, checksum, refuse_edit
@@ -96,8 +96,8 @@ class ForwardWrapper(EntryPoint):
         self.offloader: InputOffloader | None = None
         self.interceptor: Interceptor | None = None
         """It splits the module's tokens over a context group, or into tiles."""
-        self.splits: list[SplitModel] = []
-        """The models in or below the module whose sequences are split."""
+        self.splits: list[tuple[ModelContext, SplitModel]] = []
+        """The models in or below the module whose sequences are split, each with the sharded model that has it."""
         self.output_label: tuple[Seen, str] | None = None
         """What its output is to the search for a NaN, if anything."""
         if module is self.context.module:
@@ -170,12 +170,14 @@ class ForwardWrapper(EntryPoint):
             recorder.note_inputs([*args, *kwargs.values()])
 
     @torch.compiler.disable
-    def _batch(self, args: Any, kwargs: Any) -> str | None:
-        """What all ranks of a context group must have in common, unless this forward is each rank's own."""
-        if all(split.runs_whole(args, kwargs) for split in self.splits):
-            return None
+    def _batches(self, args: Any, kwargs: Any) -> dict[ContextGroup, str]:
+        """For each context group that is to split this forward, what its ranks must have in common."""
+        groups = [owner.context_group for owner, split in self.splits if not split.runs_whole(args, kwargs)]
+        if not (own := [group for group in groups if group and group.host_group is self.context.mesh.host_group]):
+            return {}
         kind = "a forward" if torch.is_grad_enabled() else "a forward without gradients"
-        return f"{kind} of a {type(self.module).__name__} on a batch with the checksum {digest_of((args, kwargs)):x}"
+        name, checksum = type(self.module).__name__, digest_of((args, kwargs))
+        return dict.fromkeys(own, f"{kind} of a {name} on a batch with the checksum {checksum:x}")
 
     @uncompiled
     def open(self, args: Any, kwargs: Any) -> ExitStack:
@@ -187,8 +189,8 @@ class ForwardWrapper(EntryPoint):
                 if torch._C._get_tracing_state():
                     refuse_tracing()
                 stack.enter_context(self.context.showing_added())
-                batch = self._batch(args, kwargs) if self.splits else None
-                stack.enter_context(coordinator.forward(self, self.context.begin_forward(self.module), batch))
+                batches = self._batches(args, kwargs) if self.splits else {}
+                stack.enter_context(coordinator.forward(self, self.context.begin_forward(self.module), batches))
             for installer in self._installers:
                 coordinator.unshard(installer.unit)
                 installer.install(self.module.training)

@@ -115,10 +115,10 @@ class Coordinator:
         return self._pass is not None
 
     @contextmanager
-    def forward(self, entry: EntryPoint, first: Collective | None, batch: str | None = None) -> Iterator[None]:
+    def forward(self, entry: EntryPoint, first: Collective | None, batches: dict[ContextGroup, str]) -> Iterator[None]:
         """Around an outermost forward. After an exception no operation runs, so that the error spreads at once.
 
-        `batch` describes the inputs, if the ranks of the model's context group are to split them.
+        `batches` describes the inputs, for each context group that is to split them.
         """
         scope.leave_step()
         phase = self._evaluations.begin_forward(
@@ -126,7 +126,7 @@ class Coordinator:
             self._cache,
             is_training=entry.module.training,
             syncs_buffers=first is not None,
-            is_split=batch is not None,
+            is_split=bool(batches),
         )
         started, schedule = self._schedules.forward(entry, phase)
         recorder.enter("forward" if phase == Phase.FORWARD else "evaluation")
@@ -134,7 +134,7 @@ class Coordinator:
             if first is not None:
                 self.channel.need(phase, first.operation)
             try:
-                if batch is not None and (group := entry.context.context_group):
+                for group, batch in batches.items():
                     self._roll_calls[group].awaits_backward |= torch.is_grad_enabled()
                     if self._roll_calls[group].attend(phase, batch):
                         started.join(group)
