@@ -10,7 +10,7 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 import shardwise as sw
 from tests.context.support import check_pass, on, split, tokens_seen_by
-from tests.context.test_mixing import Beside, Convolution
+from tests.context.test_mixing import Beside, ByPlace, Convolution
 
 
 def wan(**changes):
@@ -152,6 +152,17 @@ def check_refusals():
     model.blocks[1].attn1.set_processor(OwnProcessor())
     with pytest.raises(sw.ShardwiseError, match=r"blocks\.1\.attn1 \(WanAttention\) mixes tokens"):
         model(**batch_of(wan_inputs))
+    model = seeded(flux)
+    model.transformer_blocks[0].ff = torch.nn.Sequential(model.transformer_blocks[0].ff, ByPlace())
+    with pytest.raises(sw.ShardwiseError, match="gives other results than the whole sequence"):
+        split(model)(**batch_of(flux_inputs))
+    model = split(seeded(flux))
+    model(**batch_of(flux_inputs))
+    with pytest.raises(sw.ShardwiseError, match="does not cover these inputs"):
+        model(**batch_of(flux_inputs), controlnet_block_samples=[torch.ones(2, 19, 24)])
+    model.enable_cache(diffusers.FirstBlockCacheConfig())
+    with pytest.raises(sw.ShardwiseError, match="Leave out enable_cache"):
+        model(**batch_of(flux_inputs))
     with pytest.raises(sw.ShardwiseError, match="DiTTransformer2DModel has no _cp_plan"):
         split(diffusers.DiTTransformer2DModel(num_attention_heads=1, attention_head_dim=8, num_layers=1, sample_size=4))
     with pytest.raises(sw.ShardwiseError, match=r"checksum.*seed whatever is random"):

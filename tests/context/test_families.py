@@ -1,5 +1,6 @@
 """transformers' families, split, against one process."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -116,13 +117,54 @@ def test_a_model_with_a_vision_tower(ranks):
     ranks.run(2, check_vision)
 
 
+def check_shared_keys():
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4, "sliding_window": 5}
+    sizes = {"global_head_dim": 8, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 4}
+    build = partial(tiny, "gemma4_text", num_kv_shared_layers=2, **layers, **sizes)
+    model = split(build())
+    with tokens_seen_by(model.model.layers[3].mlp) as seen:
+        check_pass(model, build(), partial(batch, "packed"), tolerance=2e-4)
+    assert max(seen) <= 12
+
+
+def test_blocks_that_share_keys_and_take_inputs_of_their_own(ranks):
+    ranks.run(2, check_shared_keys)
+
+
+def check_random_mask():
+    """The model draws which patches it hides. The ranks have different seeds, and must still hide the same."""
+    config = transformers.ViTMAEConfig(image_size=8, patch_size=1, hidden_size=8, decoder_hidden_size=8)
+    config.update(
+        {f"{part}{name}": 2 for part in ("", "decoder_") for name in ("num_hidden_layers", "num_attention_heads")}
+    )
+    torch.manual_seed(0)
+    plain, pixels = transformers.ViTMAEForPreTraining(config), torch.randn(2, 3, 8, 8)
+    model, masks = split(copy.deepcopy(plain)), []
+    torch.manual_seed(torch.distributed.get_rank())
+    for _ in range(2):
+        with torch.random.fork_rng():
+            drawn_alone = plain(pixels).mask
+        output = model(pixels)
+        assert torch.equal(output.mask, drawn_alone) == (torch.distributed.get_rank() == 0)
+        torch.testing.assert_close(output.loss, plain(pixels, noise=output.ids_restore.float()).loss)
+        masks.append(output.mask.tolist())
+    assert masks[0] != masks[1]
+    return masks
+
+
+def test_what_all_ranks_compute_whole_draws_the_same_numbers(ranks):
+    first, second = ranks.run(2, check_random_mask)
+    assert first == second
+
+
 def check_inputs_gradient():
     plain, model = tiny("llama"), split(tiny("llama"))
     grads = []
     for each in (plain, model):
         embedded = torch.randn(2, 23, 36, generator=torch.Generator().manual_seed(0)).requires_grad_()
         each(inputs_embeds=embedded, labels=batch("plain")["labels"]).loss.backward()
-        grads.append(embedded.grad)
+        output = each(**batch("plain"), output_hidden_states=True)
+        grads.append([embedded.grad, *torch.autograd.grad(output.loss, output.hidden_states[0])])
     torch.testing.assert_close(*grads)
     assert sw.data_rank(model) == (0, 1)
 

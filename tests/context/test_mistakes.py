@@ -51,6 +51,16 @@ def lone_look_at_logits(model, is_odd):
     output.loss.backward()
 
 
+def lone_look_before_a_barrier(model, is_odd):
+    logits = model(**batch("plain")).logits
+    try:
+        if not is_odd:
+            logits.max()
+    finally:
+        dist.barrier()
+    raise sw.ShardwiseError("waits in dist.barrier(). data_rank" * is_odd)
+
+
 def caught_error(model, is_odd):
     if is_odd:
         model.model.layers[1].mlp.register_forward_pre_hook(lambda *_: 1 / 0)
@@ -82,6 +92,7 @@ def check_mistake(mistake, message, strategy):
         (no_backward, "Rank 0 is at a backward pass, and rank 1 has gone on"),
         (skipped_block, "Rank 0 is at .*(layers.1|attention).*, and rank 1 at"),
         (lone_look_at_logits, "`tolist` of a split tensor"),
+        (lone_look_before_a_barrier, r"waits in dist.barrier\(\)"),
         (caught_error, r"at an error \(ZeroDivisionError"),
     ],
 )

@@ -105,6 +105,39 @@ def test_hybrid_families(ranks, family, changes, cause):
     ranks.run(2, check_handled, partial(tiny, family, **changes), cause)
 
 
+def check_later_inputs():
+    """Attention to an encoder's tokens, which the first batch does not show."""
+    build = partial(tiny, "bert", is_decoder=True, add_cross_attention=True)
+    plain, model = build().eval(), split(build().eval())
+    check_pass(model, plain, partial(batch, "plain"))
+    for tokens in (23, 30, 12):
+        encoded = torch.randn(2, tokens, 24, generator=torch.Generator().manual_seed(0))
+        inputs = batch("plain") | {"encoder_hidden_states": encoded, "use_cache": False}
+        check_pass(model, plain, lambda _, inputs=inputs: inputs)
+
+
+def test_a_block_is_probed_again_for_other_inputs(ranks):
+    ranks.run(2, check_later_inputs)
+
+
+def check_hooks():
+    model, outputs = split(tiny("phi3")), []
+    mlp = model.model.layers[0].mlp
+    mlp.register_forward_hook(lambda *call: outputs.append(call[2]))
+    model(**batch("plain"))
+    assert len(outputs) == 1 and outputs[0].isfinite().all()
+    with mlp.register_forward_hook(lambda *call: call[2] + 1):
+        model(**batch("plain"))
+    assert len(outputs) == 2
+    mlp.register_forward_hook(lambda *call: call[2].cumsum(1))
+    with pytest.raises(sw.ShardwiseError, match=r"with a forward hook that has just run, model.layers.0.* mixes"):
+        model(**batch("plain"))
+
+
+def test_only_hooks_that_change_values_are_probed(ranks):
+    ranks.run(2, check_hooks)
+
+
 def own_attention():
     transformers.AttentionInterface.register("mine", lambda *args, **kwargs: None)
     model = tiny("phi3")

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.trainer_pt_utils import LabelSmoother
 
 import shardwise as sw
 from shardwise.comm import ContextGroup
@@ -45,6 +46,16 @@ def hooked(output, *_):
     return output.loss
 
 
+def smoothed(output, ids, _):
+    return LabelSmoother(0.1)(output, ids.masked_fill(ids > 40, -100), shift_labels=True)
+
+
+def tempered(output, *_):
+    logits = output.logits.float() * 1
+    logits /= 0.7
+    return logits.tanh_().logsumexp(-1).mean()
+
+
 # With whether it may gather whole logits.
 LOSSES = {
     "shifted": (shifted, False),
@@ -56,6 +67,8 @@ LOSSES = {
     "masked": (lambda output, ids, _: output.logits[ids > 20].square().mean(), True),
     "neighbours": (lambda output, *_: (output.logits[:, 1:] - output.logits[:, :-1]).square().mean(), True),
     "over tokens": (lambda output, *_: output.logits.softmax(1).cumsum(1).square().sum(), True),
+    "label smoothing": (smoothed, False),
+    "in place": (tempered, False),
     "hooked": (hooked, False),
     "edited copy": (edited, True),
     "hidden states": (lambda output, *_: sum(each.mean(1).square().mean() for each in output.hidden_states), False),
@@ -94,13 +107,32 @@ def check_refusals():
     model = split(tiny("phi3"))
     logits = model(**batch("plain")).logits
     assert logits.shape == (2, 23, VOCABULARY) and "tokens" in repr(logits)
-    uses = [lambda: logits.div_(2), lambda: logits.__setitem__(0, 1.0), logits.data_ptr, logits.retain_grad]
+    uses = [
+        lambda: logits[:, 1:].div_(2),
+        lambda: logits.data.zero_(),
+        lambda: logits.__setitem__(0, 1.0),
+        logits.data_ptr,
+        logits.retain_grad,
+    ]
     for use in (*uses, lambda: torch.autograd.grad(logits.mean(), logits), lambda: F.relu(logits, inplace=True)):
         with pytest.raises(sw.ShardwiseError, match=r"split over a context group.*\.clone\(\)"):
             use()
     expected = tiny("phi3")(**batch("plain")).logits
     assert logits.argmax(-1).tolist() == expected.argmax(-1).tolist()
     torch.testing.assert_close(torch.from_numpy(logits.detach().cpu().numpy()), expected)
+
+
+def check_lost_edits():
+    model = split(tiny("phi3"))
+    for view in (lambda logits: logits[:, -1], lambda logits: logits[:, 2:].transpose(1, 2)):
+        logits = model(**batch("plain")).logits
+        view(logits).mul_(0)
+        with pytest.raises(sw.ShardwiseError, match="A view was changed in place"):
+            logits.sum(-1)
+
+
+def test_an_edit_of_a_gathered_view_is_not_lost_in_silence(ranks):
+    ranks.run(2, check_lost_edits)
 
 
 def test_what_cannot_be_exact_names_the_cure(ranks):

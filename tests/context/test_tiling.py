@@ -4,9 +4,11 @@ from functools import partial
 
 import pytest
 import torch
+from peft.helpers import rescale_adapter_scale
 
 import shardwise as sw
 from tests.context.support import batch, check_pass, tiny
+from tests.context.test_features import with_lora
 from tests.context.test_mixing import Pooling, with_branch
 from tests.support.parity import Net
 
@@ -24,7 +26,7 @@ def saved_bytes(model):
 
 
 def check_tiles(family):
-    build = partial(tiny, family, intermediate_size=400)
+    build = partial(tiny, family, intermediate_size=400, n_inner=400)
     plain, model = build(), sw.shard(build(), tile_tokens=9)
     check_pass(model, plain, partial(batch, "padded"))
     assert saved_bytes(model) < 0.25 * saved_bytes(sw.shard(build()))
@@ -32,9 +34,26 @@ def check_tiles(family):
         torch.testing.assert_close(model(**batch("plain")).logits, plain(**batch("plain")).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
 def test_tiles_give_the_same_gradient_and_keep_no_wide_activation(ranks, family):
     ranks.run(2, check_tiles, family)
+
+
+def check_scaled_adapters(options):
+    """The scale is gone by the time that backward computes the layers again."""
+
+    def scaled_loss(model, inputs):
+        with rescale_adapter_scale(model, 0.5):
+            return model(**inputs).loss
+
+    check_pass(
+        sw.shard(with_lora(tiny("llama")), **options), with_lora(tiny("llama")), partial(batch, "plain"), scaled_loss
+    )
+
+
+@pytest.mark.parametrize("options", [{"tile_tokens": 9}, {"recompute": True}], ids=str)
+def test_recomputation_sees_the_adapters_as_forward_did(ranks, options):
+    ranks.run(2, check_scaled_adapters, options)
 
 
 def check_refusals():

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 import shardwise as sw
 from tests.context import support
 from tests.hf.accelerated import Net, accelerating
-from tests.hf.support import SAVING, assert_same_run, causal_trainer, run_script, same_run
+from tests.hf.support import SAVING, assert_same_run, causal_trainer, launched, run_script, same_run
 from tests.hf.test_trl import COMPARED, trl_trainer
 
 SPLIT = {"parallel": sw.Parallel(context=2)}
@@ -45,6 +45,16 @@ def test_trl(ranks, tiny, tmp_path, name):
 def refuse_grpo(tiny, out):
     with pytest.raises(sw.ShardwiseError, match="GRPOTrainer draws other completions on each rank"):
         run_script(partial(trl_trainer, "GRPO"), tiny, out, options=SPLIT)
+
+
+def predict_first(tiny, out):
+    with launched():
+        trainer = sw.hf.enable(causal_trainer(tiny, out, **for_groups(1)), **SPLIT)
+        return len(predictions(trainer))
+
+
+def test_the_first_evaluation_has_each_sample_once(ranks, tiny, tmp_path):
+    assert ranks.run(2, predict_first, tiny, tmp_path) == [7, 7]
 
 
 def test_a_trainer_that_generates_is_refused(ranks, tiny, tmp_path):

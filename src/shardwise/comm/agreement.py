@@ -166,6 +166,9 @@ class Channel:
                 return outcome.is_unanimous
         return False
 
+    def is_in_barrier(self, rank: int) -> bool:
+        return self._exchanges.is_in_barrier(rank)
+
     def run_next(self) -> int:
         operation = self.agreed.popleft()
         self.operations_run += 1

@@ -67,11 +67,12 @@ class ContextGroup:
     A rank therefore never waits in one collective while another rank of its group waits in a different one.
     """
 
-    def __init__(self, host_group: HostGroup, size: int, communicator: Communicator) -> None:
+    def __init__(self, host_group: HostGroup, size: int, communicator: Communicator, device: torch.device) -> None:
         self.host_group, self.size, self._communicator = host_group, size, communicator
+        self.device = device
         self.index, self.rank = divmod(host_group.rank, size)
         self.count = host_group.size // size
-        self._members = range(self.index * size, (self.index + 1) * size)
+        self.members = range(self.index * size, (self.index + 1) * size)
         self.is_together = False
         """Whether all of its ranks have begun the running pass."""
         self.assemble: Callable[[str], None] = lambda event: None
@@ -94,6 +95,10 @@ class ContextGroup:
             raise self._parted(event)
         return counts
 
+    def from_first(self, values: np.ndarray, event: str) -> np.ndarray:
+        """The first rank's `values`, none of which is negative. All must be known to be at `event`."""
+        return self._maximum(np.zeros_like(values) if self.rank else values, event)
+
     def exchange(self, inbox: Tensor, inbox_sizes: list[int], outbox: Tensor, sizes: list[int], event: str) -> None:
         """An all-to-all of bytes, on the current stream."""
         self._run(event, self._communicator.exchange(inbox, inbox_sizes, outbox, sizes, f"for {event}"))
@@ -111,7 +116,7 @@ class ContextGroup:
 
     def _maximum(self, values: np.ndarray, event: str) -> np.ndarray:
         what = f"for its context group, at {event}"
-        return self.host_group.combine(values, np.maximum, what, tag=_TAG, among=self._members)
+        return self.host_group.combine(values, np.maximum, what, tag=_TAG, among=self.members)
 
     def _parted(self, event: str) -> ShardwiseError:
         self.is_together = False
@@ -120,7 +125,7 @@ class ContextGroup:
         texts[self.rank, : len(own)] = list(own)
         events = [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in self._maximum(texts, event)]
         other = next((place for place, theirs in enumerate(events) if theirs != events[0]), 1)
-        ranks = self.host_group.ranks[self._members.start :]
+        ranks = self.host_group.ranks[self.members.start :]
         return ShardwiseError(
             f"Rank {ranks[0]} is at {events[0]}, and rank {ranks[other]} at {events[other]}. {ONE_PATH}"
         )

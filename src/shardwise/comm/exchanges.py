@@ -137,6 +137,12 @@ class Exchanges:
         except futures.CancelledError:
             return False
 
+    def is_in_barrier(self, rank: int) -> bool:
+        """Whether `rank` has entered a barrier that this one has not."""
+        with suppress(futures.CancelledError):
+            return (self._endpoint.call(self._ask(rank, "barriers")) or 0) > _barriers - self._barriers_before
+        return False
+
     def _find_exited(self) -> int | None:
         """After a failed wait. An exiting rank closes its connections, and so does each rank that learns of it here."""
         if self._exited is None:

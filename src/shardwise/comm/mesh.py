@@ -120,7 +120,7 @@ class Mesh:
         if key not in shared:
             first = self.host_group.rank // size * size
             communicator = self._communicator(self.host_group.ranks[first : first + size], "context")
-            shared[key] = ContextGroup(self.host_group, size, communicator)
+            shared[key] = ContextGroup(self.host_group, size, communicator, self.device)
         return shared[key]
 
     def gather(self, whole: torch.Tensor, what: str) -> AsyncOp:

@@ -1,5 +1,6 @@
 """Splitting each sequence over a group of ranks. docs/architecture.md says how the parts fit together."""
 
+from shardwise.context_parallel import split_rules  # noqa: F401 (It registers them.)
 from shardwise.context_parallel.models import split_models, why_unsplittable
 from shardwise.context_parallel.probe import find_mixing
 from shardwise.context_parallel.split_model import Interceptor, Run, SplitModel

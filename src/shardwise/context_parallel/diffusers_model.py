@@ -1,50 +1,37 @@
 """Splitting a diffusers transformer where its own `_cp_plan` says.
 
-The plan names the inputs to cut and the outputs to gather. Between those, all tensors are plain parts. A processor
-passes its `_parallel_config` to the attention calls that cross ranks, so we put a `_Marker` there, and catch it.
+The plan names the inputs to cut and the outputs to gather. Between those, all tensors are plain parts.
 """
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
-from functools import partial, wraps
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from shardwise.comm import ContextGroup, digest_of
+from shardwise.context_parallel.diffusers_attention import Marker, Probe, patch_dispatch
 from shardwise.context_parallel.exchange import bounds_of, gather
-from shardwise.context_parallel.kernels import Scoring
-from shardwise.context_parallel.masks import Mask
-from shardwise.context_parallel.probe import Watch, label, tracing_nans, unnoticed
+from shardwise.context_parallel.hooks import changing_hooks, watching_new_hooks
+from shardwise.context_parallel.probe import Watch, evaluating, is_close, label, tracing_nans, unnoticed
+from shardwise.context_parallel.randomness import common_randomness
 from shardwise.context_parallel.split_model import CannotSplitError, Run, SplitModel, setting
 from shardwise.context_parallel.split_tensor import Cut
-from shardwise.context_parallel.ulysses import split_attention
+from shardwise.errors import ShardwiseError
 
-_MASKED_BELOW = -1000.0  # An additive mask's value whose exponential is zero in any dtype.
+_COMPARED = 2  # Blocks of each list.
+_KNOWN = "WanTransformer3DModel", "WanAttnProcessor"
+"""The tests compare it with one process. So it is spared a run on the whole sequence, which may not fit a device."""
 
 
 class _TooShortError(Exception):
     """An input has fewer tokens than the group has ranks."""
-
-
-@dataclass
-class _Probe:
-    """A forward in which the first token of each rank's hidden states is NaN, and attention keeps tokens apart."""
-
-    attends: bool = False
-    has_mixed: bool = False
-    has_kept_apart: bool = False
-    """A part of one token shows neither."""
-
-
-@dataclass(frozen=True)
-class _Marker:
-    model: "DiffusersModel"
 
 
 class DiffusersModel(SplitModel):
@@ -61,13 +48,13 @@ class DiffusersModel(SplitModel):
             matched = [each for path, each in paths.items() if fnmatchcase(path, pattern) and path.count(".") == depth]
             for module in matched:
                 self._plans.setdefault(module, []).append(getattr(plan, "value", plan))
-        lists = (module for module in root.modules() if isinstance(module, nn.ModuleList))
-        blocks = [block for each in lists for block in each if _processors_in(block)]
+        self._lists = [each for each in root.modules() if isinstance(each, nn.ModuleList) and _processors_in(each)]
+        blocks = [block for each in self._lists for block in each]
         weighted = [module for module in (*self._plans, *blocks) if any(True for _ in module.parameters())]
         self.interceptors = {module: partial(self._run_module, module) for module in weighted} | {root: self._run_model}
-        self._probe: _Probe | None = None
+        self._probe: Probe | None = None
         self._probed: set[tuple[object, ...]] = set()
-        """The modes, training or not, in which it has passed, each with the classes of its processors then."""
+        """The kinds of call that have passed."""
 
     def regroup(self, group: ContextGroup) -> None:
         super().regroup(group)
@@ -83,22 +70,64 @@ class DiffusersModel(SplitModel):
     @torch.compiler.disable(recursive=False)
     def _model_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.group.is_together:
-            try:
-                args, kwargs = self._prepared(forward, args, kwargs)
-                return self._split_forward(forward, args, kwargs)
-            except _TooShortError:
-                pass
+            with common_randomness(self.group), suppress(_TooShortError):
+                self._check_call(forward, args, kwargs)
+                with watching_new_hooks(self.root):
+                    output = self._split_forward(forward, *self._with_whole_gradients((args, kwargs)))
+                self._probe_if_new(forward, args, kwargs)  # A hook may just have shown that it changes values.
+                return output
         with self._forward(is_split=False):
             return forward(*args, **kwargs)
 
     @torch.compiler.disable
-    def _prepared(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _check_call(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
         # A model around this one may have drawn the noise.
         self.group.check(f"a batch with the checksum {digest_of((args, kwargs)):x}")
-        state = self.root.training, *map(type, _processors_in(self.root))
-        if state not in self._probed and self._check_mixing(forward, args, kwargs):
-            self._probed.add(state)
-        return self._with_whole_gradients((args, kwargs))
+        for registry in filter(None, (vars(module).get("_diffusers_hook") for module in self.root.modules())):
+            if cache := next((hook for hook in registry.hooks.values() if hook._is_stateful), None):
+                cause = f"{type(cache).__name__} keeps results between steps, and would judge by one rank's tokens"
+                raise CannotSplitError(cause, "Leave out enable_cache")
+        self._probe_if_new(forward, args, kwargs)
+
+    @torch.compiler.disable
+    def _probe_if_new(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """A plan does not vouch for every option of a call, nor for an adapter or a processor that came later."""
+        processors = tuple(map(type, _processors_in(self.root)))
+        kind = self.root.training, processors, changing_hooks(self.root), _outline(dict(enumerate(args)) | kwargs)
+        if not any(self.group.check("the start of a probe", kind not in self._probed)):
+            return
+        is_known = (type(self.root).__name__, *{each.__name__ for each in processors}) == _KNOWN
+        with unnoticed(self.root, self.group.device), Watch():
+            expected = None if is_known else self._on_first_blocks(partial(forward, *args, **kwargs), is_split=False)
+            try:
+                is_conclusive = self._check_mixing(forward, args, kwargs)
+                if expected is not None:
+                    self._compare(expected, partial(self._split_forward, forward, args, kwargs))
+            except RuntimeError as error:
+                if expected is None or isinstance(error, ShardwiseError | torch.OutOfMemoryError):
+                    raise
+                raise CannotSplitError(f"its _cp_plan does not cover these inputs ({error})") from error
+        if is_conclusive:
+            self._probed.add(kind)
+
+    def _on_first_blocks(self, call: Callable[[], Any], *, is_split: bool) -> list[Tensor]:
+        """The model's outputs in eval mode, if each of its lists of blocks ended early."""
+        with ExitStack() as stack:
+            stack.enter_context(evaluating(self.root))
+            stack.enter_context(self._forward(is_split=is_split))
+            for blocks in self._lists:
+                stack.enter_context(setting([blocks], "_modules", dict(islice(blocks._modules.items(), _COMPARED))))
+            return [each for each in tree_leaves(call()) if isinstance(each, Tensor)]
+
+    def _compare(self, expected: list[Tensor], split_forward: Callable[[], Any]) -> None:
+        """Code that goes by a token's place or by their number mixes no tokens, so only the whole sequence shows it."""
+        found = self._on_first_blocks(split_forward, is_split=True)
+        pairs = [pair for pair in zip(found, expected, strict=True) if pair[1].isfinite().all()]
+        differs = any(ours.shape != theirs.shape or not is_close(ours, theirs) for ours, theirs in pairs)
+        if any(self.group.check("the end of a comparison", differs)):
+            raise CannotSplitError(
+                "with these arguments, its _cp_plan gives other results than the whole sequence does"
+            )
 
     @torch.compiler.disable(recursive=False)
     def _split_forward(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -106,11 +135,9 @@ class DiffusersModel(SplitModel):
             return self._run_module(self.root, _call, forward, args, kwargs)
 
     def _check_mixing(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-        """Returns whether it could tell. A plan does not vouch for an adapter or a processor that came later."""
-        device = next(each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-        probe = _Probe()
-        tracing = tracing_nans(self.name, self.root)
-        with unnoticed(self.root, device), Watch(), setting([self], "_probe", probe), tracing as suspects:
+        """Returns whether it could tell."""
+        probe = Probe()
+        with setting([self], "_probe", probe), tracing_nans(self.name, self.root) as suspects:
             self._split_forward(forward, args, kwargs)
         if any(self.group.check("the end of a probe", probe.has_mixed)):
             culprit = suspects[0] if suspects else label(self.name, self.root)
@@ -137,8 +164,8 @@ class DiffusersModel(SplitModel):
 
     @torch.compiler.disable(recursive=False)
     def _marked(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        processors = [each for each in _processors_in(module) if _patch_dispatch(each)]
-        with setting(processors, "_parallel_config", _Marker(self)):
+        processors = [each for each in _processors_in(module) if patch_dispatch(each)]
+        with setting(processors, "_parallel_config", Marker(self.group, self._probe)):
             return forward(*args, **kwargs)
 
     @torch.compiler.disable
@@ -192,69 +219,18 @@ class DiffusersModel(SplitModel):
         event = f"the output of a {type(module).__name__}"
         return gather(self.group, part, dim, bounds_of(self.group.agree(event, part.shape[dim])), event)
 
-    @torch.compiler.disable
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        **_: Any,
-    ) -> Tensor:
-        """As diffusers' `dispatch_attention_fn`.
 
-        A part may be several inputs' parts end to end, as of a text and an image. The keys then come in another order
-        than in one process, which changes nothing as long as each query sees the same ones.
-        """
-        if is_causal:
-            raise CannotSplitError("its attention is causal")
-        if self._probe is not None:
-            self._probe.attends = True
-            return query[..., :1].expand(*query.shape[:3], value.shape[3]).to(value.dtype).contiguous()
-        bounds = tuple(bounds_of(self.group.agree("attention", each.shape[1])) for each in (query, key))
-        queries, keys = bounds[0][-1], bounds[1][-1]
-        mask, order = Mask.plain(queries, keys, causal=False), None
-        if attn_mask is not None:
-            seen = gather(self.group, _keys_seen(attn_mask, key), 1, bounds[1], "a mask")
-            order = seen.logical_not().byte().argsort(dim=1, stable=True)  # Padding goes last, and leaves one span.
-            mask = Mask.up_to(seen.sum(1, keepdim=True).cpu().expand(-1, queries).numpy(), keys)
-        scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, dropout=dropout_p)
-        return split_attention(self.group, (query, key, value), (bounds[0], bounds[1]), mask, scoring, key_order=order)
-
-
-def _keys_seen(mask: Tensor, key: Tensor) -> Tensor:
-    """Rows by this rank's keys. The host waits for the device."""
-    rows = mask.reshape(len(mask), -1, mask.shape[-1])
-    seen = rows if rows.dtype == torch.bool else rows == 0
-    is_plain = rows.dtype == torch.bool or bool((seen | (rows <= _MASKED_BELOW)).all())
-    if mask.shape[-1] != key.shape[1] or not is_plain or not bool((seen == seen[:, :1]).all()):
-        raise CannotSplitError("its attention mask does more than hide some of each rank's keys")
-    return seen[:, 0].expand(len(key), -1)
+def _outline(value: Any) -> object:
+    """What of an argument may choose the model's path. Sizes in a list, and fractions such as a scale, do not."""
+    if isinstance(value, dict):
+        return frozenset((name, _outline(each)) for name, each in value.items())
+    if isinstance(value, tuple | list):
+        return tuple(_outline(each) if isinstance(each, Tensor) else type(each) for each in value)
+    return (Tensor, value.ndim) if isinstance(value, Tensor) else value if isinstance(value, int | str) else type(value)
 
 
 def _processors_in(module: nn.Module) -> list[Any]:
     return [inner.processor for inner in module.modules() if getattr(inner, "processor", None) is not None]
-
-
-def _patch_dispatch(processor: Any) -> bool:
-    """Returns whether it can be split. Its module has imported the function by name, so the patch goes there."""
-    names = vars(sys.modules[type(processor).__call__.__module__])
-    if not hasattr(processor, "_parallel_config") or (dispatch := names.get("dispatch_attention_fn")) is None:
-        return False
-    if not hasattr(dispatch, "catches_markers"):
-
-        @wraps(dispatch)
-        def catching(*args: Any, parallel_config: Any = None, **kwargs: Any) -> Any:
-            if isinstance(parallel_config, _Marker):
-                return parallel_config.model.attend(*args, **kwargs)
-            return dispatch(*args, parallel_config=parallel_config, **kwargs)
-
-        names["dispatch_attention_fn"] = catching
-        vars(catching)["catches_markers"] = True
-    return True
 
 
 def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -73,6 +73,11 @@ def with_mean_gradient(group: ContextGroup, tensor: Tensor) -> Tensor:
     return _MeanGradient.apply(group, tensor)
 
 
+def part_of_input(group: ContextGroup, whole: Tensor, dim: int, bounds: Bounds) -> Tensor:
+    """This rank's tokens of a tensor that all ranks have. Its gradient is as for `with_mean_gradient`."""
+    return _Part.apply(group, whole, dim, bounds)
+
+
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: Route, backwards: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -108,6 +113,18 @@ class _MeanGradient(torch.autograd.Function):
         share = (grad / ctx.group.size).contiguous()
         ctx.group.sum_(share, "the gradient of an input")
         return None, share
+
+
+class _Part(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: ContextGroup, whole: Tensor, dim: int, bounds: Bounds) -> Tensor:
+        ctx.group, ctx.dim, ctx.bounds = group, dim, bounds
+        start, stop = bounds[group.rank : group.rank + 2]
+        return whole.narrow(dim, start, stop - start).clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, gather(ctx.group, grad / ctx.group.size, ctx.dim, ctx.bounds, "the inputs' gradient"), None, None
 
 
 def _views(tensors: Sequence[Tensor], side: Side) -> list[list[Tensor]]:

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from shardwise.context_parallel.hooks import without_observers
+
 LENGTH = 131
 """A prime that is unlikely to be any other size in a model."""
 _TF32 = 5e-3  # A GPU may multiply fp32 in that.
@@ -41,7 +43,7 @@ def find_mixing(name: str, module: nn.Module, call: Call, like: Tensor, watch: W
     shape = len(like), LENGTH, like.shape[2]
     hidden = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like.device, like.dtype)
     with unnoticed(module, like.device), watch or Watch():
-        with _evaluating(module):
+        with evaluating(module):
             alike = call(hidden[:, :1].expand(shape).contiguous())
         if not all(each.isfinite().all() for each in alike):  # Its weights are ruined, and the loss will say so.
             return None
@@ -72,17 +74,11 @@ def unnoticed(module: nn.Module, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for inner in module.modules():
-            buffers, hooks = inner._buffers, inner._forward_hooks
+        stack.enter_context(without_observers(module))
+        for buffers in (inner._buffers for inner in module.modules()):
             stack.callback(buffers.update, dict(buffers))
             buffers.update({name: each.clone() for name, each in buffers.items() if each is not None})
-            stack.callback(setattr, inner, "_forward_hooks", hooks)
-            inner._forward_hooks = type(hooks)(item for item in hooks.items() if not _records_outputs(item[1]))
         yield
-
-
-def _records_outputs(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("transformers.")
 
 
 @contextmanager
@@ -106,7 +102,7 @@ def _nan_share(value: Any) -> float:
 
 
 @contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
+def evaluating(module: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for inner in module.modules():
             stack.callback(vars(inner).update, training=inner.training)

@@ -5,13 +5,11 @@ on each token by itself stays split. Any other gathers the whole tensor first, s
 rank of the group.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -20,6 +18,9 @@ from shardwise.context_parallel.exchange import Bounds, even_bounds, exchange, g
 from shardwise.errors import ShardwiseError
 
 _aten = torch.ops.aten
+
+RULES: dict[str, Callable[..., Any]] = {}
+"""By the name of an operation. `split_rules` fills it."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,20 @@ class Cut:
         return gather(self.group, by_row, self.dim + 1, self.bounds, event).flatten(self.dim, self.dim + 1)
 
 
+@dataclass
+class _Aliases:
+    """What autograd and version counters would know of one part's memory, if views of split tensors were real ones."""
+
+    count: int = 0
+    """How many split tensors have been made of it."""
+    copies: list[Tensor] = field(default_factory=list)
+    """Empty tensors, each with the version counter of a gathered copy that stands for a view."""
+
+    @staticmethod
+    def of(part: Tensor) -> "_Aliases":
+        return vars(part.untyped_storage()).setdefault("_shardwise_aliases", _Aliases())
+
+
 class SplitTensor(Tensor):
     cut: Cut
     _part: Tensor
@@ -61,6 +76,7 @@ class SplitTensor(Tensor):
         shape = *part.shape[: cut.dim], cut.rows * cut.length, *part.shape[cut.dim + 1 :]
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=part.dtype, device=part.device)
         self.cut, self._part = cut, part
+        _Aliases.of(part).count += 1
         return self
 
     @staticmethod
@@ -69,7 +85,24 @@ class SplitTensor(Tensor):
 
     def part(self) -> Tensor:
         """This rank's tokens."""
+        if any(copy._version for copy in _Aliases.of(self._part).copies):
+            raise _refusal("A view was changed in place, and that cannot reach")
         return _Unwrap.apply(self)
+
+    def is_aliased(self) -> bool:
+        return _Aliases.of(self._part).count > 1 or bool(_Aliases.of(self._part).copies)
+
+    def assign(self, values: "SplitTensor") -> "SplitTensor":
+        """Become `values`, as the result of an operation in place. No alias would see that."""
+        return _Assign.apply(self, values.to(self.dtype))
+
+    def note_view(self, gathered: Tensor) -> Tensor:
+        """`gathered` would be a view of this tensor in one process, so an edit of it must not be lost in silence."""
+        if not gathered.is_inference():
+            counter = gathered.detach()
+            counter.data = gathered.new_empty(0)
+            _Aliases.of(self._part).copies.append(counter)
+        return gathered
 
     def whole(self, use: str) -> Tensor:
         """Collective over the group."""
@@ -83,15 +116,21 @@ class SplitTensor(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
-        if func is torch.autograd.backward or (name in _AS_THEY_ARE and func is not torch.autograd.grad):
+        if func is torch.autograd.backward or _needs_no_values(func, name):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        _check_allowed(func, name, args, kwargs)
-        rule = _RULES.get(name) if kwargs.get("out") is None else None
+        rule = RULES.get(name) if kwargs.get("out") is None and not kwargs.get("inplace") else None
         if rule and (result := rule(func, args, kwargs)) is not NotImplemented:
             return result
+        _check_allowed(func, name, args, kwargs)
+        first = args[0] if args else None
         args, kwargs = tree_map_only(cls, lambda each: each.whole(f"`{name}`"), (args, kwargs))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(first, cls):
+            views = [each for each in tree_leaves(result) if isinstance(each, Tensor) and each.layout is torch.strided]
+            if any(each.untyped_storage() is args[0].untyped_storage() for each in views):
+                first.note_view(args[0])
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -145,9 +184,27 @@ class _Unwrap(torch.autograd.Function):
         return SplitTensor.of(grad, ctx.cut)
 
 
+class _Assign(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, split: SplitTensor, values: SplitTensor) -> Tensor:
+        split._part = values._part
+        _Aliases.of(split._part).count = 1
+        ctx.mark_dirty(split)
+        return split
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
 def _name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     return func.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def _needs_no_values(func: Any, name: str) -> bool:
+    is_property = getattr(func, "__name__", "") in ("__get__", "__set__")
+    return name not in _PROPERTIES_WITH_VALUES if is_property else name in _METHODS_WITHOUT_VALUES
 
 
 def _check_allowed(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
@@ -155,7 +212,8 @@ def _check_allowed(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> N
         raise _refusal("Gradients cannot be read at")
     if name in ("data_ptr", "untyped_storage"):
         raise _refusal("A kernel cannot read the memory of")
-    is_in_place = (name.endswith("_") and not name.endswith("__")) or name in _IN_PLACE or kwargs.get("inplace")
+    is_in_place = (name.endswith("_") and not name.endswith("__")) or name in _IN_PLACE or bool(kwargs.get("inplace"))
+    is_in_place |= getattr(func, "__name__", "") == "__set__"
     edited = [*tree_leaves(args[0] if is_in_place and args else None), *tree_leaves(kwargs.get("out"))]
     if any(isinstance(each, SplitTensor) for each in edited):
         raise _refusal(f"`{name}` cannot change")
@@ -168,163 +226,14 @@ def _refusal(what: str) -> ShardwiseError:
     )
 
 
-# Rules. Each returns NotImplemented if the call needs the whole tensor. That never depends on the rank.
-
-
-def _elementwise(func: Any, args: Any, kwargs: Any) -> Any:
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-    ndim = max(each.ndim for each in tensors)
-    cuts = {replace(each.cut, dim=each.cut.dim + ndim - each.ndim) for each in tensors if isinstance(each, SplitTensor)}
-    cut, *others = cuts
-    if others or cut.rows * cut.length == 1:
-        return NotImplemented
-
-    def part(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, SplitTensor):
-            return tensor.part()
-        dim = cut.dim - (ndim - tensor.ndim)
-        return tensor if dim < 0 or tensor.shape[dim] == 1 else replace(cut, dim=dim).part_of(tensor)
-
-    args, kwargs = tree_map_only(Tensor, part, (args, kwargs))
-    return SplitTensor.of(func(*args, **kwargs), cut)
-
-
-def _on_part(func: Any, args: Any, kwargs: Any, lowest_dim: int) -> Any:
-    """For a function of the first argument that works along its dimensions from `lowest_dim` on."""
-    split, *rest = args
-    if not isinstance(split, SplitTensor) or any(isinstance(each, SplitTensor) for each in (*rest, *kwargs.values())):
-        return NotImplemented
-    if lowest_dim % split.ndim <= split.cut.dim:
-        return NotImplemented
-    return SplitTensor.of(func(split.part(), *rest, **kwargs), split.cut)
-
-
-def _linear(func: Any, args: Any, kwargs: Any) -> Any:
-    return _on_part(func, args, kwargs, -1) if args else NotImplemented
-
-
-def _norm(func: Any, args: Any, kwargs: Any) -> Any:
-    return _on_part(func, args, kwargs, -len(args[1])) if len(args) > 1 else NotImplemented
-
-
-def _along_dim(func: Any, args: Any, kwargs: Any) -> Any:
-    dim = args[1] if len(args) > 1 else kwargs.get("dim")
-    return _on_part(func, args, kwargs, dim) if args and type(dim) is int else NotImplemented
-
-
-def _cast(func: Any, args: Any, kwargs: Any) -> Any:
-    """Parts travel only between the model's devices, so a move to another needs the whole."""
-    if not isinstance(split := args[0], SplitTensor):
-        return NotImplemented
-    rest, kwargs = tree_map_only(SplitTensor, lambda each: each._part, (args[1:], kwargs))
-    if func(split._part.new_empty(0), *rest, **kwargs).device != split.device:
-        return NotImplemented
-    return SplitTensor.of(func(split.part(), *rest, **kwargs), split.cut)
-
-
-def _reshape(func: Any, args: Any, kwargs: Any) -> Any:
-    if not args or not isinstance(split := args[0], SplitTensor) or not split.numel():
-        return NotImplemented
-    like = func(torch.empty(split.shape, dtype=split.dtype, device="meta"), *args[1:], **kwargs)
-    cut, shape = split.cut, like.shape
-    tokens = math.prod(split.shape[: cut.dim + 1])
-    fitting = (d for d, size in enumerate(shape) if math.prod(shape[: d + 1]) == tokens and size % cut.length == 0)
-    if (dim := next(fitting, None)) is None or like.dtype != split.dtype:
-        return NotImplemented
-    cut = replace(cut, dim=dim, rows=shape[dim] // cut.length)
-    return SplitTensor.of(split.part().reshape(*shape[:dim], cut.rows * len(cut.own), *shape[dim + 1 :]), cut)
-
-
-def _index(func: Any, args: Any, kwargs: Any) -> Any:
-    split, index = args[0], list(args[1]) if type(args[1]) is tuple else [args[1]]
-    is_basic = all(type(each) in (int, slice) or each is Ellipsis for each in index)
-    if not isinstance(split, SplitTensor) or not is_basic or split.cut.rows > 1 or len(index) > split.ndim:
-        return NotImplemented
-    at = index.index(Ellipsis) if Ellipsis in index else len(index)
-    index[at : at + 1] = [slice(None)] * (split.ndim - len(index) + (at < len(index)))
-    cut, taken = split.cut, index[split.cut.dim]
-    if type(taken) is int and not -cut.length <= taken < cut.length:
-        raise IndexError(f"index {taken} is out of bounds for dimension {cut.dim} with size {cut.length}")
-    start, stop, step = (slice(taken, taken + 1 or None) if type(taken) is int else taken).indices(cut.length)
-    if step != 1 or start >= stop:
-        return NotImplemented
-    index[cut.dim] = slice(max(start - cut.own.start, 0), max(stop - cut.own.start, 0))
-    dim = cut.dim - sum(type(each) is int for each in index[: cut.dim])
-    cut = Cut(cut.group, dim, tuple(min(max(bound, start), stop) - start for bound in cut.bounds))
-    result = SplitTensor.of(split.part()[tuple(index)], cut)
-    return result.whole("one token").squeeze(dim) if type(taken) is int else result
-
-
-def _pick(func: Any, args: Any, kwargs: Any) -> Any:
-    """`gather` along a later dimension, as for the log-probabilities of given tokens."""
-    given = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
-    split, index = given.get("input"), given.get("index")
-    if not isinstance(split, SplitTensor) or type(index) is not Tensor or index.ndim != split.ndim:
-        return NotImplemented
-    if index.shape[split.cut.dim] != split.shape[split.cut.dim]:
-        return NotImplemented
-    return _on_part(torch.gather, (split, given["dim"], split.cut.part_of(index)), {}, given["dim"])
-
-
-def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
-    """Each rank computes its own tokens' losses, and only those are gathered."""
-    logits, target, *rest = args
-    options = {name: value for name, value in kwargs.items() if value is not None}
-    reduction = options.pop("reduction", "mean")
-    is_plain = not rest and options.keys() <= {"ignore_index", "label_smoothing"} and type(target) is Tensor
-    if not is_plain or logits.ndim != 2 or logits.cut.dim or target.shape != logits.shape[:1]:
-        return NotImplemented
-    own = F.cross_entropy(logits.part(), logits.cut.part_of(target), reduction="none", **options)
-    losses = logits.cut.gathered(own, f"the loss of {len(target)} tokens")
-    if reduction == "none":
-        return losses
-    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-    count = (target != options.get("ignore_index", -100)).sum() if reduction == "mean" else 1
-    return (total / count).to(losses.dtype)
-
-
-def _hook(func: Any, args: Any, kwargs: Any) -> Any:
-    """A part's gradient is summed over the group's ranks, and a hook must see one process's."""
-    cut, hook = args[0].cut, args[1]
-
-    def scaled(grad: Tensor) -> Tensor | None:
-        if (changed := hook(grad / cut.group.size)) is None:
-            return None
-        part = changed.part() if isinstance(changed, SplitTensor) else cut.part_of(changed)
-        return SplitTensor.of(cut.group.size * part, cut)
-
-    with torch._C.DisableTorchFunctionSubclass():
-        return func(args[0], scaled)
-
-
-def _named(names: str, rule: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    return dict.fromkeys(names.split(), rule)
-
-
-def _operators(names: str, prefixes: Sequence[str]) -> str:
-    return " ".join(f"__{prefix}{name}__" for name in names.split() for prefix in prefixes)
-
-
-_RULES = {
-    **_named("add sub mul div true_divide pow neg abs square sqrt rsqrt exp log clamp masked_fill", _elementwise),
-    **_named("tanh sigmoid relu gelu silu dropout", _elementwise),
-    **_named(_operators("add sub mul truediv div pow", ("", "r")), _elementwise),
-    **_named("to type_as float double half bfloat16 contiguous", _cast),
-    **_named("sum mean amax argmax logsumexp softmax log_softmax", _along_dim),
-    **_named("view reshape flatten unsqueeze squeeze", _reshape),
-    **_named("layer_norm rms_norm", _norm),
-    "linear": _linear,
-    "__getitem__": _index,
-    "gather": _pick,
-    "register_hook": _hook,
-    "cross_entropy": _cross_entropy,
+_PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
+_METHODS_WITHOUT_VALUES = {
+    *("size", "dim", "numel", "nelement", "__len__", "stride", "storage_offset", "is_contiguous", "element_size"),
+    *("is_floating_point", "is_complex", "is_conj", "is_neg", "is_inference", "_is_view", "get_device"),
+    *("requires_grad_", "detach", "__hash__"),
 }
-_AS_THEY_ARE = {
-    *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "stride", "is_contiguous", "layout", "names"),
-    *("dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "nbytes", "is_conj", "is_neg"),
-    *("device", "get_device", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_mkldnn"),
-    *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "_base", "_version", "is_inference", "detach"),
-    *("__hash__", "storage_offset", "_is_view", "output_nr", "retains_grad"),
+_IN_PLACE = {
+    "__setitem__",
+    *(f"__i{name}__" for name in ["add", "sub", "mul", "truediv", "div", "pow", "mod", "floordiv", "and", "or", "xor"]),
 }
-_IN_PLACE = {"__setitem__", *_operators("add sub mul truediv div pow mod floordiv and or xor", "i").split()}
 _OF_AUTOGRAD = {_aten.detach, _aten.alias, _aten.clone, _aten.add, _aten.add_, _aten.copy_}

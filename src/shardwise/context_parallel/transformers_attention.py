@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -15,11 +15,13 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from shardwise.context_parallel.kernels import Scoring
 from shardwise.context_parallel.masks import FunctionMask, Mask, Visible
 from shardwise.context_parallel.probe import Watch, is_close, label, stand_in_attention
-from shardwise.context_parallel.split_model import CannotSplitError
+from shardwise.context_parallel.split_model import CannotSplitError, setting
 from shardwise.context_parallel.split_tensor import Cut
 from shardwise.context_parallel.ulysses import split_attention, whole_attention
 
-IMPLEMENTATION = "shardwise_context"
+_IMPLEMENTATION = "shardwise_context"
+_OWN_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "shardwise_packed")  # The last is `train`'s.
+_CHOICE = "_attn_implementation_internal"  # Unlike the property, it leaves a vision tower's config alone.
 
 # Under each of transformers' own rules with these names, a query sees one span of keys, and itself among them.
 _LOCAL_RULES = {
@@ -50,19 +52,21 @@ class MaskHandle:
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         cls(Mask.plain(0, 0, causal=False))._refuse()
 
-    __getitem__ = __invert__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __lt__ = _refuse
+    def __getitem__(self, index: Any) -> "MaskHandle":
+        if any(each not in (slice(None), slice(0, None), ...) for each in (index if type(index) is tuple else [index])):
+            self._refuse()
+        return self
+
+    __invert__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __lt__ = _refuse
 
 
 @dataclass
 class BlockCall:
     """The block that is running."""
 
-    block: nn.Module
     name: str
     cut: Cut | None
     """None if it has the whole sequence."""
-    implementation: str
-    """The model's own."""
     passed_on: frozenset[str]
     """The names of the block's own keyword arguments, which reach attention whether they matter there or not."""
     watch: Watch | None = None
@@ -70,18 +74,37 @@ class BlockCall:
     probed: list[Tensor] = field(default_factory=list)
     """The queries, keys and values that a probe has seen."""
     counts_tokens: bool = False
+    is_eager: bool = False
+    """Whether that is the model's own implementation."""
 
 
 _calls: list[BlockCall] = []
 
 
-@contextmanager
-def running(call: BlockCall) -> Iterator[None]:
-    _calls.append(call)
-    try:
-        yield
-    finally:
-        _calls.pop()
+class SplitAttention:
+    """Switches one model's configs to this module's functions, only for as long as it runs split."""
+
+    def __init__(self, configs: list[Any]) -> None:
+        self.configs = configs
+        self.check_implementation()
+
+    def check_implementation(self) -> None:
+        own = self.implementation = self.configs[0]._attn_implementation or "eager"
+        if own not in _OWN_IMPLEMENTATIONS and "flash" not in own:
+            raise CannotSplitError(f"what its attention, {own!r}, computes is not known", "Load it with 'sdpa'")
+
+    def chosen(self) -> AbstractContextManager[None]:
+        return setting(self.configs, _CHOICE, _IMPLEMENTATION)
+
+    @contextmanager
+    def running(self, call: BlockCall) -> Iterator[None]:
+        call.is_eager = self.implementation == "eager"
+        _calls.append(call)
+        try:
+            with self.chosen():
+                yield
+        finally:
+            _calls.pop()
 
 
 @torch.compiler.disable
@@ -133,10 +156,12 @@ def _attend(
     scoring = Scoring(scale, options.get("softcap"), options.get("dropout") or 0.0)
     if call.watch is not None:
         return _probe(call, module, tensors, scoring, options), None
+    if call.cut and not query.shape[2] == key.shape[2] == len(call.cut.own):
+        raise CannotSplitError(f"{call.name} attends to other tokens than those of its own sequence")
     lengths = (call.cut.length,) * 2 if call.cut else (query.shape[2], key.shape[2])
     if attention_mask is None:
         is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        mask = Mask.plain(*lengths, causal=is_causal and call.implementation != "eager")
+        mask = Mask.plain(*lengths, causal=is_causal and not call.is_eager)
     elif (mask := attention_mask.mask).queries != lengths[0] or mask.keys != lengths[1]:
         raise CannotSplitError(f"{call.name} attends over other tokens than its mask is for")
     if call.cut is None:
@@ -161,7 +186,7 @@ def _probe(
     assert call.watch is not None
     if not call.probed:
         call.counts_tokens = call.watch.has_counted
-        if call.implementation == "eager":
+        if call.is_eager:
             _check_eager(call, module, tensors, scoring, options)
     call.probed += tensors
     return stand_in_attention(*tensors)
@@ -184,5 +209,5 @@ def _check_eager(call: BlockCall, module: nn.Module, like: tuple[Tensor, ...], s
         raise CannotSplitError(f"the attention in {label(call.name, module)} is no plain softmax over its scores")
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(_IMPLEMENTATION, _describe_mask)

@@ -120,6 +120,9 @@ def _adapt_accelerator(trainer: Any) -> None:
     adapt(trainer.accelerator)
     if has_shards(trainer.model):
         trainer.accelerator.note_groups(trainer.model)
+    # The Trainer has bound the plain Accelerator's method, which its first evaluation would use.
+    by_object = trainer.args.eval_use_gather_object
+    trainer.gather_function = partial(trainer.accelerator.gather_for_metrics, use_gather_object=by_object)
 
 
 def _full_weights(generation: Any, inner: Callable[[], Iterable[tuple[str, Tensor]]]) -> Iterator[tuple[str, Tensor]]:

@@ -17,7 +17,10 @@ from shardwise.errors import ShardwiseError
 # A copy of a larger buffer is kept only if forward changed it. Finding that out makes the host wait for the device.
 _SMALL_BUFFER_ELEMENTS = 1 << 16
 
+_SWITCHES = ("scaling", "_active_adapter", "_disable_adapters")  # Of PEFT's layers.
+
 _Buffers = list[tuple[nn.Module, str, Tensor]]
+_Switches = list[tuple[dict[str, Any], dict[str, Any]]]
 
 
 @torch.compiler.disable
@@ -28,7 +31,7 @@ def checkpointed(
     kwargs: Any,
     offloader: InputOffloader | None = None,
 ) -> Any:
-    """`run(args, kwargs)`, and again in backward on copies of the buffers and key-value caches as they are now.
+    """`run(args, kwargs)`, and again in backward with the buffers, caches and adapters' switches as they are now.
 
     An `offloader` takes the largest input. The others, such as rotary tables, are mostly shared by all units.
     """
@@ -44,12 +47,13 @@ def checkpointed(
         for name, buffer in owner._buffers.items()
         if buffer is not None and not buffer.requires_grad
     ]
+    switches = _adapter_switches(module)
     first = [(args, kwargs)]
 
     def run_twice(*_: Tensor) -> Any:
         if first:
             return run(*first.pop())
-        with _using(buffers):
+        with _using(buffers), _switched(switches):
             return run(*_mapped(_as_at_first, *kept))
 
     # Through these, checkpoint finds the devices whose random state it keeps, and notices a change in place.
@@ -75,6 +79,24 @@ def _using(buffers: _Buffers) -> Iterator[None]:
     finally:
         for (owner, name, _), restored in zip(buffers, live, strict=True):
             owner._buffers[name] = restored
+
+
+def _adapter_switches(module: nn.Module) -> _Switches:
+    """diffusers scales LoRA for the length of one forward, and scripts turn adapters off between passes."""
+    layers = (vars(inner) for inner in module.modules() if "_disable_adapters" in vars(inner))
+    return [(layer, {name: copy.copy(layer[name]) for name in _SWITCHES if name in layer}) for layer in layers]
+
+
+@contextmanager
+def _switched(switches: _Switches) -> Iterator[None]:
+    live = [(layer, {name: layer[name] for name in then}) for layer, then in switches]
+    for layer, then in switches:
+        layer.update(then)
+    try:
+        yield
+    finally:
+        for layer, now in live:
+            layer.update(now)
 
 
 def _mapped(

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from shardwise.context_parallel import Interceptor, Run, find_mixing
+from shardwise.engine.autograd.recompute import checkpointed
 from shardwise.errors import ShardwiseError
 
 _NAMES = ("mlp", "feed_forward", "feedforward", "ffn", "ff", "ff_context", "shared_expert", "shared_experts")
@@ -51,6 +51,7 @@ class _Tiles:
     def run(self, run: Run, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """It takes hidden states, or as transformers' experts do: flat ones, with each token's choices and weights."""
         is_dense = len(args) == 1 and type(args[0]) is Tensor and args[0].ndim in (2, 3)
+        is_dense &= not self._name.endswith(f".{_EXPERTS}")  # Llama 4's take all tokens once for each expert.
         is_routed = len(args) == 3 and all(
             type(each) is Tensor and each.shape[:-1] == args[0].shape[:1] for each in args
         )
@@ -61,13 +62,10 @@ class _Tiles:
         dim = args[0].ndim - 2
         size = max(1, self._tokens // args[0].shape[:dim].numel())
 
-        def tile(*inputs: Tensor) -> Tensor:
-            return run(forward, inputs, {})
-
-        compute = partial(checkpoint, tile, use_reentrant=False) if torch.is_grad_enabled() else tile
-        return torch.cat(
-            [compute(*inputs) for inputs in zip(*(each.split(size, dim) for each in args), strict=True)], dim
-        )
+        compute = partial(run, forward)
+        compute = partial(checkpointed, self._module, compute) if torch.is_grad_enabled() else compute
+        tiles = zip(*(each.split(size, dim) for each in args), strict=True)
+        return torch.cat([compute(tuple(each.contiguous() for each in tile), {}) for tile in tiles], dim)
 
     @torch.compiler.disable
     def _check(self, run: Run, forward: Callable[..., Any], like: Tensor) -> None:

@@ -40,9 +40,17 @@ class RollCall:
         """
         self._own, self._needs_all = (phase, event), needs_all
         try:
-            return self._channel.need(phase, self.operations[phase].operation) and self._is_complete
+            has_run = self._channel.need(phase, self.operations[phase].operation)
         finally:
             self._own = None
+        if needs_all and not has_run:  # Some rank is away, and may only be late.
+            ranks, own = self.group.host_group.ranks, self.group.host_group.rank
+            others = (rank for rank in self.group.members if rank != own)
+            if (other := next(filter(self._channel.is_in_barrier, others), None)) is not None:
+                raise ShardwiseError(
+                    f"Rank {ranks[own]} is at {event}, and rank {ranks[other]} waits in dist.barrier(). {ONE_PATH}"
+                )
+        return has_run and self._is_complete
 
     def attend_backward(self) -> None:
         """Before the first collective of a backward, be that the group's or the engine's."""
