@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from transformers.trainer_pt_utils import LabelSmoother
 
 import shardwise as sw
@@ -56,6 +57,13 @@ def tempered(output, *_):
     return logits.tanh_().logsumexp(-1).mean()
 
 
+def scaled_without_gradient(output, *_):
+    logits = output.logits + 1
+    with torch.no_grad():
+        logits /= 2
+    return output.loss + logits.square().mean(-1).mean()
+
+
 # With whether it may gather whole logits.
 LOSSES = {
     "shifted": (shifted, False),
@@ -68,6 +76,11 @@ LOSSES = {
     "neighbours": (lambda output, *_: (output.logits[:, 1:] - output.logits[:, :-1]).square().mean(), True),
     "over tokens": (lambda output, *_: output.logits.softmax(1).cumsum(1).square().sum(), True),
     "label smoothing": (smoothed, False),
+    "in place without gradient": (scaled_without_gradient, False),
+    "views in turn": (
+        lambda output, *_: output.logits[:, 0].sum() + output.logits.mT[0].sum() + output.logits[:, 1].sum(),
+        True,
+    ),
     "in place": (tempered, False),
     "hooked": (hooked, False),
     "edited copy": (edited, True),
@@ -110,6 +123,7 @@ def check_refusals():
     uses = [
         lambda: logits[:, 1:].div_(2),
         lambda: logits.data.zero_(),
+        lambda: torch.distributed.all_reduce(logits),
         lambda: logits.__setitem__(0, 1.0),
         logits.data_ptr,
         logits.retain_grad,
@@ -122,13 +136,42 @@ def check_refusals():
     torch.testing.assert_close(torch.from_numpy(logits.detach().cpu().numpy()), expected)
 
 
+class Dropping(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.dropout = tiny("bert", transformers.AutoModel), torch.nn.Dropout(0.5)
+
+    def forward(self, ids):
+        output = self.body(ids)  # Its pooler reads a view.
+        return self.dropout(output.last_hidden_state).clone() == 0, self.dropout(output.pooler_output).sum()
+
+
+def check_dropout(same_seeds):
+    model = split(Dropping())
+    torch.manual_seed(0 if same_seeds else torch.distributed.get_rank())
+    (first, pooled), (second, _) = (model(batch("plain", length=63)["input_ids"]) for _ in range(2))
+    for one, other in ((first[0, :31], first[0, 32:]), (first, second)):
+        assert 0.4 < (one == other).float().mean() < 0.6
+    return pooled.item(), torch.rand(()).item()
+
+
+@pytest.mark.parametrize("same_seeds", [False, True])
+def test_dropout_differs_between_parts_and_agrees_on_whole_tensors(ranks, same_seeds):
+    first, second = ranks.run(2, check_dropout, same_seeds)
+    assert first[0] == second[0] and (first[1] == second[1]) == same_seeds
+
+
 def check_lost_edits():
     model = split(tiny("phi3"))
     for view in (lambda logits: logits[:, -1], lambda logits: logits[:, 2:].transpose(1, 2)):
-        logits = model(**batch("plain")).logits
-        view(logits).mul_(0)
-        with pytest.raises(sw.ShardwiseError, match="A view was changed in place"):
-            logits.sum(-1)
+        for mode in (torch.enable_grad, torch.inference_mode):
+            with mode():
+                logits = model(**batch("plain")).logits
+                gathered = view(logits)
+                logits.sum(-1)
+                gathered.mul_(0)
+                with pytest.raises(sw.ShardwiseError, match="A view was changed in place"):
+                    logits.sum(-1)
 
 
 def test_an_edit_of_a_gathered_view_is_not_lost_in_silence(ranks):

@@ -47,18 +47,18 @@ def common_randomness(group: ContextGroup) -> Iterator[None]:
 
 
 @contextmanager
-def own_randomness(group: ContextGroup, block: str) -> Iterator[None]:
+def own_randomness(group: ContextGroup, place: str) -> Iterator[None]:
     """The seeds follow from the generators' states, so a recomputation, which restores those, draws the same again."""
     with ExitStack() as stack:
         for generator in _generators_for(group.device):
             before = generator.get_state()
-            generator.manual_seed(zlib.crc32(before.numpy().tobytes() + f"{block} {group.rank}".encode()))
+            generator.manual_seed(zlib.crc32(before.numpy().tobytes() + f"{place} {group.rank}".encode()))
             stack.callback(_go_back, generator, before, generator.get_state())
         yield
 
 
 def _go_back(generator: torch.Generator, before: torch.Tensor, fresh: torch.Tensor) -> None:
-    """If the block drew anything, the generator moves on by one number, so that the next seed differs."""
+    """If anything was drawn, the generator moves on by one number, so that the next seed differs."""
     has_drawn = not torch.equal(generator.get_state(), fresh)
     generator.set_state(before)
     if has_drawn:

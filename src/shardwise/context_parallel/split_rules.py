@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardwise.context_parallel.randomness import own_randomness
 from shardwise.context_parallel.split_tensor import RULES, Cut, SplitTensor
 
 
@@ -33,6 +34,14 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Any:
 
     args, kwargs = tree_map_only(Tensor, part, (args, kwargs))
     return SplitTensor.of(func(*args, **kwargs), cut)
+
+
+def _dropout(func: Any, args: Any, kwargs: Any) -> Any:
+    """Each rank draws a mask of its own. A rank with no token would draw none, and fall out of step."""
+    if not args or len(set(args[0].cut.bounds)) <= args[0].cut.group.size:
+        return NotImplemented
+    with own_randomness(args[0].cut.group, "dropout"):
+        return _elementwise(func, args, kwargs)
 
 
 def _in_place(out_of_place: Callable[..., Tensor], func: Any, args: Any, kwargs: Any) -> Any:
@@ -161,7 +170,7 @@ def _operators(names: str, prefixes: Sequence[str]) -> str:
 _EDITS = ("add", "sub", "mul", "div", "clamp", "masked_fill", "tanh", "exp")
 RULES |= {
     **_named("add sub mul div true_divide pow neg abs square sqrt rsqrt exp log clamp masked_fill", _elementwise),
-    **_named("tanh sigmoid relu gelu silu dropout", _elementwise),
+    **_named("tanh sigmoid relu gelu silu", _elementwise),
     **_named(_operators("add sub mul truediv div pow", ("", "r")), _elementwise),
     **_named("to type_as float double half bfloat16 contiguous", _cast),
     **_named("sum mean amax argmax logsumexp softmax log_softmax", _along_dim),
@@ -170,6 +179,7 @@ RULES |= {
     **{f"{name}_": partial(_in_place, getattr(Tensor, name)) for name in _EDITS},
     **{f"__i{name}__": partial(_in_place, getattr(Tensor, f"__{name}__")) for name in ("add", "sub", "mul", "truediv")},
     "data": lambda func, args, kwargs: NotImplemented if args[1:] else args[0].detach(),
+    "dropout": _dropout,
     "linear": _linear,
     "__getitem__": _index,
     "gather": _pick,

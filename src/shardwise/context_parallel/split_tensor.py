@@ -59,8 +59,8 @@ class _Aliases:
 
     count: int = 0
     """How many split tensors have been made of it."""
-    copies: list[Tensor] = field(default_factory=list)
-    """Empty tensors, each with the version counter of a gathered copy that stands for a view."""
+    copies: list[tuple[Tensor, int]] = field(default_factory=list)
+    """Of each gathered copy that stands for a view: an empty tensor with its version counter, and its version."""
 
     @staticmethod
     def of(part: Tensor) -> "_Aliases":
@@ -85,7 +85,7 @@ class SplitTensor(Tensor):
 
     def part(self) -> Tensor:
         """This rank's tokens."""
-        if any(copy._version for copy in _Aliases.of(self._part).copies):
+        if any(copy._version != version for copy, version in _Aliases.of(self._part).copies):
             raise _refusal("A view was changed in place, and that cannot reach")
         return _Unwrap.apply(self)
 
@@ -94,19 +94,29 @@ class SplitTensor(Tensor):
 
     def assign(self, values: "SplitTensor") -> "SplitTensor":
         """Become `values`, as the result of an operation in place. No alias would see that."""
-        return _Assign.apply(self, values.to(self.dtype))
+        values = values.to(self.dtype)  # type: ignore[assignment]
+        if torch.is_grad_enabled():
+            return _Assign.apply(self, values)
+        self._take(values)  # It keeps its place in the graph.
+        return self
+
+    def _take(self, values: "SplitTensor") -> None:
+        self._part = values._part
+        _Aliases.of(self._part).count = 1
 
     def note_view(self, gathered: Tensor) -> Tensor:
         """`gathered` would be a view of this tensor in one process, so an edit of it must not be lost in silence."""
-        if not gathered.is_inference():
+        with torch.inference_mode(False):
             counter = gathered.detach()
             counter.data = gathered.new_empty(0)
-            _Aliases.of(self._part).copies.append(counter)
+        _Aliases.of(self._part).copies.append((counter, counter._version))
         return gathered
 
     def whole(self, use: str) -> Tensor:
         """Collective over the group."""
-        return self.cut.gathered(self.part(), f"{use} of a split tensor of shape {tuple(self.shape)}")
+        part, learns = self.part(), torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(learns):  # So that it has a version counter.
+            return self.cut.gathered(part, f"{use} of a split tensor of shape {tuple(self.shape)}")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         own = self.cut.own
@@ -187,8 +197,7 @@ class _Unwrap(torch.autograd.Function):
 class _Assign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, split: SplitTensor, values: SplitTensor) -> Tensor:
-        split._part = values._part
-        _Aliases.of(split._part).count = 1
+        split._take(values)
         ctx.mark_dirty(split)
         return split
 
@@ -214,6 +223,7 @@ def _check_allowed(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> N
         raise _refusal("A kernel cannot read the memory of")
     is_in_place = (name.endswith("_") and not name.endswith("__")) or name in _IN_PLACE or bool(kwargs.get("inplace"))
     is_in_place |= getattr(func, "__name__", "") == "__set__"
+    is_in_place |= name in _RECEIVING and getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
     edited = [*tree_leaves(args[0] if is_in_place and args else None), *tree_leaves(kwargs.get("out"))]
     if any(isinstance(each, SplitTensor) for each in edited):
         raise _refusal(f"`{name}` cannot change")
@@ -236,4 +246,5 @@ _IN_PLACE = {
     "__setitem__",
     *(f"__i{name}__" for name in ["add", "sub", "mul", "truediv", "div", "pow", "mod", "floordiv", "and", "or", "xor"]),
 }
+_RECEIVING = {"all_reduce", "reduce", "broadcast", "recv", "irecv", "scatter"}
 _OF_AUTOGRAD = {_aten.detach, _aten.alias, _aten.clone, _aten.add, _aten.add_, _aten.copy_}

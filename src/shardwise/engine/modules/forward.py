@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwise.comm import ContextGroup, activity, digest_of
-from shardwise.context_parallel import Interceptor, SplitModel
+from shardwise.context_parallel import Interceptor, SplitModel, common_randomness
 from shardwise.diagnosis.recorder import recorder
 from shardwise.engine.autograd.offload import InputOffloader
 from shardwise.engine.autograd.recompute import checkpointed
@@ -191,6 +191,10 @@ class ForwardWrapper(EntryPoint):
                 stack.enter_context(self.context.showing_added())
                 batches = self._batches(args, kwargs) if self.splits else {}
                 stack.enter_context(coordinator.forward(self, self.context.begin_forward(self.module), batches))
+                # A split model gives its ranks common random numbers itself. A module around one needs them too.
+                if not any(self.module in split.entries for _, split in self.splits):
+                    for group in (each for each in batches if each.is_together):
+                        stack.enter_context(common_randomness(group))
             for installer in self._installers:
                 coordinator.unshard(installer.unit)
                 installer.install(self.module.training)

@@ -24,7 +24,7 @@ class RollCall:
     def __init__(self, group: ContextGroup, channel: Channel) -> None:
         self.group, self._channel = group, channel
         self.operations = {
-            phase: Collective("the ranks of each context group", partial(self._answer, phase))
+            phase: Collective("the start of a split pass", partial(self._answer, phase))
             for phase in (Phase.EVALUATION, Phase.FORWARD, Phase.BACKWARD)
         }
         self.awaits_backward = False
