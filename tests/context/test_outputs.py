@@ -9,7 +9,7 @@ import transformers
 from transformers.trainer_pt_utils import LabelSmoother
 
 import shardwise as sw
-from shardwise.comm import ContextGroup
+from shardwise.comm import ParallelGroup
 from tests.context.support import VOCABULARY, batch, check_pass, split, tiny
 
 
@@ -95,7 +95,7 @@ LOSSES = {
 
 def check_losses():
     plain, model = tiny("phi3"), split(tiny("phi3"))
-    sizes, exchange = [], ContextGroup.exchange
+    sizes, exchange = [], ParallelGroup.exchange
 
     def noting(group, inbox, *args):
         sizes.extend([inbox.nbytes] * ("attention" not in args[-1]))
@@ -105,7 +105,7 @@ def check_losses():
         return loss(module(**inputs, output_hidden_states=True), inputs["input_ids"], module)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ContextGroup, "exchange", noting)
+        patch.setattr(ParallelGroup, "exchange", noting)
         for name, (loss, gathers) in LOSSES.items():
             sizes.clear()
             check_pass(model, plain, partial(batch, "plain"), partial(loss_of, loss))

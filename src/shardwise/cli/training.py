@@ -157,6 +157,8 @@ def add_sharding(group: Any, *, auto_precision: str) -> None:
     option(group, "--strategy", values.strategy, split, "NAME")
     option(group, "--replicas", values.positive_int, "copies of the model, each split over its share of ranks", "N")
     option(group, "--context", values.positive_int, "ranks that split each sequence between them", "N")
+    option(group, "--tensor", values.positive_int, "neighbouring ranks that divide each layer's weights", "N")
+    option(group, "--expert", values.positive_int, "ranks over which a mixture's experts are dealt", "N")
     option(group, "--precision", ("auto", *DTYPE_NAMES), f"to compute in; auto is {auto_precision}")
     option(group, "--reduce-dtype", DTYPE_NAMES, "to sum gradients in")
     option(group, "--grad-dtype", DTYPE_NAMES[:2], "to keep the summed gradients in")

@@ -3,13 +3,13 @@
 from shardwise.comm.activity import Work, activity
 from shardwise.comm.agreement import Channel, Phase
 from shardwise.comm.buffers import BufferPool, return_memory, trim_heap
-from shardwise.comm.context_group import ONE_PATH, ContextGroup, digest_of, group_size
 from shardwise.comm.exchanges import InBarrierError, counting_barriers
 from shardwise.comm.host_group import HostGroup, host_group_of, world
 from shardwise.comm.host_memory import available_host_memory
 from shardwise.comm.joiner import PlaceholderMesh, joining
-from shardwise.comm.mesh import Grid, Mesh, grid_of
+from shardwise.comm.mesh import Grid, Mesh, PartMesh, grid_of
 from shardwise.comm.monitoring import publish_failure
+from shardwise.comm.parallel_group import EXPERT, ParallelGroup, digest_of
 from shardwise.comm.pinned import host_empty, host_scratch
 from shardwise.comm.shard_server import NotPublishedError, ShardServer
 from shardwise.comm.startup import as_seconds, init
@@ -26,18 +26,19 @@ from shardwise.comm.streams import (
 )
 
 __all__ = [
-    "ONE_PATH",
+    "EXPERT",
     "AsyncOp",
     "BufferPool",
     "Channel",
     "CommStream",
     "ComputeStream",
-    "ContextGroup",
     "Grid",
     "HostGroup",
     "InBarrierError",
     "Mesh",
     "NotPublishedError",
+    "ParallelGroup",
+    "PartMesh",
     "Pending",
     "Phase",
     "PlaceholderMesh",
@@ -53,7 +54,6 @@ __all__ = [
     "download",
     "finish",
     "grid_of",
-    "group_size",
     "host_empty",
     "host_group_of",
     "host_scratch",

@@ -1,7 +1,7 @@
 """The ranks of one model, as a grid of replicas by shards, with the communicators between them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,13 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.comm.all_to_all import AllToAllReduce, first_level_size
 from shardwise.comm.communicators import Communicator, open_communicator
-from shardwise.comm.context_group import ContextGroup
 from shardwise.comm.host_group import HostGroup
 from shardwise.comm.identity import host_id
+from shardwise.comm.parallel_group import ParallelGroup
 from shardwise.comm.streams import AsyncOp, finish
 from shardwise.errors import ShardwiseError
+from shardwise.layout.parts import Groups
 
-_DIMENSIONS = ("replicate", "shard", "context")
+_DIMENSIONS = ("replicate", "shard", "expert", "context", "tensor")
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class Grid:
 
     rows: tuple[tuple[int, ...], ...]
     nccl: bool
-    context: int = 1
-    """The size of a DeviceMesh's "context" dimension. A group's ranks are neighbours in `ranks`."""
+    sizes: dict[str, int] = field(default_factory=dict, compare=False)
+    """Those of a DeviceMesh's dimensions. The ranks that share a batch are neighbours in `ranks`."""
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -45,19 +46,19 @@ def grid_of(mesh: Any) -> Grid:
     if isinstance(mesh, Grid):
         return mesh
     rows: Sequence[Sequence[int]]
-    context = 1
+    sizes: dict[str, int] = {}
     if isinstance(mesh, DeviceMesh):
         names = mesh.mesh_dim_names or ()
-        if mesh.ndim == 1 and names != ("context",):
+        if mesh.ndim == 1 and not set(names) & set(_DIMENSIONS[2:]):
             rows = [mesh.mesh.tolist()]
         elif names and set(names) <= set(_DIMENSIONS):
             sizes = dict(zip(names, mesh.mesh.shape, strict=True))
             ordered = mesh.mesh.permute([names.index(name) for name in _DIMENSIONS if name in names])
-            rows, context = ordered.reshape(sizes.get("replicate", 1), -1).tolist(), sizes.get("context", 1)
+            rows = ordered.reshape(sizes.get("replicate", 1), -1).tolist()
         else:
             raise ShardwiseError(
                 f"The mesh has {mesh.ndim} dimensions named {names}. Pass a 1-D mesh, or one whose mesh_dim_names are "
-                'among "replicate", "shard" and "context".'
+                'among "replicate", "shard", "context", "tensor" and "expert".'
             )
     elif mesh is None or isinstance(mesh, dist.ProcessGroup):
         rows = [dist.get_process_group_ranks(mesh or dist.group.WORLD)]
@@ -70,7 +71,7 @@ def grid_of(mesh: Any) -> Grid:
     group = mesh.get_group(0) if isinstance(mesh, DeviceMesh) else mesh
     backend = str(dist.get_backend(group))
     wants_nccl = "nccl" in backend or "gloo" not in backend  # A group that names no back end has NCCL for GPUs.
-    return Grid(tuple(map(tuple, rows)), nccl=wants_nccl and dist.is_nccl_available(), context=context)
+    return Grid(tuple(map(tuple, rows)), nccl=wants_nccl and dist.is_nccl_available(), sizes=sizes)
 
 
 def hosts_of(host_group: HostGroup) -> list[str]:
@@ -106,7 +107,8 @@ class Mesh:
         """Collective. Every replica gets one or none does, as all ranks agree on the dtype in which a flat travels."""
         if not self.scatters:
             return
-        hosts = hosts_of(self.host_group)
+        by_rank = dict(zip(self.host_group.ranks, hosts_of(self.host_group), strict=True))
+        hosts = [by_rank[rank] for rank in self.grid.ranks]
         sizes = [first_level_size(hosts[at : at + self.shards]) for at in range(0, len(hosts), self.shards)]
         if all(sizes) and (size := sizes[self.replica]):
             row, place = self.grid.rows[self.replica], self.shard % size
@@ -114,13 +116,15 @@ class Mesh:
             second = self._communicator(row[place::size], "reduce") if size < self.shards else None
             self.all_to_all = AllToAllReduce(first, second)
 
-    def context_group(self, size: int) -> ContextGroup:
-        """Collective the first time. All models that split sequences over the same ranks share one."""
-        shared, key = self.host_group.shared, (ContextGroup, size, self.device.type, self.grid.nccl)
+    def parallel_group(
+        self, kind: str, size: int, stride: int, layout: object, inner: Sequence[ParallelGroup] = ()
+    ) -> ParallelGroup:
+        """Collective the first time. Its ranks are `stride` apart. All models with an equal `layout` share it."""
+        shared, key = self.host_group.shared, (ParallelGroup, kind, stride, layout, self.device.type, self.grid.nccl)
         if key not in shared:
-            first = self.host_group.rank // size * size
-            communicator = self._communicator(self.host_group.ranks[first : first + size], "context")
-            shared[key] = ContextGroup(self.host_group, size, communicator, self.device)
+            members = Groups(self.host_group.size, size, stride).members(self.host_group.rank)
+            communicator = self._communicator([self.host_group.ranks[member] for member in members], "activations")
+            shared[key] = ParallelGroup(self.host_group, kind, members, communicator, self.device, inner)
         return shared[key]
 
     def gather(self, whole: torch.Tensor, what: str) -> AsyncOp:
@@ -131,10 +135,28 @@ class Mesh:
         """Write this replica's sum of this shard's piece of `whole` to `out`. Unless it `scatters`, that is `whole`."""
         return self._reduce.reduce_scatter(out, whole, what) if self._reduce else iter(())
 
-    def connect_pairs(self) -> None:
-        """Collective, before an `exchange`."""
-        if self._reduce and self.shards > 1:
-            self._reduce.connect_pairs()
+    def connect_pairs(self, *, gathers: bool = False) -> None:
+        """Collective, before an `exchange` or a `trade`."""
+        for communicator in (self._reduce, self._gather if gathers else None):
+            if communicator and self.shards > 1:
+                communicator.connect_pairs()
+
+    def trade(
+        self,
+        inbox: torch.Tensor,
+        inbox_sizes: list[int],
+        outbox: torch.Tensor,
+        sizes: list[int],
+        what: str,
+        *,
+        gathers: bool = False,
+    ) -> AsyncOp:
+        """As `exchange`, but in elements, from the start of each buffer. One that `gathers` runs among the gathers."""
+        communicator, width = self._gather if gathers else self._reduce, inbox.itemsize
+        assert communicator is not None
+        inbox, outbox = inbox[: sum(inbox_sizes)].view(torch.uint8), outbox[: sum(sizes)].view(torch.uint8)
+        inbox_sizes, sizes = ([size * width for size in each] for each in (inbox_sizes, sizes))
+        return communicator.exchange(inbox, inbox_sizes, outbox, sizes, what)
 
     def exchange(
         self, inbox: torch.Tensor, inbox_sizes: list[int], outbox: torch.Tensor, sizes: list[int], what: str
@@ -160,3 +182,24 @@ class Mesh:
         """Give every rank rank 0's values of a contiguous `tensor`."""
         if tensor.numel():
             finish(self._everyone.broadcast(tensor.view(-1), what))
+
+
+class PartMesh(Mesh):
+    """Each row has the ranks of one replica that compute with the same parts. It only gathers and reduces in a row."""
+
+    def __init__(self, mesh: Mesh, groups: Groups) -> None:
+        self.groups, self.part, self.host_group, self.device = (
+            groups,
+            groups.part_of(mesh.shard),
+            mesh.host_group,
+            mesh.device,
+        )
+        sharers = [groups.sharers(part) for part in range(groups.size)]
+        rows = tuple(tuple(row[shard] for shard in shards) for row in mesh.grid.rows for shards in sharers)
+        self.grid, self.replicas, self.shards = Grid(rows, mesh.grid.nccl), len(rows), len(rows[0])
+        self.replica, self.shard = mesh.replica * groups.size + self.part, groups.place_of(mesh.shard)
+        self.scatters = self.shards > 1
+        self._gather, self._reduce = (
+            self._communicator(rows[self.replica], purpose) if self.scatters else None
+            for purpose in ("gather", "reduce")
+        )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.comm import ContextGroup
+from shardwise.comm import ParallelGroup
 from shardwise.context_parallel.exchange import bounds_of, gather
 from shardwise.context_parallel.kernels import Scoring
 from shardwise.context_parallel.masks import Mask
@@ -34,7 +34,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class Marker:
-    group: ContextGroup
+    group: ParallelGroup
     probe: Probe | None
 
     @torch.compiler.disable

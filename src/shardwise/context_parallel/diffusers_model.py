@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from shardwise.comm import ContextGroup, digest_of
+from shardwise.comm import ParallelGroup, digest_of
 from shardwise.context_parallel.diffusers_attention import Marker, Probe, patch_dispatch
 from shardwise.context_parallel.exchange import bounds_of, gather
 from shardwise.context_parallel.hooks import changing_hooks, watching_new_hooks
 from shardwise.context_parallel.probe import Watch, evaluating, is_close, label, tracing_nans, unnoticed
 from shardwise.context_parallel.randomness import common_randomness
-from shardwise.context_parallel.split_model import CannotSplitError, Run, SplitModel, setting
+from shardwise.context_parallel.split_model import CannotSplitError, Run, SplitModel, setting, with_whole_gradients
 from shardwise.context_parallel.split_tensor import Cut
 from shardwise.errors import ShardwiseError
 
@@ -56,7 +56,7 @@ class DiffusersModel(SplitModel):
         self._probed: set[tuple[object, ...]] = set()
         """The kinds of call that have passed."""
 
-    def regroup(self, group: ContextGroup) -> None:
+    def regroup(self, group: ParallelGroup) -> None:
         super().regroup(group)
         self._probed.clear()
 
@@ -73,7 +73,7 @@ class DiffusersModel(SplitModel):
             with common_randomness(self.group), suppress(_TooShortError):
                 self._check_call(forward, args, kwargs)
                 with watching_new_hooks(self.root):
-                    output = self._split_forward(forward, *self._with_whole_gradients((args, kwargs)))
+                    output = self._split_forward(forward, *with_whole_gradients(self.group, (args, kwargs)))
                 self._probe_if_new(forward, args, kwargs)  # A hook may just have shown that it changes values.
                 return output
         with self._forward(is_split=False):

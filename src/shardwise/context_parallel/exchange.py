@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.comm import ContextGroup
+from shardwise.comm import ParallelGroup
 
 Bounds = tuple[int, ...]
 """Rank `r` has the tokens from `bounds[r]` up to `bounds[r + 1]`."""
@@ -46,7 +46,7 @@ class Side(NamedTuple):
 class Route:
     """The boxes that arrive tile their tensors. Those that leave may overlap, so their gradients are added."""
 
-    group: ContextGroup
+    group: ParallelGroup
     event: str
     source: Side
     target: Side
@@ -57,23 +57,33 @@ def exchange(route: Route, *tensors: Tensor, backwards: bool = False) -> tuple[T
     return _Exchange.apply(route, backwards, *tensors)
 
 
-def gather_route(group: ContextGroup, shape: Sequence[int], dim: int, bounds: Bounds, event: str) -> Route:
+def gather_route(group: ParallelGroup, shape: Sequence[int], dim: int, bounds: Bounds, event: str) -> Route:
     """From each rank's part along `dim`, of which this rank's has `shape`, to the whole tensor on every rank."""
     whole = *shape[:dim], bounds[-1], *shape[dim + 1 :]
     parts = [[Box(0, (*[slice(None)] * dim, slice(*ends)))] for ends in pairwise(bounds)]
     return Route(group, event, Side([shape], [[Box(0, ())]] * group.size), Side([whole], parts))
 
 
-def gather(group: ContextGroup, part: Tensor, dim: int, bounds: Bounds, event: str) -> Tensor:
+def gather(group: ParallelGroup, part: Tensor, dim: int, bounds: Bounds, event: str) -> Tensor:
     return exchange(gather_route(group, part.shape, dim, bounds, event), part)[0]
 
 
-def with_mean_gradient(group: ContextGroup, tensor: Tensor) -> Tensor:
+def reduce_scatter(group: ParallelGroup, addend: Tensor, dim: int, bounds: Bounds, event: str) -> Tensor:
+    """This rank's part along `dim` of the sum of all ranks' `addend`."""
+    shape = *addend.shape[:dim], bounds[group.rank + 1] - bounds[group.rank], *addend.shape[dim + 1 :]
+    return exchange(gather_route(group, shape, dim, bounds, event), addend, backwards=True)[0]
+
+
+def all_reduce(group: ParallelGroup, addend: Tensor, event: str) -> Tensor:
+    return _Sum.apply(group, addend, event)
+
+
+def with_mean_gradient(group: ParallelGroup, tensor: Tensor) -> Tensor:
     """For an input that all ranks have. Their sum stays, and each gets the gradient that one process would."""
     return _MeanGradient.apply(group, tensor)
 
 
-def part_of_input(group: ContextGroup, whole: Tensor, dim: int, bounds: Bounds) -> Tensor:
+def part_of_input(group: ParallelGroup, whole: Tensor, dim: int, bounds: Bounds) -> Tensor:
     """This rank's tokens of a tensor that all ranks have. Its gradient is as for `with_mean_gradient`."""
     return _Part.apply(group, whole, dim, bounds)
 
@@ -102,22 +112,34 @@ class _Exchange(torch.autograd.Function):
         return None, None, *exchange(ctx.route, *grads, backwards=not ctx.backwards)
 
 
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: ParallelGroup, addend: Tensor, event: str) -> Tensor:
+        ctx.group, ctx.event = group, event
+        group.sum_into(total := addend.new_empty(addend.shape), addend.contiguous(), event)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, all_reduce(ctx.group, grad, f"the backward of {ctx.event}"), None
+
+
 class _MeanGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group: ContextGroup, tensor: Tensor) -> Tensor:
+    def forward(ctx: Any, group: ParallelGroup, tensor: Tensor) -> Tensor:
         ctx.group = group
         return tensor.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         share = (grad / ctx.group.size).contiguous()
-        ctx.group.sum_(share, "the gradient of an input")
+        ctx.group.sum_into(share, share, "the gradient of an input")
         return None, share
 
 
 class _Part(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group: ContextGroup, whole: Tensor, dim: int, bounds: Bounds) -> Tensor:
+    def forward(ctx: Any, group: ParallelGroup, whole: Tensor, dim: int, bounds: Bounds) -> Tensor:
         ctx.group, ctx.dim, ctx.bounds = group, dim, bounds
         start, stop = bounds[group.rank : group.rank + 2]
         return whole.narrow(dim, start, stop - start).clone(memory_format=torch.contiguous_format)

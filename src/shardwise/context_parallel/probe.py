@@ -20,6 +20,8 @@ LENGTH = 131
 """A prime that is unlikely to be any other size in a model."""
 _TF32 = 5e-3  # A GPU may multiply fp32 in that.
 
+_running: list[nn.Module] = []
+
 Call = Callable[[Tensor], list[Tensor]]
 """Runs the module on hidden states of rows by tokens by width. What it returns starts with rows and tokens too."""
 
@@ -71,6 +73,8 @@ def label(name: str, module: nn.Module) -> str:
 def unnoticed(module: nn.Module, device: torch.device) -> Iterator[None]:
     """A run in this context leaves no graph, no compiled code, no recorded outputs, and no change to any state."""
     with ExitStack() as stack:
+        _running.append(module)
+        stack.callback(_running.pop)
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -79,6 +83,10 @@ def unnoticed(module: nn.Module, device: torch.device) -> Iterator[None]:
             stack.callback(buffers.update, dict(buffers))
             buffers.update({name: each.clone() for name, each in buffers.items() if each is not None})
         yield
+
+
+def is_probing() -> bool:
+    return bool(_running)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardwise.comm import ContextGroup
+from shardwise.comm import ParallelGroup
 
 
 class _State(NamedTuple):
@@ -35,7 +35,7 @@ _NUMPY = _State(
 
 
 @contextmanager
-def common_randomness(group: ContextGroup) -> Iterator[None]:
+def common_randomness(group: ParallelGroup) -> Iterator[None]:
     """Collective over the group. Afterwards a rank that had a state of its own has it again."""
     with ExitStack() as stack:
         for state in (*map(_state_of, _generators_for(group.device)), _PYTHON, _NUMPY):
@@ -47,7 +47,7 @@ def common_randomness(group: ContextGroup) -> Iterator[None]:
 
 
 @contextmanager
-def own_randomness(group: ContextGroup, place: str) -> Iterator[None]:
+def own_randomness(group: ParallelGroup, place: str) -> Iterator[None]:
     """The seeds follow from the generators' states, so a recomputation, which restores those, draws the same again."""
     with ExitStack() as stack:
         for generator in _generators_for(group.device):

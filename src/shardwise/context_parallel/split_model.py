@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.comm import ContextGroup
+from shardwise.comm import ParallelGroup
 from shardwise.context_parallel.exchange import with_mean_gradient
 from shardwise.errors import ShardwiseError
 
@@ -27,7 +27,7 @@ class CannotSplitError(ShardwiseError):
 class SplitModel(ABC):
     """Making one changes nothing. The engine routes the calls of the modules in `interceptors` through those."""
 
-    group: ContextGroup
+    group: ParallelGroup
 
     def __init__(self, name: str, root: nn.Module) -> None:
         self.name, self.root = name, root
@@ -36,7 +36,7 @@ class SplitModel(ABC):
         """The modules whose forward splits its sequence."""
         self._is_in_forward = self._was_split = False
 
-    def regroup(self, group: ContextGroup) -> None:
+    def regroup(self, group: ParallelGroup) -> None:
         """What was probed is forgotten, so that a rank which has just joined does as the others do."""
         self.group = group
 
@@ -61,11 +61,12 @@ class SplitModel(ABC):
         self._was_split &= self._is_in_forward or not torch.is_grad_enabled()
         return self._is_in_forward
 
-    def _with_whole_gradients(self, arguments: Any) -> Any:
-        def shared(tensor: Tensor) -> Tensor:
-            return with_mean_gradient(self.group, tensor) if type(tensor) is Tensor and tensor.requires_grad else tensor
 
-        return map_tensors(shared, arguments) if torch.is_grad_enabled() else arguments
+def with_whole_gradients(group: ParallelGroup, arguments: Any) -> Any:
+    def shared(tensor: Tensor) -> Tensor:
+        return with_mean_gradient(group, tensor) if type(tensor) is Tensor and tensor.requires_grad else tensor
+
+    return map_tensors(shared, arguments) if torch.is_grad_enabled() else arguments
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

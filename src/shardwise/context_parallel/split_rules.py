@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.context_parallel.randomness import own_randomness
 from shardwise.context_parallel.split_tensor import RULES, Cut, SplitTensor
+from shardwise.context_parallel.vocabulary import losses_over_vocabulary
 
 
 def _elementwise(func: Any, args: Any, kwargs: Any) -> Any:
@@ -129,15 +130,20 @@ def _pick(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
-    """Each rank computes its own tokens' losses, and only those are gathered."""
+    """Each rank computes on its own tokens or its own words, and only a number or two for each token are gathered."""
     logits, target, *rest = args
     options = {name: value for name, value in kwargs.items() if value is not None}
     reduction = options.pop("reduction", "mean")
     is_plain = not rest and options.keys() <= {"ignore_index", "label_smoothing"} and type(target) is Tensor
-    if not is_plain or logits.ndim != 2 or logits.cut.dim or target.shape != logits.shape[:1]:
+    if not is_plain or logits.ndim != 2 or target.shape != logits.shape[:1]:
         return NotImplemented
-    own = F.cross_entropy(logits.part(), logits.cut.part_of(target), reduction="none", **options)
-    losses = logits.cut.gathered(own, f"the loss of {len(target)} tokens")
+    if logits.cut.dim == 0:
+        own = F.cross_entropy(logits.part(), logits.cut.part_of(target), reduction="none", **options)
+        losses = logits.cut.gathered(own, f"the loss of {len(target)} tokens")
+    elif logits.cut.rows == 1 and not options.get("label_smoothing"):
+        losses = losses_over_vocabulary(logits, target, options.get("ignore_index", -100))
+    else:
+        return NotImplemented
     if reduction == "none":
         return losses
     total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))

@@ -1,5 +1,7 @@
 """A tensor that has its whole shape, while each rank of a group holds only its own tokens.
 
+The logits of a tensor-parallel head are split in the same way, along the vocabulary.
+
 Blocks take and return these, so the code between and after them needs no change and no trust. An operation that works
 on each token by itself stays split. Any other gathers the whole tensor first, so it is exact too, but it needs every
 rank of the group.
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shardwise.comm import ContextGroup
+from shardwise.comm import ParallelGroup
 from shardwise.context_parallel.exchange import Bounds, even_bounds, exchange, gather, gather_route
 from shardwise.errors import ShardwiseError
 
@@ -27,13 +29,13 @@ RULES: dict[str, Callable[..., Any]] = {}
 class Cut:
     """Where a tensor's tokens are. Dimension `dim` has `rows` sequences end to end, and each is cut at `bounds`."""
 
-    group: ContextGroup
+    group: ParallelGroup
     dim: int
     bounds: Bounds
     rows: int = 1
 
     @staticmethod
-    def even(group: ContextGroup, dim: int, length: int) -> "Cut":
+    def even(group: ParallelGroup, dim: int, length: int) -> "Cut":
         return Cut(group, dim, even_bounds(length, group.size))
 
     @property
@@ -119,8 +121,8 @@ class SplitTensor(Tensor):
             return self.cut.gathered(part, f"{use} of a split tensor of shape {tuple(self.shape)}")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        own = self.cut.own
-        return f"SplitTensor(shape={tuple(self.shape)}, dtype={self.dtype}, with tokens {own.start} to {own.stop} here)"
+        own = f"{self.cut.own.start} to {self.cut.own.stop} of dim {self.cut.dim}"
+        return f"SplitTensor(shape={tuple(self.shape)}, dtype={self.dtype}, with {own} here)"
 
     @classmethod
     @torch.compiler.disable
@@ -161,7 +163,7 @@ def whole_for(function: type, value: Any) -> Any:
     return value.whole(function.__name__) if type(value) is SplitTensor and not is_passed_on else value
 
 
-def sum_over(group: ContextGroup, value: Tensor, event: str) -> Tensor:
+def sum_over(group: ParallelGroup, value: Tensor, event: str) -> Tensor:
     """Collective. The sum of a small tensor over the group, with the same bits on every rank."""
     return gather(group, value[None], 0, even_bounds(group.size, group.size), event).sum(0)
 
@@ -231,7 +233,7 @@ def _check_allowed(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> N
 
 def _refusal(what: str) -> ShardwiseError:
     return ShardwiseError(
-        f"{what} a tensor whose tokens are split over a context group, such as the logits. Use an operation that "
+        f"{what} a tensor that is split over a context or tensor group, such as the logits. Use an operation that "
         "returns a new tensor, or call .clone() on every rank of the group, which gives a whole one."
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
-from shardwise.comm import ContextGroup
-from shardwise.context_parallel.exchange import part_of_input
+from shardwise.comm import ParallelGroup
+from shardwise.context_parallel.exchange import even_bounds, part_of_input
 from shardwise.context_parallel.hooks import changing_hooks, watching_new_hooks
 from shardwise.context_parallel.probe import LENGTH, Watch, evaluating, find_mixing, is_close, label, unnoticed
 from shardwise.context_parallel.randomness import own_randomness
@@ -144,9 +145,9 @@ def hidden_states_in(block: Block, args: Any, kwargs: Any) -> Tensor:
 
 
 @torch.compiler.disable
-def cut_for(group: ContextGroup, hidden: Tensor) -> Cut | None:
-    """None if some rank would get no token."""
-    return Cut.even(group, 1, hidden.shape[1]) if hidden.shape[1] >= group.size else None
+def cut_for(group: ParallelGroup, hidden: Tensor) -> Cut | None:
+    """None if some rank would get no token, here or in its tensor group."""
+    return Cut.even(group, 1, hidden.shape[1]) if hidden.shape[1] >= group.outer.size else None
 
 
 @torch.compiler.disable
@@ -155,7 +156,11 @@ def as_split(rows: int, cut: Cut, value: Any) -> Any:
 
     def split(part: Tensor) -> Tensor:
         if type(part) is SplitTensor:
-            return part
+            if part.cut.group is cut.group or part.cut.group is cut.group.outer:
+                return part
+            if part.cut == Cut.even(part.cut.group, 1, len(cut.own)) and part.ndim == 3:
+                return SplitTensor.of(part.part(), _finer(cut))
+            part = part.whole("the end of a block")
         if _is_flat(part, rows * len(cut.own)):
             return SplitTensor.of(part, replace(cut, dim=0, rows=rows))
         return SplitTensor.of(part, cut) if part.ndim > 2 and part.shape[:2] == (rows, len(cut.own)) else part
@@ -163,9 +168,17 @@ def as_split(rows: int, cut: Cut, value: Any) -> Any:
     return map_tensors(split, value)
 
 
+def _finer(cut: Cut) -> Cut:
+    """Each rank's tokens, split again over its tensor group, as they are between the layers of that group."""
+    outer, ranks = cut.group.outer, cut.group.outer.size // cut.group.size
+    ends = [start + end for start, stop in pairwise(cut.bounds) for end in even_bounds(stop - start, ranks)[1:]]
+    return Cut(outer, 1, (0, *ends))
+
+
 @torch.compiler.disable
 def _split_again(rows: int, cut: Cut, output: Any) -> Any:
     def split(whole: Tensor) -> Tensor:
+        whole = whole.whole("the end of a block") if isinstance(whole, SplitTensor) else whole
         is_hidden = whole.ndim == 3 and whole.shape[:2] == (rows, cut.length)
         # A view would keep all tokens alive until backward.
         return SplitTensor.of(cut.part_of(whole).clone(), cut) if is_hidden else whole
@@ -186,7 +199,13 @@ def _token_dim(tensor: Tensor, length: int) -> int | None:
 
 def _part(cut: Cut, tensor: Tensor) -> Tensor:
     if isinstance(tensor, SplitTensor):
-        return tensor.part() if tensor.cut.bounds == cut.bounds else _part(cut, tensor.whole("a block's use"))
+        if tensor.cut.group is not cut.group and tensor.cut == _finer(cut):
+            return SplitTensor.of(tensor.part(), Cut.even(cut.group.inner[0], 1, len(cut.own)))
+        return (
+            tensor.part()
+            if tensor.cut.group is cut.group and tensor.cut.bounds == cut.bounds
+            else _part(cut, tensor.whole("a block's use"))
+        )
     dim = _token_dim(tensor, cut.length)
     return tensor if dim is None else tensor.narrow(dim, cut.own.start, len(cut.own)).contiguous()
 

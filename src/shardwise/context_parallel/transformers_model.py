@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from shardwise.comm import ContextGroup, digest_of
+from shardwise.comm import ParallelGroup, digest_of
 from shardwise.context_parallel.randomness import common_randomness
-from shardwise.context_parallel.split_model import CannotSplitError, Run, SplitModel
+from shardwise.context_parallel.split_model import CannotSplitError, Run, SplitModel, with_whole_gradients
 from shardwise.context_parallel.split_tensor import Cut
 from shardwise.context_parallel.transformers_attention import SplitAttention
 from shardwise.context_parallel.transformers_blocks import Block, as_split, cut_for, hidden_states_in
@@ -52,7 +52,7 @@ class TransformersModel(SplitModel):
         self._last: tuple[int, Cut] | None = None
         """The rows and the cut of the last block that was split."""
 
-    def regroup(self, group: ContextGroup) -> None:
+    def regroup(self, group: ParallelGroup) -> None:
         super().regroup(group)
         for block in self._blocks:
             block.verdicts.clear()
@@ -96,7 +96,7 @@ class TransformersModel(SplitModel):
         # A model around this one may have drawn these. Its dropout may differ by rank, so other inputs may too.
         tokens = [each for each in tree_leaves((args, kwargs)) if type(each) is Tensor and not each.is_floating_point()]
         self.group.check(f"a batch with the checksum {digest_of(tokens):x}")
-        return self._with_whole_gradients((args, kwargs))
+        return with_whole_gradients(self.group, (args, kwargs))
 
     @torch.compiler.disable
     def _completed(self, output: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.comm import ContextGroup
+from shardwise.comm import ParallelGroup
 from shardwise.context_parallel.exchange import Bounds, Box, Route, Side, even_bounds, exchange
 from shardwise.context_parallel.kernels import Scoring, attend
 from shardwise.context_parallel.masks import Mask
@@ -46,7 +46,7 @@ def _head_sets(heads: int, ranks: int) -> int:
 
 @torch.compiler.disable
 def split_attention(
-    group: ContextGroup,
+    group: ParallelGroup,
     tensors: tuple[Tensor, Tensor, Tensor],
     bounds: tuple[Bounds, Bounds],
     mask: Mask,
@@ -117,7 +117,9 @@ def _shares(ranks: int, heads: int, per_key: int, queries: int) -> list[_Share]:
     return shares
 
 
-def _route(group: ContextGroup, tensors: list[Tensor], bounds: list[Bounds], shares: list[_Share], event: str) -> Route:
+def _route(
+    group: ParallelGroup, tensors: list[Tensor], bounds: list[Bounds], shares: list[_Share], event: str
+) -> Route:
     """From tokens to shares. The first tensor is cut as the queries are, and the others as the keys."""
     leaving: list[list[Box]] = [[] for _ in shares]
     arriving: list[list[Box]] = [[] for _ in shares]

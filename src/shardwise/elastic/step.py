@@ -78,7 +78,7 @@ class Step:
     stops: bool = False
     saves: bool = False
     context: int = 1
-    """The ranks in a context group, as they are now."""
+    """How many ranks take one batch, under context or tensor parallelism, as they are now."""
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -87,7 +87,7 @@ class Step:
         return dist.group.WORLD
 
     def share(self, items: Any) -> Any:
-        """This rank's part of a global batch, or its context group's: a sequence, a tensor, or a dict of those.
+        """This rank's part of a global batch, or its group's: a sequence, a tensor, or a dict of those.
 
         It may be empty.
         """

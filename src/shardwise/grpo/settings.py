@@ -55,6 +55,8 @@ class GrpoSettings(Settings):
     def check_ranks(self, ranks: int) -> None:
         if self.context > 1:
             raise ShardwiseError("grpo cannot use --context. For long episodes, try --recompute and --tile-tokens.")
+        if self.tensor > 1:
+            raise ShardwiseError("grpo cannot train with --tensor. To divide the engine that generates, use --tp.")
         super().check_ranks(ranks)
         if ranks % self.tp:
             raise ShardwiseError(f"--tp {self.tp} does not divide the number of ranks, {ranks}.")

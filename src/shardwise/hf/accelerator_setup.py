@@ -21,8 +21,8 @@ from shardwise.hf.sharding import has_shards
 _OPTIONS = tuple(signature(shard).parameters)[1:]
 _RIVALS = {"fsdp": "FSDP", "deepspeed": "DeepSpeed", "megatron_lm": "Megatron-LM"}
 OTHER_PARALLELISM = (
-    "Remove `parallelism_config` and any tensor-parallel plan: Shardwise lays out the ranks itself. For context "
-    "parallelism, pass it parallel=Parallel(context=N), or --context N."
+    "Remove `parallelism_config` and any tensor-parallel plan: Shardwise lays out the ranks itself. Pass it "
+    "parallel=Parallel(context=C, tensor=T, expert=E), or --context, --tensor and --expert."
 )
 
 

@@ -69,9 +69,9 @@ def _problems(trainer: Any, options: dict[str, Any]) -> Iterator[str]:
     grid, parallel = arrange(options.get("mesh"), options.get("parallel"))
     if len(grid.ranks) != ranks:
         yield "The Trainer deals its samples to all ranks, so `mesh` must hold them all."
-    if parallel.context > 1 and hasattr(args, "num_generations"):
+    if parallel.context * parallel.tensor > 1 and hasattr(args, "num_generations"):
         yield (
-            f"{type(trainer).__name__} draws other completions on each rank, and the ranks of a context group need "
-            "the same batch. Leave out context parallelism."
+            f"{type(trainer).__name__} draws other completions on each rank, and the ranks of a context or tensor "
+            "group need the same batch. Leave out context and tensor parallelism."
         )
     yield from optimizer_problems(trainer)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise.context_parallel import why_unsplittable
 from shardwise.engine import (
+    Parallel,
     arrange,
     as_list,
     ignore_buffers,
@@ -18,6 +20,7 @@ from shardwise.engine import (
     set_data,
     shard,
 )
+from shardwise.model_parallel import why_undividable
 from shardwise.weights.wrappers import ignored_by_ddp
 
 _logger = logging.getLogger("shardwise")
@@ -61,11 +64,28 @@ def options_for(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
     if options.get("quantize") == "nf4" and not quantized_parameters(model):
         del options["quantize"]
     grid, parallel = arrange(options.get("mesh"), options.get("parallel"))
-    if parallel.context > 1 and (refusal := why_unsplittable(model)):
-        if dist.get_rank() == 0:
-            _logger.warning("The ranks of a context group all run this %s whole: %s.", type(model).__name__, refusal)
-        options |= {"mesh": grid, "parallel": None}
+    if (fitting := _fitting(model, parallel, options.get("tp_plan"))) != parallel:
+        options |= {"mesh": grid, "parallel": fitting} | ({"tp_plan": None} if fitting.tensor == 1 else {})
     return options | values_for(model, options)
+
+
+def _fitting(model: nn.Module, parallel: Parallel, plan: Any) -> Parallel:
+    """Without the dimensions that cannot divide this model. The loaders still give a group's ranks one batch."""
+
+    def warn(kind: str, refusal: str) -> None:
+        if dist.get_rank() == 0:
+            _logger.warning("The ranks of %s group all run this %s whole: %s.", kind, type(model).__name__, refusal)
+
+    if parallel.context > 1 and (refusal := why_unsplittable(model)):
+        warn("a context", refusal)
+        parallel = replace(parallel, context=1, tensor=1)
+    if parallel.tensor > 1 and (refusal := why_undividable(model, tensor=parallel.tensor, plan=plan)):
+        warn("a tensor", refusal)
+        parallel = replace(parallel, context=1, tensor=1)
+    if parallel.expert > 1 and (refusal := why_undividable(model, expert=parallel.expert)):
+        warn("an expert", refusal)
+        parallel = replace(parallel, expert=1)
+    return parallel
 
 
 def values_for(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:

@@ -42,12 +42,14 @@ def _shard_options(flags: dict[str, Any]) -> dict[str, Any]:
         options["recompute"] = units
     if "bucket_mib" in options:
         options["bucket_bytes"] = int(options.pop("bucket_mib") * 2**20)
-    if sizes := {flag: size for flag in ("replicas", "context") if (size := options.pop(flag, 1)) > 1}:
+    if sizes := {
+        flag: size for flag in ("replicas", "context", "tensor", "expert") if (size := options.pop(flag, 1)) > 1
+    }:
         init()
         for flag, size in sizes.items():
             if (ranks := dist.get_world_size()) % size:
                 raise ShardwiseError(f"--{flag} {size} does not divide the job's {ranks} ranks.")
-        options["parallel"] = Parallel(replicate=sizes.get("replicas", 1), context=sizes.get("context", 1))
+        options["parallel"] = Parallel(replicate=sizes.pop("replicas", 1), **sizes)
     return options
 
 

@@ -27,7 +27,7 @@ class EmbeddedEngine:
         self._trainer = trainer
         self._group: EngineGroup | None = None
         self.model: Any = stand_in(converter.outline.module, converter.outline.tensors)
-        self._split_along = split_layers(self.model, converter.outline, tp, self._awake_group)
+        self._parts = split_layers(self.model, converter.outline, tp, trainer.host_group.rank % tp, self._awake_group)
         self._weights: dict[str, Tensor] = {}
         self._shapes: dict[Tensor, list[int]] = {}
         """Of this rank's part of each weight, when it has memory."""
@@ -52,9 +52,7 @@ class EmbeddedEngine:
                 dtype = torch.float32 if name in converter.uncast else self.dtype
                 empty = _nothing(dtype if is_parameter and full.is_floating_point() else full.dtype)
                 made[full] = nn.Parameter(empty, requires_grad=False) if is_parameter else empty
-                shape = self._shapes[made[full]] = list(full.shape)
-                if name in self._split_along:
-                    shape[self._split_along[name]] //= self.tp
+                self._shapes[made[full]] = list(self.own_part(name, torch.empty(full.shape, device="meta")).shape)
             table = module._parameters if is_parameter else module._buffers
             table[key] = self._weights[name] = made[full]
 
@@ -80,8 +78,7 @@ class EmbeddedEngine:
         return self._shapes.keys()
 
     def own_part(self, name: str, tensor: Tensor) -> Tensor:
-        along = self._split_along.get(name)
-        return tensor if along is None else tensor.chunk(self.tp, along)[self._trainer.host_group.rank % self.tp]
+        return self._parts[name](tensor) if name in self._parts else tensor
 
     def wake_cache(self) -> None:
         """No cache outlives a call of `generate`."""

@@ -1,11 +1,9 @@
-"""Splitting a transformers model's linear layers over a group, by the plan that the model comes with.
+"""Dividing the embedded engine's layers over a group, by the plan and in the way that training does.
 
-Transformers can do so itself, but through DTensors on a DeviceMesh: every rank of the job would have to make that
-mesh, and it would not outlive a recovery.
+The engine has its parts for good and computes no gradient, so its layers need only the two collectives here.
 """
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,69 +14,47 @@ from torch.nn import functional
 
 from shardwise.checkpoint.exporting import Outline
 from shardwise.errors import ShardwiseError
+from shardwise.model_parallel import Division, Planned, read_plan
 from shardwise.rollout.group import EngineGroup
 
-_GATHERED = ("colwise_gather_output", "colwise_rep")
-_CUT = ("rowwise_split_input", "rowwise_rep")
-_BY_OUTPUT, _BY_INPUT = ("colwise", *_GATHERED), ("rowwise", *_CUT)
+TakePart = Callable[[Tensor], Tensor]
 
 
-def split_layers(model: Any, outline: Outline, tp: int, group: Callable[[], EngineGroup]) -> dict[str, int]:
-    """Make the layers compute on their parts. Returns the dimension along which each split tensor is to be cut."""
+def split_layers(
+    model: Any, outline: Outline, tp: int, rank: int, group: Callable[[], EngineGroup]
+) -> dict[str, TakePart]:
+    """Make the layers compute on their parts. Returns, for each divided tensor, what takes `rank`'s part of it."""
     if tp == 1:
         return {}
-    uses = Counter(outline.tensors.values())
-    split_along = {}
-    for path, style in _styles(model).items():
-        layer, weight = model.get_submodule(path), outline.tensors[f"{path}.weight"]
-        along = int(style in _BY_INPUT)
-        if style in _GATHERED and (uses[weight] > 1 or weight.shape[along] % tp):
+    uses, parts = Counter(outline.tensors.values()), dict[str, TakePart]()
+    for region in read_plan(model, strict=False):
+        if any(type(layer.base) is not nn.Linear for layer in region.layers):
+            continue
+        first = region.layers[0]
+        if not region.is_paired and (uses[outline.tensors[f"{first.name}.weight"]] > 1 or first.width % tp):
             continue  # A head that is also the embedding, or has an odd size. Its neighbours see no difference.
-        _require_even(tp, weight.shape[along], f"features of {path}")
-        if style == "colwise" and hasattr(model.get_submodule(path.rpartition(".")[0]), "head_dim"):
-            config = model.config.get_text_config()
-            _require_even(tp, config.num_attention_heads, "attention heads")
-            _require_even(tp, getattr(config, "num_key_value_heads", None) or tp, "key-value heads")
-        split_along[f"{path}.weight"] = along
-        if style in _BY_INPUT:
-            layer.forward = partial(_sum_of_parts, layer, group, style in _CUT)
-        else:
-            split_along[f"{path}.bias"] = 0
-            if style in _GATHERED:
-                layer.forward = partial(_joined_parts, layer, group)
-    if not split_along:
+        division = Division(region, tp)
+        for module, name, value in division.attributes(rank):
+            setattr(module, name, value)
+        parts |= {name: partial(division.take, name, rank, dim=0) for name, _, _ in division.parameters()}
+        for layer in region.layers:
+            take = partial(division.take, layer.name, rank, packs=layer.style.packs)
+            parts[f"{layer.name}.weight"] = partial(take, dim=layer.dim)
+            if not layer.style.by_output:
+                layer.base.forward = partial(_sum_of_parts, layer, group, partial(take, dim=-1))
+                continue
+            parts[f"{layer.name}.bias"] = partial(take, dim=0)
+            if not region.is_paired:
+                layer.base.forward = partial(_joined_parts, layer.base, group)
+    if not parts:
         raise ShardwiseError(f"{type(model).__name__} has no plan for tensor parallelism. Use tp=1, or vLLM.")
-    return split_along
+    return parts
 
 
-def _styles(model: Any) -> dict[str, str]:
-    """Siblings feed one another, so all stay unsplit if the plan has more for any than a linear layer's split."""
-    plan = {
-        re.compile(re.escape(pattern).replace(r"\*", r"\d+")): style
-        for pattern, style in (getattr(model, "_tp_plan", None) or {}).items()
-        if not style.startswith("replicated")
-    }
-    families: dict[str, dict[str, str | None]] = defaultdict(dict)
-    for path, item in (*model.named_modules(), *model.named_parameters()):
-        for pattern, style in plan.items():
-            if pattern.fullmatch(path):
-                is_known = type(item) is nn.Linear and style in (*_BY_OUTPUT, *_BY_INPUT)
-                families[path.rpartition(".")[0]][path] = style if is_known else None
-    return {
-        path: style for family in families.values() for path, style in family.items() if style and all(family.values())
-    }
-
-
-def _require_even(tp: int, count: int, what: str) -> None:
-    if count % tp:
-        raise ShardwiseError(f"tp={tp} does not divide the model's {count} {what}. Choose a tp that does.")
-
-
-def _sum_of_parts(layer: nn.Linear, group: Callable[[], EngineGroup], cuts: bool, inputs: Tensor) -> Tensor:
-    ranks = group()
-    output = functional.linear(inputs.chunk(ranks.size, -1)[ranks.rank] if cuts else inputs, layer.weight)
-    ranks.all_reduce(output)
-    return output if layer.bias is None else output.add_(layer.bias)
+def _sum_of_parts(layer: Planned, group: Callable[[], EngineGroup], take: TakePart, inputs: Tensor) -> Tensor:
+    output = functional.linear(inputs if layer.style.is_paired else take(inputs), layer.base.weight)
+    group().all_reduce(output)
+    return output if layer.base.bias is None else output.add_(layer.base.bias)
 
 
 def _joined_parts(layer: nn.Linear, group: Callable[[], EngineGroup], inputs: Tensor) -> Tensor:

@@ -59,6 +59,12 @@ class Balancing:
         return torch.stack([_probabilities(layer, real).float().sum(0) for layer in router_logits]).sum(0) @ factors
 
 
+def load_figures(loads: dict[str, list[int]]) -> dict[str, Any]:
+    """For a step's record: each expert's tokens, and the most that any has had as a multiple of its layer's mean."""
+    ratios = [max(own) * len(own) / sum(own) for own in loads.values() if any(own)]
+    return {"expert_imbalance": max(ratios), "expert_load": loads} if ratios else {}
+
+
 def wants_balancing(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
 

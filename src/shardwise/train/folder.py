@@ -59,7 +59,8 @@ class LogFiles:
         # Not "completions.jsonl", which may well be the name of a user's data in the same folder.
         self.completions = path / "sampled-completions.jsonl"
         self.held_out_completions = path / "eval-completions.jsonl"
-        self.lines = self.completions, self.held_out_completions, self.metrics, self.evaluations
+        self.expert_load = path / "expert-load.jsonl"
+        self.lines = self.completions, self.held_out_completions, self.expert_load, self.metrics, self.evaluations
         """The JSON Lines, in the order in which they must reach the disk or the bucket."""
         self.plots = {name: path / f"{name}.png" for name in ("loss", "reward")}
         self.tensorboard = path / "tensorboard"

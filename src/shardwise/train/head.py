@@ -33,8 +33,8 @@ class Targets:
         return self.weights[rows] if self.weighting is None else self.weighting(rows, -losses.detach())
 
     def summed(self, loss_of: Callable[[Tensor, "Targets"], Tensor], by_token: Tensor) -> Tensor:
-        """`loss_of` these targets, given their rows' hidden states or logits, which a context group may have split."""
-        if not isinstance(by_token, SplitTensor):
+        """`loss_of` these targets, given their rows' hidden states or logits, whose tokens a group may have split."""
+        if not isinstance(by_token, SplitTensor) or by_token.cut.dim != 1:
             return loss_of(by_token.flatten(0, -2), self)
         own, length = by_token.cut.own, by_token.cut.length
         rows, columns = self.places // length, self.places % length - own.start

@@ -18,6 +18,7 @@ from shardwise.train.trackers import Trackers
 
 # Some readers end a line at these, a terminal obeys them, or UTF-8 cannot hold them. JSON escapes those below a space.
 _UNSAFE = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LOADS_PER_STEP = 256
 
 
 class History:
@@ -29,6 +30,7 @@ class History:
         self._last_step = _truncate(files.metrics, resumed_step)
         # Completions are written before the line of their figures, and so are whole only if that line is there.
         _truncate(files.completions, self._last_step or 0)
+        _truncate(files.expert_load, self._last_step or 0)
         _truncate(files.held_out_completions, -1 if self._last_evaluated is None else self._last_evaluated)
         self._board: Any = None
         name = logs.folder.path.resolve().name
@@ -45,12 +47,17 @@ class History:
         return self._last_evaluated == step
 
     def add_step(self, step: int, completions: Sequence[dict[str, Any]] = (), /, **values: float) -> None:
-        _add_completions(self._files.completions, step, completions)
+        _append_rows(self._files.completions, step, completions)
         self._add(self._files.metrics, "train", step, values, {})
         self._last_step = step
 
+    def add_loads(self, step: int, loads: dict[str, list[int]]) -> None:
+        """Call before `add_step`. A model with many experts leaves out steps, so that its log grows no faster."""
+        if (step - 1) % math.ceil(sum(map(len, loads.values())) / _LOADS_PER_STEP) == 0:
+            _append_rows(self._files.expert_load, step, [{"layers": loads}])
+
     def add_evaluation(self, step: int, evaluation: Evaluation) -> None:
-        _add_completions(self._files.held_out_completions, step, evaluation.completions)
+        _append_rows(self._files.held_out_completions, step, evaluation.completions)
         by_source = evaluation.by_source if len(evaluation.by_source) > 1 else {}
         self._add(self._files.evaluations, "eval", step, evaluation.figures, by_source)
         self._last_evaluated = step
@@ -109,7 +116,7 @@ def held_out_results(files: LogFiles, headline: Headline) -> dict[int, float | N
     return {row["step"]: row[headline.name] for row, _ in _rows(files.evaluations) if row["step"]}
 
 
-def _add_completions(path: Path, step: int, rows: Sequence[dict[str, Any]]) -> None:
+def _append_rows(path: Path, step: int, rows: Sequence[dict[str, Any]]) -> None:
     """Text in any script stays readable, and comes back as it was."""
     if rows:
         lines = (json.dumps({"step": step, **row}, ensure_ascii=False) + "\n" for row in rows)

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -258,12 +258,14 @@ class Loop:
         if saving is not None:
             saving.result()
 
-    def _report(self, step: int, figures: dict[str, float], seconds: float, world_size: int) -> None:
+    def _report(self, step: int, figures: dict[str, Any], seconds: float, world_size: int) -> None:
         if self._history is not None and self._progress is not None and not self._history.has_step(step):
             self._logs.before_step()
             figures = dict(figures)
             if "seconds_at_peak" in figures:
                 figures["mfu"] = figures.pop("seconds_at_peak") / seconds
+            if loads := figures.pop("expert_load", None):
+                self._history.add_loads(step, loads)
             completions = self._objective.completions(step)
             self._history.add_step(step, completions, **figures, seconds=seconds, world_size=world_size)
             self._progress.advance(step, figures[self._headline.name], figures["tokens"] / seconds, figures.get("mfu"))

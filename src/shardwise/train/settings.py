@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from shardwise.errors import ShardwiseError
+from shardwise.layout.dimensions import Sizes
 from shardwise.object_store import is_url
 from shardwise.train.data_source import DataSource, Sources, sources_of
 
@@ -70,6 +71,8 @@ class Settings:
     strategy: str = "full"
     replicas: int = 1
     context: int = 1
+    tensor: int = 1
+    expert: int = 1
     precision: str = "auto"
     float8: bool = False
     reduce_dtype: str = "fp32"
@@ -100,11 +103,26 @@ class Settings:
     respawn: bool = False
 
     def check_ranks(self, ranks: int) -> None:
-        for flag, size in (("--replicas", self.replicas), ("--context", self.context)):
+        for name, size in {"replicas": self.replicas, **self.sizes._asdict()}.items():
             if ranks % size:
-                raise ShardwiseError(f"{flag} {size} does not divide the number of ranks, {ranks}.")
+                raise ShardwiseError(f"--{name} {size} does not divide the number of ranks, {ranks}.")
+        if misfit := self.sizes.misfit(ranks, ranks // self.replicas):
+            raise ShardwiseError(misfit)
+        if self.strategy == "none" and max(self.tensor, self.expert) > 1:
+            raise ShardwiseError(
+                "--tensor and --expert divide the weights, and --strategy none keeps them whole. Use --strategy "
+                "optimizer, with as many --replicas as there are groups."
+            )
+        if self.quantize and max(self.tensor, self.expert) > 1:
+            raise ShardwiseError(
+                "--tensor and --expert cannot divide quantized weights. Leave them out, or --quantize."
+            )
         if ranks < self.min_ranks:
             raise ShardwiseError(f"--min-ranks {self.min_ranks} is more than the number of ranks, {ranks}.")
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.context, self.tensor, self.expert)
 
     @property
     def sources(self) -> tuple[DataSource, ...]:

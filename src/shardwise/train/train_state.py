@@ -14,7 +14,7 @@ import torch
 import shardwise as sw
 from shardwise import comm
 from shardwise.engine import announce_backwards, quantized_parameters
-from shardwise.train.balancing import Balancing
+from shardwise.train.balancing import Balancing, load_figures
 from shardwise.train.batches import Microbatch, Splitter
 from shardwise.train.data import NO_LOSS, Sample, Samples
 from shardwise.train.float8 import convert_to_float8
@@ -34,7 +34,7 @@ _PASS_COST = {"cpu": 128, "cuda": 1024}
 _FIRST_LOSS_SCALE = 16.0
 
 
-ReadFigures = Callable[[], dict[str, float]]
+ReadFigures = Callable[[], dict[str, Any]]
 """Collective. Waits for the device to compute a step's gradients, and gives figures that are the same on all ranks."""
 
 
@@ -129,7 +129,7 @@ class TrainState:
             yield [samples[index] for index in indices]
 
     def split(self, lengths: np.ndarray, batch: np.ndarray, rank: int, world_size: int) -> list[Microbatch]:
-        """As `share`, but gives the indices. The ranks of a context group get the same, and split its tokens."""
+        """As `share`, but gives the indices. The ranks of a context or tensor group get the same."""
         sharers = self._sharers(world_size)
         splitter = Splitter(
             ranks=world_size // sharers,
@@ -139,12 +139,12 @@ class TrainState:
             packed=self.packs,
         )
         own = [by_group[rank // sharers] for by_group in splitter.split(batch, lengths)]
-        # Lockstep is a promise to run every pass, even on nothing.
-        return [microbatch for microbatch in own if microbatch or self.settings.lockstep]
+        # Lockstep is a promise to run every pass, even on nothing. And other ranks need this one's experts.
+        return [microbatch for microbatch in own if microbatch or self.settings.lockstep or self.settings.expert > 1]
 
     def _sharers(self, world_size: int) -> int:
         """How many ranks have each sample. A sum over all ranks counts it that often, which cancels in a mean."""
-        return comm.group_size(self.settings.context, world_size)
+        return world_size // sw.data_rank(self.model)[1]
 
     def upload(self, microbatches: Iterable[list[Sample]]) -> list[Uploaded]:
         return list(map(self._loss.upload, microbatches))
@@ -171,11 +171,12 @@ class TrainState:
         at_peak = {} if math.isnan(seconds) else {"seconds_at_peak": seconds / host_group.size}
         norm = self._fold_into_update(raw_norm, tokens / host_group.size or 1.0)
         downloaded = self.download(torch.stack([total, norm.double()]))
+        loads = sw.expert_load(self.model) if self.settings.expert > 1 else {}
 
-        def read() -> dict[str, float]:
+        def read() -> dict[str, Any]:
             own_loss, grad_norm = downloaded()
             (loss,) = host_group.sum([own_loss])
-            return {"loss": loss / max(tokens, 1), "grad_norm": grad_norm, **at_peak}
+            return {"loss": loss / max(tokens, 1), "grad_norm": grad_norm, **at_peak, **load_figures(loads)}
 
         return read
 
@@ -332,7 +333,7 @@ def _shard_options(settings: Settings, precision: str) -> dict[str, Any]:
             grad=DTYPES[settings.grad_dtype],
             residual=settings.residual,
         ),
-        "parallel": sw.Parallel(replicate=settings.replicas, context=settings.context),
+        "parallel": sw.Parallel(replicate=settings.replicas, **settings.sizes._asdict()),
         "quantize": settings.quantize,
         "offload": settings.offload,
         "recompute": settings.recompute or settings.recompute_units,

@@ -32,14 +32,19 @@ def _lines(model: ShardedModel) -> Iterator[str]:
     if quantized:
         yield f"{quantized:,} are quantized. The table counts their packed bytes and their scales."
     yield f"Mesh: {mesh.replicas} replicate x {mesh.shards} shard. This is replica {mesh.replica}, shard {mesh.shard}."
-    if group := model.context_group:
-        yield f"Context groups: {group.count} of {group.size} ranks. This is rank {group.rank} of group {group.index}."
+    for group in filter(None, (model.groups.context, model.groups.tensor, model.groups.expert)):
+        ranks = ", ".join(str(group.host_group.ranks[member]) for member in group.members)
+        yield f"{group.kind.capitalize()} groups: {group.count} of {group.size} ranks. This one has ranks {ranks}."
+    if divided := [flat.part.params[0] for flat in model.flats if flat.part]:
+        whole, kept = sum(part.whole.shape.numel() for part in divided), sum(part.shape.numel() for part in divided)
+        yield f"{len(divided)} weights are divided. Of their {whole:,} elements, this rank computes with {kept:,}."
     if model.ended:
         yield f"It has no state since shardwise.{model.ended}."
         return
     yield f"Computes on {model.device}. Shards, gradients and optimizer state are on {model.flats[0].shard.device}."
-    kept, deferred = sum(unit.is_resident for unit in model.units), sum(flat.keeps_bucket for flat in model.flats)
-    yield f"{kept} of {len(model.units)} units stay gathered, and {deferred} reduces wait for a step's last backward."
+    units = model.units_in_training
+    kept, deferred = sum(unit.is_resident for unit in units), sum(f.keeps_bucket for unit in units for f in unit.flats)
+    yield f"{kept} of {len(units)} units stay gathered, and {deferred} reduces wait for a step's last backward."
     rows = [["Unit", "Parameters", "Trainable", "Master", "Compute", "Reduce", "Gradient", "Shard bytes"]]
     for flat in model.flats:
         sizes = [(param.shape.numel(), param.parameter.requires_grad) for param in flat.params]
@@ -58,15 +63,15 @@ def _lines(model: ShardedModel) -> Iterator[str]:
 def data_rank(model: Models) -> tuple[int, int]:
     """This rank's index among those that take different batches, and their number. It needs no other rank.
 
-    The ranks of a context group have one index, and must pass the same batches. Ask again after a recovery.
+    The ranks of a context or tensor group have one index, and must pass the same batches. Ask again after a recovery.
     """
     parameters = [parameter for module in modules_of(model, "shardwise.data_rank") for parameter in module.parameters()]
     models = models_of(sharded_params_in(parameters))
     if not models:
         raise ShardwiseError("shardwise.data_rank takes a sharded model. Call shardwise.shard first.")
-    groups = {each.context_group for each in models if each.context_group}
+    groups = {each.groups.batch for each in models if each.groups.batch}
     if len({(group.index, group.count) for group in groups}) > 1:
-        raise ShardwiseError("These models have context groups of different sizes. Ask for each of them.")
+        raise ShardwiseError("These models have context or tensor groups of different sizes. Ask for each of them.")
     host_group = models[0].mesh.host_group
     return next(((group.index, group.count) for group in groups), (host_group.rank, host_group.size))
 

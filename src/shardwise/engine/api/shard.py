@@ -1,6 +1,6 @@
 """`shard`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
@@ -22,7 +22,7 @@ from shardwise.engine.model.lookup import refuse_if_gathered
 from shardwise.engine.model.sharded_model import ShardedModel
 from shardwise.engine.runtime.coordinator import Coordinator
 from shardwise.engine.spec.options import Options
-from shardwise.engine.spec.parallel import Parallel, arrange
+from shardwise.engine.spec.parallel import Parallel, around_tensor_group, arrange
 from shardwise.engine.spec.precision import Precision
 from shardwise.engine.spec.recipe import Recipe
 from shardwise.engine.spec.units import UnitChoice, lasting_choice
@@ -30,6 +30,7 @@ from shardwise.engine.storage.context import outside_transforms
 from shardwise.engine.tensor.scope import Caller, running_as
 from shardwise.errors import ShardwiseError
 from shardwise.layout.strategies import MegatronStrategy, Strategy, strategy_named
+from shardwise.model_parallel import adopt_dtensors, tensor_ranks_of
 from shardwise.weights.defaults import Initialiser
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -47,6 +48,7 @@ def shard(
     quantize: Literal["nf4"] | None = None,
     mesh: Any = None,
     parallel: Parallel | DeviceMesh | None = None,
+    tp_plan: Mapping[str, str] | None = None,
     device: torch.device | str | int | None = None,
     broadcast: bool = True,
     offload: bool = False,
@@ -77,8 +79,9 @@ def shard(
             `Weights` to give a subfolder or revision. Each rank reads only its own ranges.
         init: Sets what is on the meta device and not in `weights`. It is called on modules, as by `Module.apply`.
         quantize: Keep the weights of frozen linear layers and experts, but for the head, in 4 bits.
-        mesh: A process group or DeviceMesh; all ranks by default. Dimensions are "replicate", "shard" or "context".
+        mesh: A process group or DeviceMesh; all ranks by default. Dimensions are "shard" and those of `Parallel`.
         parallel: The sizes of those dimensions, without a mesh. `Parallel(context=2)` splits each sequence in two.
+        tp_plan: Styles for tensor parallelism by layer, in transformers' words. They go before the model's own.
         device: Where the model computes. By default, what `shardwise.init` returns.
         broadcast: Start every rank from rank 0's weights and buffers. If False, they must be equal already.
         offload: Let shards, gradients and optimizer state stay on the host, and stream to the device ahead of use.
@@ -97,7 +100,8 @@ def shard(
         timeout: How many seconds a rank waits for the others. It holds for all models on these ranks.
     """
     own_device = init_ranks()
-    grid, parallel = arrange(mesh, parallel)
+    split_over = tensor_ranks_of(model)
+    grid, parallel = around_tensor_group(mesh, parallel, split_over) if split_over else arrange(mesh, parallel)
     host_group = host_group_of(grid.ranks, None if timeout is None else as_seconds(timeout))
     coordinator = Coordinator.of(host_group)
     coordinator.sync_point("shard")
@@ -107,6 +111,7 @@ def shard(
             strategy=strategy_named(strategy),
             precision=Precision() if precision == "auto" else precision,
             parallel=parallel,
+            tp_plan=tp_plan,
             broadcast=broadcast,
             offload=offload,
             recompute=recompute,
@@ -120,6 +125,8 @@ def shard(
             keep_bytes=keep_bytes,
             checksums=checksums,
         )
+        if split_over:
+            adopt_dtensors(model)
         ignored = frozenset(find_ignored(model, ignore))
         refuse_if_gathered(model.parameters(), "shard")
         with running_as(Caller.MODEL):  # For the parameters' own dtypes.

@@ -62,8 +62,8 @@ def clip_grad_norm_(model: Models, max_norm: float, norm_type: float = 2.0) -> T
 def normalize_grads_(model: Models, count: float | Tensor) -> float:
     """Make the gradients of *summed* losses those of the mean over all ranks' `count` items. Returns their total.
 
-    Call it once per step, after the last backward and before clipping. The ranks of a context group all pass their
-    whole batches' count, and it is counted once.
+    Call it once per step, after the last backward and before clipping. The ranks of a context or tensor group all
+    pass their whole batches' count, and it is counted once.
     """
     parameters = parameters_of(model, "shardwise.normalize_grads_")
     params = sharded_params_in(parameters)
@@ -81,7 +81,7 @@ def normalize_grads_(model: Models, count: float | Tensor) -> float:
     if total:
         for group in _gradients_by_mesh(parameters).values():
             torch._foreach_mul_(group, ranks / total)
-    total /= max((each.context_group.size for each in models_of(params) if each.context_group), default=1)
+    total /= max((each.groups.batch.size for each in models_of(params) if each.groups.batch), default=1)
     return int(total) if total.is_integer() else total
 
 
@@ -117,6 +117,21 @@ def await_gradients() -> None:
     """After a backward, serve the other ranks until each has come this far, or to the step."""
     if coordinator := world().shared.get(Coordinator):
         coordinator.await_gradients()
+
+
+def expert_load(model: Models) -> dict[str, list[int]]:
+    """For each layer of experts, how many tokens all ranks have sent to each expert in training since the last call.
+
+    Every rank calls it, between passes. It has only the layers that `Parallel(expert=N)` divides.
+    """
+    sync_point_over(params := sharded_params_in(parameters_of(model, "shardwise.expert_load")), "expert_load")
+    loads: dict[str, list[int]] = {}
+    for each in models_of(params):
+        if layers := [layer for layer in (each.divided.experts if each.divided else ()) if layer.weights]:
+            own = torch.cat([layer.take_load(each.device) for layer in layers]).tolist()
+            totals = iter(each.mesh.host_group.sum(own))
+            loads |= {layer.name: [round(next(totals)) for _ in range(layer.count)] for layer in layers}
+    return loads
 
 
 def announce_backwards(model: nn.Module, count: int) -> None:

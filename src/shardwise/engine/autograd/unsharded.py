@@ -39,9 +39,9 @@ class UnshardedWeights:
                 mark_grad_observed(view)
             else:
                 view.__class__, view._is_param = UnshardedWeight, True
-            if param in self._casts:
+            if self._casts and param.whole in self._casts:
                 with torch.inference_mode(False), torch.enable_grad():
-                    self.tensors[param] = view.to(self._casts[param].compute)
+                    self.tensors[param] = view.to(self._casts[param.whole].compute)
 
     def _find_trainable(self) -> list[ShardedParam]:
         if torch.is_inference_mode_enabled():
@@ -124,6 +124,11 @@ class PostBackward(torch.autograd.Function):
         captured = {}
         if not torch.autograd._is_checkpoint_valid():  # Backward has `inputs`, and leaves out the other leaves.
             captured = {param: wanted.pop(param) for param in list(wanted) if param.is_captured}
+            if part := next((param for param in captured if param is not param.whole), None):
+                raise ShardwiseError(
+                    f"torch.autograd.grad cannot return the gradient of {part.name}, of which each rank computes a "
+                    "part. Call backward() and read .grad."
+                )
             for param, (leaf, _) in zip(ctx.params, ctx.next_functions, strict=True):
                 if param in wanted and not torch._C._will_engine_execute_node(leaf):
                     del wanted[param]

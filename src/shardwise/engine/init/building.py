@@ -11,7 +11,7 @@ from shardwise.comm import HostGroup, Mesh, PlaceholderMesh, joining, trim_heap
 from shardwise.engine.init.handover import Handover, still_trained
 from shardwise.engine.init.materializer import Materializer
 from shardwise.engine.init.quantizing import Quantizer, take_apart_weights
-from shardwise.engine.init.validation import check_model, check_ranks_agree, check_sequence_options
+from shardwise.engine.init.validation import check_model, check_parallel_options, check_ranks_agree
 from shardwise.engine.model.changes import LateGradients, make_buffers_whole, take_in_changes, watch_registrations
 from shardwise.engine.model.integrity import inherit_damage
 from shardwise.engine.model.sharded_model import ShardedModel
@@ -55,10 +55,10 @@ class Builder:
             with host_group.raise_on_all_ranks(), torch.inference_mode(False):
                 take_apart_weights(model, recipe.left_alone, undo)
                 check_model(model, recipe.left_alone)
-                check_sequence_options(model, recipe)
                 quantizer = Quantizer(model, quantize, recipe.left_alone, recipe.device, undo)
                 self._materializer = Materializer(model, weights, init)
                 self._materializer.quantize(quantizer)
+                check_parallel_options(model, recipe)
                 self._plans = _plan(model, recipe)
                 is_needed = not self._is_as_planned()
                 for each in absorbed if is_needed else ():
@@ -169,7 +169,7 @@ def _left_over(old: ShardedModel, new: ShardedModel, trained: set[torch.Tensor])
     owned = set(holder.parameters())
     holder.append(nn.ParameterList(parameter for parameter in left if parameter not in owned))
     others = frozenset(each for each in (*owned, *new.buffers.modules) if each not in left)
-    options = replace(old.options, parallel=Parallel(), tile_tokens=0)
+    options = replace(old.options, parallel=Parallel(), tp_plan=None, tile_tokens=0)
     recipe = replace(old.recipe, options=options, units=None, parts=frozenset(), foreign=others)
     with running_as(Caller.MODEL):
         plans = _plan(holder, recipe)

@@ -81,8 +81,15 @@ def check_model(model: nn.Module, ignored: Container[object]) -> None:
     refuse_kept_views([model], plain)
 
 
-def check_sequence_options(model: nn.Module, recipe: Recipe) -> None:
-    """What can be told of context parallelism and of tiling before the model has run."""
+def check_parallel_options(model: nn.Module, recipe: Recipe) -> None:
+    """What can be told of context, tensor and expert parallelism, and of tiling, before the model has run."""
+    if recipe.divide(model) and recipe.options.parallel.tensor > 1:
+        for name, parameter in model.named_parameters():
+            if parameter in recipe.ignored and parameter.requires_grad:
+                raise ShardwiseError(
+                    f"{name} is ignored, so under tensor parallelism it would get only one rank's share of its "
+                    "gradient. Freeze it, or take it out of ignore=."
+                )
     tiled_layers(model, recipe.options.tile_tokens, recipe.left_alone)
     for split in split_models(model) if recipe.options.parallel.context > 1 else ():
         for name, parameter in split.root.named_parameters(prefix=split.name):

@@ -4,34 +4,37 @@ from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from shardwise.comm import Mesh, Phase, PlaceholderMesh, group_size
-from shardwise.context_parallel import split_models
+from shardwise.comm import Mesh, ParallelGroup, PartMesh, Phase, PlaceholderMesh
+from shardwise.context_parallel import Interceptor, split_models
 from shardwise.engine.autograd.offload import InputOffloader
 from shardwise.engine.model.changes import Changes
-from shardwise.engine.modules.forward import ForwardWrapper, Installer
+from shardwise.engine.model.groups import ParallelGroups, open_groups
+from shardwise.engine.model.wiring import Wiring
+from shardwise.engine.modules.forward import chained
 from shardwise.engine.modules.hooks import ModuleHooks
 from shardwise.engine.modules.patches import patch_dtype_property
-from shardwise.engine.modules.tables import ParamTable
 from shardwise.engine.modules.tiling import tiled_layers
 from shardwise.engine.runtime.checksums import Checksums
 from shardwise.engine.runtime.coordinator import Coordinator
-from shardwise.engine.runtime.unit import Unit
+from shardwise.engine.runtime.unit import PartUnit, Unit
 from shardwise.engine.spec.precision import group_by_kind, master_dtype
 from shardwise.engine.spec.recipe import Recipe
 from shardwise.engine.spec.units import UnitPlan, plain_name, recomputed_modules
 from shardwise.engine.storage.context import Collective, ModelContext
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
 from shardwise.engine.storage.module_buffers import ModuleBuffers
+from shardwise.engine.storage.parts import PartFlat
 from shardwise.engine.storage.samples import Samples
 from shardwise.engine.tensor.scope import Caller, running_as
 from shardwise.engine.tensor.views import guard_kept_views
 from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.errors import ShardwiseError
+from shardwise.layout.parts import Groups
 
 IGNORED = "_shardwise_ignored"
 """An attribute of the parameters in `shard(ignore=...)`."""
@@ -45,6 +48,7 @@ class ShardedModel(ModelContext):
 
     changes: Changes
     checksums: Checksums | None
+    groups: ParallelGroups
 
     def __init__(
         self, module: nn.Module, plans: list[UnitPlan], mesh: Mesh, recipe: Recipe, trained: Container[torch.Tensor]
@@ -69,16 +73,19 @@ class ShardedModel(ModelContext):
         """Its last forward since the step was in train mode, with gradients."""
         self._trained_since_sync: set[nn.Module] = set()
 
-        self._installers = self._make_units(plans, trained)
-        self.units = [installer.unit for installers in self._installers.values() for installer in installers]
-        self.flats = [flat for unit in self.units for flat in unit.flats]
+        self.divided = recipe.divide(module)
+        self._layers = self.divided.layers if self.divided else {}
+        self._layer_of = {weight: layer for layer in self._layers.values() for weight in layer.weights}
+        self._part_units: dict[Unit, PartUnit] = {}
+        self._units_of = self._make_units(plans, trained)
+        self.flats = [flat for units in self._units_of.values() for unit in units for flat in unit.flats]
+        self.units = [each for units in self._units_of.values() for unit in units for each in self._with_part(unit)]
         self.params = [param for flat in self.flats for param in flat.params]
         # Settled once, as a rank that joins later must open the same communicators, whatever has been unfrozen since.
         self._wants_all_to_all = options.all_to_all and any(
             flat.is_trained and options.precision.narrow_dtype(flat.master_dtype, flat.compute_dtype)
             for flat in self.flats
         )
-        self._roots = {root: plan for plan in plans for root in plan.roots}
         self.hooks: dict[nn.Module, ModuleHooks] = {}
         self._splits = split_models(module) if options.parallel.context > 1 else []
         self._tiles = tiled_layers(module, options.tile_tokens, recipe.left_alone)
@@ -96,10 +103,11 @@ class ShardedModel(ModelContext):
         self.params = [param for flat in self.flats for param in flat.params]
         self.spend(self.keep_bytes)
         with running_as(Caller.MODEL):  # For the parameters' own dtypes.
-            self._make_hooks(self.module, [], {param.parameter: param for param in self.params})
+            self.hooks = Wiring(self, self.buffers, self._units_of, self._part_units, self._layers).hooks
         offloader = InputOffloader(self.device) if self.options.offload_inputs and self.device.type != "cpu" else None
         for root in self.hooks.keys() & recomputed_modules(self.plans, self.options.recompute):
-            self.hooks[root].wrapper.recomputes, self.hooks[root].wrapper.offloader = True, offloader
+            if (wrapper := self.hooks[root].wrapper).layer is None:  # A divided layer's input is all that it saves.
+                wrapper.recomputes, wrapper.offloader = True, offloader
         self._intercept_calls()
         for parameter in self.ignored:
             setattr(parameter, IGNORED, True)
@@ -128,15 +136,18 @@ class ShardedModel(ModelContext):
             for flat in unit.flats:
                 self.coordinator.register(flat)
                 flat.runtime, flat.gather_operation = self.coordinator, unit.operation
-                flat.lay_out(mesh, divisor=mesh.shards * mesh.replicas)
+        for flat in self.flats:
+            flat.lay_out(mesh, divisor=mesh.shards * mesh.replicas)
         self.coordinator.register(self._buffer_sync)
         self.coordinator.register(self._change_check)
-        size = group_size(self.options.parallel.context, mesh.host_group.size)
-        self.context_group = mesh.context_group(size) if size > 1 else None
-        if self.context_group is not None:
-            self.coordinator.register_group(self.context_group)
-            for split in self._splits:
-                split.regroup(self.context_group)
+        self.groups = groups = open_groups(mesh, self.options.parallel)
+        for group in filter(None, (groups.batch, groups.expert)):
+            self.coordinator.register_group(group)
+        for split in self._splits if groups.context else ():
+            split.regroup(cast(ParallelGroup, groups.context))
+        if self.divided is not None:
+            self.divided.regroup(groups.tensor, groups.expert)
+            self._lay_out_parts()
         self._intercept_calls()
         self.checksums = Checksums(self, self.flats) if self.options.checksums else None
         if self.samples is not None:  # Those of a pass that was cut short may be garbage.
@@ -146,38 +157,88 @@ class ShardedModel(ModelContext):
         self._forget_training()
 
     def _intercept_calls(self) -> None:
-        own = self._splits if self.context_group else []
-        interceptors = self._tiles | {module: each for split in own for module, each in split.interceptors.items()}
+        tables: list[dict[nn.Module, Interceptor]] = [
+            split.interceptors for split in self._splits if self.groups.context
+        ]
+        tables += [self.divided.routers, self._tiles, self.divided.interceptors] if self.divided else [self._tiles]
         # A part that is sharded with options of its own runs within this model's passes.
         parts = models_of(filter(None, map(sharded_param_of, self.module.parameters()))) if self.hooks else []
-        splits = [(model, split) for model in dict.fromkeys([self, *parts]) for split in model._splits]
+        entries = {model: found for model in dict.fromkeys([self, *parts]) if (found := model._entries())}
         for module, hooks in self.hooks.items():
-            within = set(module.modules()) if splits else set()
-            hooks.wrapper.interceptor = interceptors.get(module)
-            hooks.wrapper.splits = [pair for pair in splits if not within.isdisjoint(pair[1].entries)]
+            within = set(module.modules()) if entries else set()
+            hooks.wrapper.interceptor = chained([table[module] for table in tables if module in table])
+            hooks.wrapper.parallel_models = [model for model, own in entries.items() if not within.isdisjoint(own)]
+
+    def _entries(self) -> set[nn.Module]:
+        """A forward that starts at or around one of these modules needs the model's groups."""
+        return {entry for split in self._splits for entry in split.entries} | (
+            self.divided.entries if self.divided else set()
+        )
+
+    def groups_for(self, module: nn.Module, args: Any, kwargs: Any) -> dict[ParallelGroup, bool]:
+        groups, within = self.groups, set(module.modules()) if self._splits else set()
+        splits = (split for split in self._splits if groups.context and not within.isdisjoint(split.entries))
+        is_split = any(not split.runs_whole(args, kwargs) for split in splits)
+        # Tiles and compiled code take plain tensors. A layer that has since got a wrapper must be whole for that.
+        is_divided = self.divided is not None and self.divided.begin_forward(
+            args,
+            kwargs,
+            is_changed=bool(self.changes.added) or self.changes.is_rearranged,
+            splits_sequence=not (self._tiles or self.is_compiled),
+        )
+        joins = {groups.batch: is_split or (is_divided and groups.tensor is not None), groups.expert: is_divided}
+        return {group: each for group, each in joins.items() if group}
+
+    def _lay_out_parts(self) -> None:
+        meshes: dict[ParallelGroup, PartMesh] = {}
+        for whole, unit in self._part_units.items():
+            layer = self._layer_of[whole.flats[0].params[0].parameter]
+            group = whole.divided_by = getattr(self.groups, layer.kind)
+            if group is not None and group not in meshes:
+                meshes[group] = PartMesh(self.mesh, Groups(self.mesh.shards, group.size, group.members.step))
+                if self._wants_all_to_all:
+                    meshes[group].open_all_to_all()
+            for part in cast(list[PartFlat], unit.flats):
+                weight, part.whole.part = part.whole.params[0].parameter, None if group is None else part
+                if group is not None:
+                    part.divide(self._layer_of[weight].partitions[weight], meshes[group])
+        self.has_parts = bool(meshes)
+        if any(cast(PartFlat, flat.part).needs_exchange for flat in self.flats if flat.part):
+            self.mesh.connect_pairs(gathers=True)
+
+    def _with_part(self, unit: Unit) -> list[Unit]:
+        return [unit, self._part_units[unit]] if unit in self._part_units else [unit]
 
     def spend(self, keep_bytes: int) -> None:
         """Choose what is kept beyond need. Weights come first, as a byte of them saves more traffic."""
         self.keep_bytes = keep_bytes
         left, strategy, watched = keep_bytes, self.options.strategy, self.coordinator.consistency.resident
+        units = self.units_in_training
         for unit in self.units:
-            size = sum(flat.layout.numel * flat.compute_dtype.itemsize for flat in unit.flats)
-            cost = 0 if self.options.resident else size
+            unit.is_resident = False
+        for unit in units:
+            cost = 0 if self.options.resident else unit.nbytes
             unit.is_resident = cost <= left
             left -= cost * unit.is_resident
-            if not unit.is_resident:
-                unit.discard()
-        if self.mesh.shards == 1 or not all(unit.is_resident for unit in self.units):
+        for unit in (each for each in self.units if not each.is_resident):
+            unit.discard()
+        if self.mesh.shards == 1 or not all(unit.is_resident for unit in units):
             left = 0
-        for unit, flat in [(each, flat) for each in self.units for flat in each.flats]:
+        for unit, flat in [(each, flat) for each in units for flat in each.flats]:
             cost = 0 if strategy == "optimizer" else flat.layout.numel * flat.reduce_dtype.itemsize
             # Microbatches are added up in the bucket, which must not round their sum more than the gradient would.
             is_exact = flat.reduce_dtype.itemsize >= flat.grad_dtype.itemsize
             flat.keeps_bucket = cost == 0 or (flat.is_trained and is_exact and cost <= left)
             left -= cost * flat.keeps_bucket
-            watched.pop(flat, None)
+            watched.pop(flat.whole, None)
             if unit.is_resident and self.mesh.shards > 1:
-                watched[flat] = flat.versions()
+                watched[flat.whole] = flat.versions()
+
+    @property
+    def units_in_training(self) -> list[Unit]:
+        """Of a divided unit and its part, the one that a pass on all ranks uses."""
+        wholes = (unit for units in self._units_of.values() for unit in units)
+        return [unit if unit.divided_by is None else self._part_units[unit] for unit in wholes]
 
     def clear(self) -> None:
         """Let go of the shards, the gradients and all scratch memory."""
@@ -203,7 +264,8 @@ class ShardedModel(ModelContext):
         for parameter in self.ignored:
             vars(parameter).pop(IGNORED, None)
         self.ended = call
-        self.coordinator.unregister([*self.units, *self.flats, self._buffer_sync, self._change_check])
+        flats = [flat for unit in self.units for flat in unit.flats]
+        self.coordinator.unregister([*self.units, *flats, self._buffer_sync, self._change_check])
         self.coordinator.count_model(lockstep=self.options.lockstep, change=-1)
 
     def models_on_same_ranks(self) -> set[ModelContext]:
@@ -309,46 +371,31 @@ class ShardedModel(ModelContext):
         if self.num_backwards:
             self.num_backwards, self.num_backwards_last_step = 0, self.num_backwards
 
-    def _make_units(self, plans: list[UnitPlan], trained: Container[torch.Tensor]) -> dict[UnitPlan, list[Installer]]:
+    def _make_units(self, plans: list[UnitPlan], trained: Container[torch.Tensor]) -> dict[UnitPlan, list[Unit]]:
+        """A divided weight has a flat of its own, so that its shards line up with its parts wherever they can."""
         names = {parameter: plain_name(name) for name, parameter in self.module.named_parameters()}
         compute = self.options.precision.compute_dtypes(self.module)
-        made: dict[UnitPlan, list[Installer]] = {}
+        made: dict[UnitPlan, list[Unit]] = {}
         for plan in plans:
-            units: dict[bool, Unit] = {}
-            for kind, members in group_by_kind(plan.params, compute, trained).items():
-                # Resident frozen weights never go stale, so they must not be gathered along with those that do.
-                unit = units.setdefault(kind.trainable and self.options.resident, Unit(self, plan.name))
-                unit.flats.append(FlatParam(self, plan.name, {member: names[member] for member in members}, kind))
-                for param in unit.flats[-1].params:
-                    _inherit(param)
-            made[plan] = [Installer(unit) for unit in units.values()]
-            for unit in units.values():
-                unit.enclosing_units = {installer.unit for outer in plan.lineage() for installer in made[outer]}
+            units: dict[tuple[str, bool], Unit] = {}
+            divided = [parameter for parameter in plan.params if parameter in self._layer_of]
+            for parameters in (
+                [each for each in plan.params if each not in self._layer_of],
+                *([each] for each in divided),
+            ):
+                for kind, members in group_by_kind(parameters, compute, trained).items():
+                    role = self._layer_of[members[0]].kind if members[0] in self._layer_of else ""
+                    # Resident frozen weights never go stale, so they must not be gathered along with those that do.
+                    unit = units.setdefault((role, kind.trainable and self.options.resident), Unit(self, plan.name))
+                    unit.flats.append(FlatParam(self, plan.name, {member: names[member] for member in members}, kind))
+                    for param in unit.flats[-1].params:
+                        _inherit(param)
+            made[plan] = list(units.values())
+            self._part_units |= {unit: PartUnit(unit) for (role, _), unit in units.items() if role}
+            around = {each for outer in plan.lineage() for unit in made[outer] for each in self._with_part(unit)}
+            for unit in (each for own in made[plan] for each in self._with_part(own)):
+                unit.enclosing_units = around
         return made
-
-    def _make_hooks(
-        self, module: nn.Module, around: list[Installer], params: dict[nn.Parameter, ShardedParam]
-    ) -> set[Unit]:
-        """Return the units of the parameters in and below `module`."""
-        is_unit = module in self._roots
-        around = [*around, *self._installers[self._roots[module]]] if is_unit else around
-        own = {name: params[parameter] for name, parameter in module._parameters.items() if parameter in params}
-        owners = {name: next(each for each in around if param.flat in each.unit.flats) for name, param in own.items()}
-        below = {installer.unit for installer in owners.values()}
-        for child in module.children():
-            below |= self._make_hooks(child, around, params)
-        if below and module not in self.hooks:
-            table = ParamTable(module, own)
-            for name, installer in owners.items():
-                installer.tables.setdefault(table, {})[name] = own[name]
-            installers = [installer for installer in around if installer.unit in below]
-            wrapper = ForwardWrapper(module, installers, sorted(below, key=lambda u: u.operation), is_unit=is_unit)
-            if installers and not is_unit:
-                installers[-1].inner_wrappers.append(wrapper)
-            dtypes = {param.flat.compute_dtype for param in own.values()}
-            cast = self.options.precision.input_cast(module, dtypes, is_model=module is self.module, is_unit=is_unit)
-            self.hooks[module] = ModuleHooks(wrapper, table, self.buffers, cast)
-        return below
 
 
 def _inherit(param: ShardedParam) -> None:

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial, update_wrapper
+from functools import partial, reduce, update_wrapper
 from itertools import count
 from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
 
-from shardwise.comm import ContextGroup, activity, digest_of
-from shardwise.context_parallel import Interceptor, SplitModel, common_randomness
+from shardwise.comm import ParallelGroup, activity, digest_of
+from shardwise.context_parallel import Interceptor, Run, common_randomness, with_whole_gradients
 from shardwise.diagnosis.recorder import recorder
 from shardwise.engine.autograd.offload import InputOffloader
 from shardwise.engine.autograd.recompute import checkpointed
@@ -26,6 +26,7 @@ from shardwise.engine.storage.flat import ShardedParam
 from shardwise.engine.storage.samples import Seen
 from shardwise.engine.tensor.views import WeightView, checksum, refuse_edit
 from shardwise.errors import ShardwiseError
+from shardwise.model_parallel import Layer
 
 _AUDIT_INTERVAL = 256
 _TRACING = torch._C._TorchDispatchModeKey.PROXY
@@ -34,6 +35,8 @@ _numbers = count()
 
 class Installer:
     """Puts one unit's unsharded weights into the modules that have them, and takes them out.
+
+    Weights that tensor or expert parallelism divides have installers for each layer, one for parts and one for wholes.
 
     A unit's first forward in each mode, and one in `_AUDIT_INTERVAL` after that, is audited for what costs too much to
     watch always: an edit that no version counter shows, and a read on a stream that was entered past our patches.
@@ -44,18 +47,19 @@ class Installer:
         self.tables: dict[ParamTable, dict[str, ShardedParam]] = {}
         self.inner_wrappers: list[ForwardWrapper] = []
         """Those of the modules within the unit, which have nothing to do while it is installed."""
+        self._depth = 0
         self._forwards: dict[tuple[bool, bool], int] = {}
         self._checksums: dict[ShardedParam, str] = {}
         self._views: dict[ShardedParam, torch.Tensor] = {}
 
     def install(self, training: bool) -> None:
-        if not self.unit.active_forwards:
+        if not self._depth:
             weights, context = self.unit.weights(), self.unit.context
             forwards = self._forwards.get(mode := (training, context.is_compiled), 0)
             self._forwards[mode], is_audited = forwards + 1, forwards % _AUDIT_INTERVAL == 0
             # With checksums the step finds any change, and one that is a flipped bit must not pass for an edit.
             is_summed = is_audited and (context.checksums is None or not training)
-            self._checksums = {param: checksum(view) for param, view in weights.views.items()} if is_summed else {}
+            self._checksums = {param: checksum(weights.views[param]) for param in self._params()} if is_summed else {}
             if (is_audited or context.watches_reads) and context.device.type == "cuda" and not context.is_compiled:
                 for view in weights.views.values():
                     view.__class__ = WeightView
@@ -66,11 +70,16 @@ class Installer:
                 if wrapper.interceptor is None and (context.is_compiled or not wrapper.is_embedding):
                     wrapper.suspend()
             self._views = weights.views
+        self._depth += 1
         self.unit.active_forwards += 1
 
+    def _params(self) -> set[ShardedParam]:
+        return {param for params in self.tables.values() for param in params.values()}
+
     def uninstall(self) -> None:
+        self._depth -= 1
         self.unit.active_forwards -= 1
-        if not self.unit.active_forwards:
+        if not self._depth:
             views, self._views = self._views, {}
             for table, params in self.tables.items():
                 table.uninstall(params)
@@ -91,13 +100,16 @@ class ForwardWrapper(EntryPoint):
 
     def __init__(self, module: nn.Module, installers: list[Installer], below: list[Unit], *, is_unit: bool) -> None:
         super().__init__(below[0].context, module, next(_numbers), [each.unit for each in installers], below)
-        self._installers, self.is_unit = installers, is_unit
+        self.installers, self.is_unit = installers, is_unit
         self.recomputes = False
         self.offloader: InputOffloader | None = None
         self.interceptor: Interceptor | None = None
-        """It splits the module's tokens over a context group, or into tiles."""
-        self.splits: list[tuple[ModelContext, SplitModel]] = []
-        """The models in or below the module whose sequences are split, each with the sharded model that has it."""
+        """It splits the module's tokens or its weights over a group, or its tokens into tiles."""
+        self.layer: Layer | None = None
+        """The divided layer that the module is, or is within. While that is active, it uses `with_parts`."""
+        self.with_parts = installers
+        self.parallel_models: list[ModelContext] = []
+        """The sharded models, in or below the module, whose groups may compute its forward together."""
         self.output_label: tuple[Seen, str] | None = None
         """What its output is to the search for a NaN, if anything."""
         if module is self.context.module:
@@ -170,17 +182,21 @@ class ForwardWrapper(EntryPoint):
             recorder.note_inputs([*args, *kwargs.values()])
 
     @torch.compiler.disable
-    def _batches(self, args: Any, kwargs: Any) -> dict[ContextGroup, str]:
-        """For each context group that is to split this forward, what its ranks must have in common."""
-        groups = [owner.context_group for owner, split in self.splits if not split.runs_whole(args, kwargs)]
-        if not (own := [group for group in groups if group and group.host_group is self.context.mesh.host_group]):
-            return {}
+    def _batches(self, args: Any, kwargs: Any) -> dict[ParallelGroup, str]:
+        """For each group, what its ranks must have in common to join this forward. That is empty if it is not to."""
+        groups: dict[ParallelGroup, bool] = {}
+        for model in (each for each in self.parallel_models if each.mesh.host_group is self.context.mesh.host_group):
+            for group, joins in model.groups_for(self.module, args, kwargs).items():
+                groups[group] = joins or groups.get(group, False)
         kind = "a forward" if torch.is_grad_enabled() else "a forward without gradients"
-        name, checksum = type(self.module).__name__, digest_of((args, kwargs))
-        return dict.fromkeys(own, f"{kind} of a {name} on a batch with the checksum {checksum:x}")
+        event = with_batch = f"{kind} of a {type(self.module).__name__}"
+        if any(joins and group.shares_batch for group, joins in groups.items()):
+            with_batch = f"{event} on a batch with the checksum {digest_of((args, kwargs)):x}"
+        return {group: (with_batch if group.shares_batch else event) * joins for group, joins in groups.items()}
 
     @uncompiled
-    def open(self, args: Any, kwargs: Any) -> ExitStack:
+    def open(self, args: Any, kwargs: Any) -> tuple[ExitStack, Any, Any]:
+        """With the arguments for the module's own forward."""
         coordinator = self.coordinator
         if torch._C._are_functorch_transforms_active() or torch._C._get_dispatch_mode(_TRACING):
             _check_transforms(self)
@@ -189,20 +205,30 @@ class ForwardWrapper(EntryPoint):
                 if torch._C._get_tracing_state():
                     refuse_tracing()
                 stack.enter_context(self.context.showing_added())
-                batches = self._batches(args, kwargs) if self.splits else {}
+                batches = self._batches(args, kwargs) if self.parallel_models else {}
                 stack.enter_context(coordinator.forward(self, self.context.begin_forward(self.module), batches))
-                # A split model gives its ranks common random numbers itself. A module around one needs them too.
-                if not any(self.module in split.entries for _, split in self.splits):
-                    for group in (each for each in batches if each.is_together):
-                        stack.enter_context(common_randomness(group))
-            for installer in self._installers:
+                for group in (each for each in batches if each.shares_batch and each.is_together):
+                    stack.enter_context(common_randomness(group))
+                    if group.kind != "context":  # A model that is split by context alone sees to its inputs itself.
+                        args, kwargs = with_whole_gradients(group, (args, kwargs))
+            for installer in self.with_parts if self.layer is not None and self.layer.is_active else self.installers:
                 coordinator.unshard(installer.unit)
                 installer.install(self.module.training)
                 stack.callback(installer.uninstall)
             if self.suspend():
                 stack.callback(self.resume)
             stack.enter_context(saving_references(is_unit=self.is_unit))
-            return stack.pop_all()
+            return stack.pop_all(), args, kwargs
+
+
+def chained(interceptors: list[Interceptor]) -> Interceptor | None:
+    """One that goes through all of them, the first outermost."""
+    return reduce(lambda outer, inner: partial(_through_both, outer, inner), interceptors) if interceptors else None
+
+
+@torch.compiler.disable(recursive=False)
+def _through_both(outer: Interceptor, inner: Interceptor, run: Run, forward: Any, args: Any, kwargs: Any) -> Any:
+    return outer(partial(inner, run), forward, args, kwargs)
 
 
 def without_wrapper(function: Any) -> Any:
@@ -264,7 +290,7 @@ def _run_or_recompute(wrapper: ForwardWrapper, inner: Callable[..., Any], args: 
 
 @torch.compiler.disable(recursive=False)
 def _run(wrapper: ForwardWrapper, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    opened = wrapper.open(args, kwargs)
+    opened, args, kwargs = wrapper.open(args, kwargs)
     try:
         output = inner(*args, **kwargs)
     except BaseException as error:

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from shardwise.comm import Channel, ContextGroup, HostGroup, InBarrierError, Phase, Work, activity
+from shardwise.comm import Channel, HostGroup, InBarrierError, ParallelGroup, Phase, Work, activity
 from shardwise.diagnosis.recorder import recorder
 from shardwise.diagnosis.watcher import watch
 from shardwise.engine.runtime.consistency import ConsistencyCheck, Digests
@@ -54,7 +54,7 @@ class Coordinator:
         self._pass: Pass | None = None
         self._ran_backward, self._may_owe_gradients = False, True
         self._models_not_in_lockstep = 0
-        self._roll_calls: dict[ContextGroup, RollCall] = {}
+        self._roll_calls: dict[ParallelGroup, RollCall] = {}
         self._average = Collective("the replicas' gradients", self._average_replicas)
         self.register(self._average)
         watch(self.channel)
@@ -74,7 +74,7 @@ class Coordinator:
         target.operation = next(self._numbers)
         self._targets[target.operation] = target
 
-    def register_group(self, group: ContextGroup) -> None:
+    def register_group(self, group: ParallelGroup) -> None:
         if group not in self._roll_calls:
             roll_call = self._roll_calls[group] = RollCall(group, self.channel)
             group.assemble = partial(self._assemble, roll_call)
@@ -115,10 +115,11 @@ class Coordinator:
         return self._pass is not None
 
     @contextmanager
-    def forward(self, entry: EntryPoint, first: Collective | None, batches: dict[ContextGroup, str]) -> Iterator[None]:
+    def forward(self, entry: EntryPoint, first: Collective | None, batches: dict[ParallelGroup, str]) -> Iterator[None]:
         """Around an outermost forward. After an exception no operation runs, so that the error spreads at once.
 
-        `batches` describes the inputs, for each context group that is to split them.
+        `batches` has the groups of the models below, each with what its ranks must have in common to compute this
+        forward together. That is empty if each is to run it whole.
         """
         scope.leave_step()
         phase = self._evaluations.begin_forward(
@@ -126,7 +127,7 @@ class Coordinator:
             self._cache,
             is_training=entry.module.training,
             syncs_buffers=first is not None,
-            is_split=bool(batches),
+            is_split=any(batches.values()),
         )
         started, schedule = self._schedules.forward(entry, phase)
         recorder.enter("forward" if phase == Phase.FORWARD else "evaluation")
@@ -135,9 +136,7 @@ class Coordinator:
                 self.channel.need(phase, first.operation)
             try:
                 for group, batch in batches.items():
-                    self._roll_calls[group].awaits_backward |= torch.is_grad_enabled()
-                    if self._roll_calls[group].attend(phase, batch):
-                        started.join(group)
+                    self._roll_calls[group].begin_forward(started, batch)
                     self._cache.decline_all()
                     again, schedule = self._schedules.forward(entry, phase)  # It may have served other passes.
                     started.key = again.key
@@ -208,7 +207,8 @@ class Coordinator:
             unit.wait()
 
     def discard_unsharded(self, flat: FlatParam) -> None:
-        self._unit_of(flat).discard()
+        for each in (flat, flat.part) if flat.part else (flat,):
+            self._unit_of(each).discard()
         self._evaluations.discard(flat)
 
     def has_grad_bucket(self, flat: FlatParam) -> bool:
@@ -251,7 +251,9 @@ class Coordinator:
         if self._cache.is_coming(unit) or self.channel.need(running.phase, unit.operation):
             self._cache.claim(unit)
             # With offload, forward uploads one unit while it gathers the one before. It has the room of backward.
-            self._prefetch(2 if running.phase != Phase.BACKWARD and unit.context.upload_stream else 1)
+            is_uploading = running.phase != Phase.BACKWARD and unit.context.upload_stream
+            # A block's divided weights are a second unit, which it needs right after its first.
+            self._prefetch(2 if is_uploading or unit.context.has_parts else 1)
         else:
             self._cache.decline_all()
             self._evaluations.gather(unit)
@@ -295,7 +297,10 @@ class Coordinator:
         """Before a group's collective that is in none of its passes, as for a loss on split logits."""
         if self.in_pass():
             if self._pass is None:
-                roll_call.attend_backward()
+                # In the order of a backward's start, whichever group's collective comes first.
+                for each in self._roll_calls.values():
+                    if each is roll_call or each.awaits_backward:
+                        each.attend_backward()
         else:
             self.channel.begin_tentative()
             roll_call.attend(Phase.EVALUATION, event, needs_all=True)
@@ -306,9 +311,7 @@ class Coordinator:
     def _current_pass(self, unit: Unit) -> Pass | None:
         self._abandon_failed_backward()
         if self._pass is None and torch._C._current_graph_task_id() != -1:
-            roll_calls = [each for each in self._roll_calls.values() if each.awaits_backward]
-            for roll_call in roll_calls:
-                roll_call.attend_backward()
+            roll_calls = [each for each in self._roll_calls.values() if each.awaits_backward and each.attend_backward()]
             self._cache.unpin()
             started, schedule = self._schedules.backward(unit, list(self._cache.held), self.reducer.buckets)
             for roll_call in roll_calls:
@@ -350,7 +353,7 @@ class Coordinator:
             self._pass = None
             failed.leave_groups()
             for param in failed.touched:
-                param.grad_is_partial = True
+                param.whole.grad_is_partial = True
 
     def _flush(self, flats: list[FlatParam]) -> None:
         """Reduce gradients that were put off."""

@@ -1,6 +1,7 @@
 """The device's work for one reduce: from a flat's gradient bucket to this rank's shard of each gradient.
 
-It has two stages. The first is the reduce-scatter within a replica. The second adds the result to the gradients, takes
+It has two stages. The first is the reduce-scatter within a replica. For a weight's part, that is among the ranks with
+the same part, and the sums then go to the shards' owners. The second stage adds the result to the gradients, takes
 their mean over the replicas if that is due, and moves them to the host if they are kept there. Both run on comm
 streams, and the host reads nothing, so backward never waits for the device.
 """
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from shardwise.comm import AsyncOp, Pending
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
+from shardwise.engine.storage.parts import PartFlat
 from shardwise.engine.tensor.sharded import ShardedTensor
 
 Unpublished = dict[ShardedParam, Tensor]
@@ -29,26 +31,30 @@ class Reduce(NamedTuple):
 def start_reduce(flat: FlatParam, bucket: Tensor, unpublished: Unpublished, *, across_replicas: bool) -> Reduce:
     """Add the replica's mean of `bucket` to the gradients. With `across_replicas`, then average those over replicas."""
     context, mesh = flat.context, flat.mesh
-    grads = _Gradients(flat, unpublished)
-    dtype = flat.reduce_dtype
+    grads = _Gradients(flat.whole, unpublished)
+    dtype, is_part = flat.reduce_dtype, isinstance(flat, PartFlat)
     if not mesh.scatters:
         total = bucket
-    elif grads.is_new and grads.buffer is not None and grads.buffer.dtype == dtype:
+    elif grads.is_new and grads.buffer is not None and grads.buffer.dtype == dtype and not is_part:
         total = grads.buffer
     else:
         total = context.pool.take(flat.layout.piece, dtype)
-    allreduce_buffer = _room_for_average(grads, total) if across_replicas else None
     if mesh.all_to_all is None or bucket.dtype == dtype:
         scratch, first = None, mesh.reduce_scatter(total, bucket, _waiting_for(flat))
     else:
         scratch = context.pool.take(flat.layout.numel, bucket.dtype) if mesh.all_to_all.needs_scratch else None
         first = mesh.all_to_all.run(total, bucket, scratch, _waiting_for(flat))
+    held = [bucket, scratch]
+    if isinstance(flat, PartFlat):
+        total, back, more = flat.prepare_return(total)
+        first, held = chain(first, back), [*held, *more]
+    allreduce_buffer = _room_for_average(grads, total) if across_replicas else None
     second = _accumulate(grads, total, allreduce_buffer)
     kept = [total, *grads.tensors, *([] if allreduce_buffer is None else [allreduce_buffer])]
     if context.post_reduce_stream is None:
-        pending = context.reduce_stream.submit(chain(first, second), keep=[bucket, scratch, *kept])
+        pending = context.reduce_stream.submit(chain(first, second), keep=[*held, *kept])
         return Reduce(flat, pending, pending)
-    scattered = context.reduce_stream.submit(first, keep=[bucket, scratch])
+    scattered = context.reduce_stream.submit(first, keep=held)
     return Reduce(flat, scattered, context.post_reduce_stream.submit(second, keep=kept, after=scattered))
 
 

@@ -113,18 +113,19 @@ class GradReducer:
         narrow = operation == flat.narrow_operation
         is_carried = flat in self.buckets and (not narrow or self.buckets[flat][0].dtype == flat.narrow_dtype)
         bucket, owners = self.buckets.pop(flat) if is_carried else (None, set())
-        for param in owners - self._used:
+        whole = flat.whole
+        for param in {param.whole for param in owners} - self._used:
             self._used.add(param)
-            self.usage ^= hash((flat.operation, param.index)) >> 2
-        for param in flat.params:
+            self.usage ^= hash((whole.operation, param.index)) >> 2
+        for param in whole.params:
             param.reduces_in_grad += 1
-        flat.reduces += 1
-        self._reduced[flat] = None
-        is_last = flat.mesh.replicas > 1 and self.forecast.is_last(flat)
+        whole.reduces += 1
+        self._reduced[whole] = None
+        is_last = whole.mesh.replicas > 1 and self.forecast.is_last(whole)
         if is_last:
-            self.unaveraged.pop(flat, None)
-        elif flat.mesh.replicas > 1:
-            self.unaveraged[flat] = None
+            self.unaveraged.pop(whole, None)
+        elif whole.mesh.replicas > 1:
+            self.unaveraged[whole] = None
         with profiled("reduce", flat.unit_name), flat.context.compute_stream.entered():
             if bucket is not None and flat.context.samples is not None:
                 flat.context.samples.take_bucket(flat.unit_name, bucket)
@@ -141,7 +142,7 @@ class GradReducer:
 
         On the CPU an operation's later collectives start when it is waited for, so all ranks do this alike.
         """
-        if any(reduce.flat is flat for reduce in (*self._finishing, *self._newest)):
+        if any(reduce.flat.whole is flat.whole for reduce in (*self._finishing, *self._newest)):
             self._finish_reduces()
         elif self._newest and self._newest[0].flat.gather_operation != flat.gather_operation:
             self._advance()

@@ -1,4 +1,4 @@
-"""Finding out, without a risk of hanging, whether the ranks of each context group start a pass together.
+"""Finding out, without a risk of hanging, whether the ranks of each parallel group start a pass together.
 
 A rank that waited for its group directly could wait for one that is in the channel's exchange, waiting for it. So the
 question is an operation of the channel's, which every rank answers, wherever it is. Each phase has its own, so a rank
@@ -11,7 +11,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from shardwise.comm import ONE_PATH, Channel, ContextGroup, Phase
+from shardwise.comm import Channel, ParallelGroup, Phase
+from shardwise.engine.runtime.schedules import Pass
 from shardwise.engine.storage.context import Collective
 from shardwise.errors import ShardwiseError
 
@@ -21,7 +22,7 @@ _NOBODY = -(1 << 40)
 class RollCall:
     """One for each division of the ranks into groups."""
 
-    def __init__(self, group: ContextGroup, channel: Channel) -> None:
+    def __init__(self, group: ParallelGroup, channel: Channel) -> None:
         self.group, self._channel = group, channel
         self.operations = {
             phase: Collective("the start of a split pass", partial(self._answer, phase))
@@ -30,13 +31,14 @@ class RollCall:
         self.awaits_backward = False
         """A model of these groups has recorded a graph since the ranks' last call."""
         self._own: tuple[Phase, str] | None = None
-        self._is_complete = self._needs_all = False
+        self._is_complete = self._needs_all = self._is_in_backward = False
         self._backward = -1
 
     def attend(self, phase: Phase, event: str, *, needs_all: bool = False) -> bool:
-        """Whether this rank's whole group is at `event`. Only in an evaluation can the answer be no, and not an error.
+        """Whether this rank's whole group is at `event`. For an expert group, all ranks must be.
 
-        With `needs_all` it is then an error too, if the others are known to be elsewhere.
+        The answer can be no in an evaluation, and for an expert group. Otherwise that is an error, as it is with
+        `needs_all` if the others are known to be elsewhere.
         """
         self._own, self._needs_all = (phase, event), needs_all
         try:
@@ -48,31 +50,47 @@ class RollCall:
             others = (rank for rank in self.group.members if rank != own)
             if (other := next(filter(self._channel.is_in_barrier, others), None)) is not None:
                 raise ShardwiseError(
-                    f"Rank {ranks[own]} is at {event}, and rank {ranks[other]} waits in dist.barrier(). {ONE_PATH}"
+                    f"Rank {ranks[own]} is at {event}, and rank {ranks[other]} waits in dist.barrier(). "
+                    f"{self.group.rule}"
                 )
         return has_run and self._is_complete
 
-    def attend_backward(self) -> None:
-        """Before the first collective of a backward, be that the group's or the engine's."""
+    def begin_forward(self, started: Pass, batch: str) -> None:
+        """Let the group join an outermost forward, if all its ranks are there. With no `batch` each runs it whole."""
+        if batch:
+            self.awaits_backward |= torch.is_grad_enabled()
+            if self.attend(started.phase, batch):
+                started.join(self.group)
+        if torch.is_grad_enabled():
+            self.group.was_together = self.group.is_together
+
+    def attend_backward(self) -> bool:
+        """Whether the group runs this backward together. Call before its first collective, the engine's included."""
         if (task := torch._C._current_graph_task_id()) != self._backward:
-            self._backward = task
-            self.attend(Phase.BACKWARD, "a backward pass")
+            self._backward, self._is_in_backward = task, False
+            if self.group.shares_batch or self.group.was_together:
+                self._is_in_backward = self.attend(Phase.BACKWARD, "a backward pass", needs_all=True)
+        return self._is_in_backward
 
     def _answer(self, phase: Phase) -> None:
         group, host_group = self.group, self.group.host_group
         event = self._own[1] if self._own and self._own[0] == phase else ""
-        digest, needs_all = zlib.crc32(event.encode()), phase != Phase.EVALUATION or self._needs_all
-        table = np.full((group.count, 4), _NOBODY)
-        table[group.index] = (digest, -digest, 0, needs_all) if event else (_NOBODY, _NOBODY, 1, 0)
-        highest, lowest, has_absent, is_strict = host_group.combine(table, np.maximum, "to find its context group").T
-        self._is_complete = not has_absent[group.index]
-        is_parted = (highest != _NOBODY) & ((highest != -lowest) | ((has_absent > 0) & (is_strict > 0)))
+        size = group.size if group.shares_batch else host_group.size
+        index, digest = host_group.rank // size, zlib.crc32(event.encode())
+        needs_all = self._needs_all or (group.shares_batch and phase != Phase.EVALUATION)
+        table = np.full((host_group.size // size, 4), _NOBODY)
+        table[index] = (digest, -digest, 0, needs_all) if event else (_NOBODY, _NOBODY, 1, 0)
+        what = f"to find its {group.kind} group"
+        highest, lowest, has_absent, is_strict = host_group.combine(table, np.maximum, what).T
+        differs = (highest != _NOBODY) & (highest != -lowest)
+        self._is_complete = not (has_absent[index] or differs[index])
+        is_parted = (differs & group.shares_batch) | ((differs | (has_absent > 0)) & (is_strict > 0))
         if is_parted.any():
-            first = int(is_parted.argmax()) * group.size
+            first = int(is_parted.argmax()) * size
             everyone = zip(host_group.ranks, host_group.exchange(event), strict=True)
-            (rank, own), *others = list(everyone)[first : first + group.size]
+            (rank, own), *others = list(everyone)[first : first + size]
             other, theirs = next(pair for pair in others if pair[1] != own)
-            raise ShardwiseError(f"Rank {rank} {_where(own)}, and rank {other} {_where(theirs)}. {ONE_PATH}")
+            raise ShardwiseError(f"Rank {rank} {_where(own)}, and rank {other} {_where(theirs)}. {group.rule}")
 
 
 def _where(event: str) -> str:

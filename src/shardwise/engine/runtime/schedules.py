@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.comm import ContextGroup, Phase
-from shardwise.engine.runtime.unit import Unit
+from shardwise.comm import ParallelGroup, Phase
+from shardwise.engine.runtime.unit import PartUnit, Unit
 from shardwise.engine.storage.context import Collective, ModelContext
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
 
@@ -54,12 +54,12 @@ class Pass:
     """The units that forward used more than once, whose gradients come in parts."""
     awaiting_hooks: dict[ShardedParam, Tensor] = field(default_factory=dict)
     """Sums of such parts. A hook must see all of the sum, so they wait for the end of the pass."""
-    groups: list[ContextGroup] = field(default_factory=list)
-    """The context groups whose ranks run this pass together."""
+    groups: list[ParallelGroup] = field(default_factory=list)
+    """The groups whose ranks run this pass together."""
 
-    def join(self, group: ContextGroup) -> None:
+    def join(self, group: ParallelGroup) -> None:
         self.groups.append(group)
-        group.is_together = True
+        group.has_joined = True
 
     def keep_together(self, event: str) -> None:
         """Call before whatever may wait for other ranks. One of the group's may be about to wait for this one."""
@@ -69,7 +69,7 @@ class Pass:
 
     def leave_groups(self) -> None:
         for group in self.groups:
-            group.is_together = False
+            group.has_joined = False
 
     def apply_hooks(self, grads: dict[ShardedParam, Tensor]) -> dict[ShardedParam, Tensor]:
         """The gradients that can go on now."""
@@ -94,10 +94,12 @@ class Schedules:
         """Those that the next backward may go through."""
 
     def forward(self, entry: EntryPoint, phase: Phase) -> tuple[Pass, list[int]]:
-        current = [unit for unit in entry.below if unit.is_current()]
-        started = Pass(phase, (entry.number, phase, entry.module.training, *(unit.operation for unit in current)))
+        expected = [unit for unit in entry.below if unit.is_expected]
+        current = [unit for unit in expected if unit.is_current()]
+        divided = tuple([unit.operation for unit in expected if isinstance(unit, PartUnit)])
+        started = Pass(phase, (entry.number, phase, entry.module.training, divided, *(u.operation for u in current)))
         kept = {unit for unit in current if unit.is_resident or unit in entry.units}
-        guess = (unit.operation for unit in entry.below if unit not in kept and entry.context.options.gathers)
+        guess = (unit.operation for unit in expected if unit not in kept and entry.context.options.gathers)
         return started, self._predict(started, guess)
 
     def backward(self, first: Unit, held: list[Unit], put_off: Iterable[FlatParam]) -> tuple[Pass, list[int]]:

@@ -1,15 +1,18 @@
 """Parameters that are gathered together, and the life of their gathered copy."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from shardwise.comm import AsyncOp, Shared
+from shardwise.comm import AsyncOp, ParallelGroup, Pending, Shared
 from shardwise.engine.autograd.unsharded import UnshardedWeights
 from shardwise.engine.storage.context import ModelContext, profiled
 from shardwise.engine.storage.flat import FlatParam, Versions
+from shardwise.engine.storage.parts import PartFlat
 from shardwise.engine.tensor.views import refuse_edit
 
 MOST_PREFETCHED = 2
@@ -40,6 +43,8 @@ class Unit:
         """The units of the same and of enclosing modules, which are likely to be needed again after this one."""
         self.is_resident = False
         """Its gathered copy is kept until the weights change."""
+        self.divided_by: ParallelGroup | None = None
+        """While this group is together, a `PartUnit` is used in its place."""
         self.gathered: Gather | None = None
         self.active_forwards = 0
         """How many forwards that have its weights are running."""
@@ -55,6 +60,11 @@ class Unit:
     def nbytes(self) -> int:
         """Of a gathered copy."""
         return sum(flat.layout.numel * flat.compute_dtype.itemsize for flat in self.flats)
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether the running forward is likely to use it, if it reaches its modules."""
+        return self.divided_by is None or not self.divided_by.is_together
 
     def is_current(self, *, alone: bool = False) -> bool:
         gathered = self.gathered
@@ -72,12 +82,16 @@ class Unit:
             self.discard()  # So that the new copy can have the old one's memory.
         with profiled("gather", self.name):
             buffers = self._new_buffers(is_resident)
-            shards, uploaded = {flat: flat.shard for flat in self.flats}, None
-            if (stream := context.upload_stream) is not None:
-                shards = {flat: buffer[flat.own] for flat, buffer in buffers.items()}
-                uploaded = stream.submit(_upload_all(shards), keep=())  # The `Gather` keeps the buffers alive.
-            pending = context.gather_stream.submit(_gather_all(buffers, shards), keep=(), after=uploaded)
+            pending = self._fill(buffers)
         return Gather(buffers, versions, Shared(pending, list(buffers.values()), context.device), is_resident)
+
+    def _fill(self, buffers: dict[FlatParam, Tensor]) -> Pending:
+        shards, uploaded = {flat: flat.shard for flat in self.flats}, None
+        if (stream := self.context.upload_stream) is not None:
+            shards = {flat: buffer[flat.own] for flat, buffer in buffers.items()}
+            uploaded = stream.submit(_upload_all(shards), keep=())  # The `Gather` keeps the buffers alive.
+        gathers = [flat.gather(buffer, shards[flat]) for flat, buffer in buffers.items()]
+        return self.context.gather_stream.submit(_at_once(gathers), keep=(), after=uploaded)
 
     def gather_alone(self, fulls: dict[FlatParam, Tensor]) -> None:
         """Make the gathered copy with no collective, from whole flats in host memory."""
@@ -104,16 +118,19 @@ class Unit:
         _unsharded.add(self._reference)
         for (flat, buffer), versions in zip(gather.buffers.items(), gather.versions, strict=True):
             flat.label(buffer, versions)
-        if self.context.checksums is not None and not gather.is_lone:
-            self.context.checksums.note_arrival(gather.buffers, gather.versions)
+        if not gather.is_lone:
+            self._note_arrival(gather)
 
     def decline(self, gather: Gather) -> None:
         if gather.is_resident:
             self.accept(gather)
         else:
             gather.pending.wait()
-            if self.context.checksums is not None:  # Other ranks use what this one has sent.
-                self.context.checksums.note_arrival(gather.buffers, gather.versions)
+            self._note_arrival(gather)  # Other ranks use what this one has sent.
+
+    def _note_arrival(self, gather: Gather) -> None:
+        if self.context.checksums is not None:
+            self.context.checksums.note_arrival(gather.buffers, gather.versions)
 
     def reshard(self) -> None:
         """Let go of the gathered copy, unless it is resident. Its memory is reused once no tensor views it."""
@@ -145,6 +162,29 @@ class Unit:
         if self._weights is not None and (edited := self._weights.find_edited()):
             self.discard()
             refuse_edit(edited.name)
+
+
+class PartUnit(Unit):
+    """This rank's parts of the weights of `whole`. Passes use it while its group is together, and never alone."""
+
+    def __init__(self, whole: Unit) -> None:
+        super().__init__(whole.context, whole.name)
+        self.whole, self.flats = whole, [PartFlat(flat) for flat in whole.flats]
+
+    @property
+    def is_expected(self) -> bool:
+        return not self.whole.is_expected
+
+    def _new_buffers(self, is_resident: bool) -> dict[FlatParam, Tensor]:
+        return {flat: cast(PartFlat, flat).new_buffer() for flat in self.flats}
+
+    def _fill(self, buffers: dict[FlatParam, Tensor]) -> Pending:
+        prepared = [cast(PartFlat, flat).prepare_gather(buffer) for flat, buffer in buffers.items()]
+        scratch = [tensor for _, tensors in prepared for tensor in tensors]
+        return self.context.gather_stream.submit(_at_once([gather for gather, _ in prepared]), keep=scratch)
+
+    def _note_arrival(self, gather: Gather) -> None:
+        """A checksum is of a whole parameter, so a part has none to be compared with."""
 
 
 class UnshardCache:
@@ -232,8 +272,7 @@ def _upload_whole(buffers: dict[FlatParam, Tensor], fulls: dict[FlatParam, Tenso
     yield
 
 
-def _gather_all(buffers: dict[FlatParam, Tensor], shards: dict[FlatParam, Tensor]) -> AsyncOp:
-    gathers = [flat.gather(buffer, shards[flat]) for flat, buffer in buffers.items()]
+def _at_once(gathers: Iterable[AsyncOp]) -> AsyncOp:
     for gather in gathers:
         next(gather, None)
     yield

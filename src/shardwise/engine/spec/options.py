@@ -1,5 +1,6 @@
 """The options of one sharded model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 from shardwise.engine.spec.parallel import Parallel
@@ -15,6 +16,7 @@ class Options:
     strategy: Strategy = "full"
     precision: Precision = field(default_factory=Precision)
     parallel: Parallel = field(default_factory=Parallel)
+    tp_plan: Mapping[str, str] | None = None
     broadcast: bool = True
     offload: bool = False
     recompute: bool | int = False
@@ -46,6 +48,21 @@ class Options:
             raise ShardwiseError(f"tile_tokens is a whole number of tokens, 0 or more, not {self.tile_tokens!r}.")
         if self.offload_inputs and not self.recompute:
             raise ShardwiseError("offload_inputs moves the inputs of recomputed units. Pass recompute=True too.")
+        self._check_division()
+
+    def _check_division(self) -> None:
+        if (plan := self.tp_plan) is not None:
+            if not isinstance(plan, Mapping) or not all(type(each) is str for item in plan.items() for each in item):
+                raise ShardwiseError(
+                    f"tp_plan maps names to styles, such as {{'layers.*.mlp.up_proj': 'colwise'}}, and is not {plan!r}."
+                )
+            if self.parallel.tensor == 1:
+                raise ShardwiseError("tp_plan is for tensor parallelism. Pass parallel=Parallel(tensor=N) too.")
+        if self.strategy == "none" and max(self.parallel.tensor, self.parallel.expert) > 1:
+            raise ShardwiseError(
+                "Tensor and expert parallelism divide the weights, and strategy='none' keeps them whole. To shard only "
+                "within each group, pass strategy='optimizer' and as many replicas as there are groups."
+            )
 
     @property
     def resident(self) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 from shardwise.comm import Grid
 from shardwise.engine.spec.options import Options
 from shardwise.engine.spec.units import UnitChoice
+from shardwise.model_parallel import DividedModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,20 @@ class Recipe:
     @property
     def left_alone(self) -> frozenset[object]:
         return self.ignored | self.foreign
+
+    def divide(self, model: nn.Module) -> DividedModel | None:
+        """How tensor and expert parallelism would divide `model`, if either is asked for."""
+        parallel = self.options.parallel
+        if parallel.tensor == parallel.expert == 1:
+            return None
+        return DividedModel(
+            model,
+            tensor=parallel.tensor,
+            expert=parallel.expert,
+            plan=self.options.tp_plan,
+            left_alone=self.left_alone,
+            divides_vocabulary=parallel.context == 1,  # Otherwise the logits are split already, by tokens.
+        )
 
     def settings(self) -> dict[str, object]:
         """What holds for the whole model from now on, by the names of `shard`'s options."""

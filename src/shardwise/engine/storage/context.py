@@ -13,7 +13,7 @@ from torch import nn
 from torch._C._dynamo import eval_frame
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from shardwise.comm import BufferPool, CommStream, ComputeStream, ContextGroup, Mesh, host_empty
+from shardwise.comm import BufferPool, CommStream, ComputeStream, Mesh, ParallelGroup, host_empty
 from shardwise.engine.spec.options import Options
 from shardwise.engine.storage.samples import Samples, is_enabled
 from shardwise.errors import ShardwiseError
@@ -53,8 +53,8 @@ class ModelContext(ABC):
 
     def __init__(self, module: nn.Module, mesh: Mesh, options: Options) -> None:
         self.module, self.mesh, self.device, self.options = module, mesh, mesh.device, options
-        self.context_group: ContextGroup | None = None
-        """The ranks that split sequences with this one, if there are any."""
+        self.has_parts = False
+        """Tensor or expert parallelism divides some of its weights."""
         self.pool = BufferPool(self.device)
         self.compute_stream = ComputeStream(self.device)
         self.gather_stream, self.reduce_stream = CommStream(self.device), CommStream(self.device)
@@ -111,6 +111,10 @@ class ModelContext(ABC):
     @abstractmethod
     def begin_forward(self, module: nn.Module) -> Collective | None:
         """Call as an outermost forward starts. Returns what must run before it."""
+
+    @abstractmethod
+    def groups_for(self, module: nn.Module, args: Any, kwargs: Any) -> dict[ParallelGroup, bool]:
+        """For an outermost call of a module around some of this model's: its groups, and whether each is to join."""
 
     @abstractmethod
     def before_update(self) -> None:

@@ -115,6 +115,11 @@ class ShardedParam:
         self.stand_in: nn.Parameter | None = None
         """The plain parameter that takes its place inside `gathered`."""
 
+    @property
+    def whole(self) -> "ShardedParam":
+        """Itself, unless it is a `PartParam`."""
+        return self
+
     def place(self, placement: Placement) -> None:
         """Take this rank's range in a new layout, with no gradient."""
         mesh = self.flat.mesh
@@ -183,12 +188,19 @@ class FlatParam:
     gather_operation: int
     keeps_bucket = False
     """Its reduce waits for the step's last backward, as under ZeRO-1."""
+    part: "FlatParam | None" = None
+    """The `PartFlat` through which passes use it, while tensor or expert parallelism divides it."""
 
     def __init__(self, context: ModelContext, unit_name: str, names: dict[nn.Parameter, str], kind: Kind) -> None:
         self.context, self.unit_name, self.mesh = context, unit_name, context.mesh
         self.is_trained, self.master_dtype, self.compute_dtype = kind
         self.uncast_dtype = self.master_dtype
         self.params = [ShardedParam(self, index, *item) for index, item in enumerate(names.items())]
+
+    @property
+    def whole(self) -> "FlatParam":
+        """Itself, unless it is a `PartFlat`."""
+        return self
 
     def lay_out(self, mesh: Mesh, divisor: int) -> None:
         """Shard it over `mesh`, whose sum of gradients is divided by `divisor`. It has no memory until `allocate`."""
@@ -262,7 +274,8 @@ class FlatParam:
         context, piece = self.context, self.layout.piece
         dtype = self.compute_dtype if self.needs_residual else self.master_dtype
         self.clear()
-        is_in_resident = context.options.resident and not context.on_host and dtype == self.compute_dtype
+        is_resident = context.options.resident and self.part is None
+        is_in_resident = is_resident and not context.on_host and dtype == self.compute_dtype
         self.shard = self.resident()[self.own] if is_in_resident else context.new_shard(piece, dtype)
         self.residual = context.new_shard(piece, torch.int16) if self.needs_residual else None
         for param in self.params:

@@ -1,7 +1,7 @@
-"""The ranks that share each sequence between them, and the check that they are at the same place in the model."""
+"""Ranks that compute one pass together, and the check that they are at the same place in the model."""
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,15 @@ _EVENT_BYTES = 160
 _COLUMNS = 1021
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
-ONE_PATH = (
-    "The ranks of a context group must pass the same batches, in one order, and take one path through the model. Deal "
+EXPERT = "expert"
+_ONE_BATCH = (
+    "The ranks of a {} group must pass the same batches, in one order, and take one path through the model. Deal "
     "samples by shardwise.data_rank(model), and seed whatever is random in a batch or a path by that index."
 )
-
-
-def group_size(wanted: int, ranks: int) -> int:
-    """The smallest size from `wanted` up that divides the ranks, or else all of them. Lost ranks can make it differ."""
-    return next((size for size in range(wanted, ranks) if ranks % size == 0), ranks)
+_ONE_PATH = (
+    "Ranks that start a forward together send each other tokens for their experts, so they must take one path through "
+    "the model, and all run its backward. Leave out expert parallelism if they cannot."
+)
 
 
 @torch.no_grad()
@@ -60,33 +60,58 @@ def _checksum(tensor: Tensor) -> Tensor:
     return (parts * torch.arange(1, len(parts) + 1, device=parts.device).pow(3)).sum()
 
 
-class ContextGroup:
-    """Neighbours in a host group. Unlike a gather, nothing here can be served by a rank that is doing something else.
+class ParallelGroup:
+    """A context, tensor or expert group. Unlike a gather, its collectives cannot be served by a rank that is elsewhere.
 
-    So each collective of the group's comes after `agree`. Within a pass, the engine calls `check` before its own too.
-    A rank therefore never waits in one collective while another rank of its group waits in a different one.
+    So each comes after `agree`. Within a pass, the engine calls `check` before its own collectives too. A rank
+    therefore never waits in one collective while another rank of its group waits in a different one.
     """
 
-    def __init__(self, host_group: HostGroup, size: int, communicator: Communicator, device: torch.device) -> None:
-        self.host_group, self.size, self._communicator = host_group, size, communicator
-        self.device = device
-        self.index, self.rank = divmod(host_group.rank, size)
-        self.count = host_group.size // size
-        self.members = range(self.index * size, (self.index + 1) * size)
-        self.is_together = False
-        """Whether all of its ranks have begun the running pass."""
+    def __init__(
+        self,
+        host_group: HostGroup,
+        kind: str,
+        members: range,
+        communicator: Communicator,
+        device: torch.device,
+        inner: Sequence["ParallelGroup"] = (),
+    ) -> None:
+        """The `inner` groups are checked first. All ranks keep that order, so checks never wait in a circle."""
+        self.host_group, self.kind, self.members, self._communicator = host_group, kind, members, communicator
+        self.device, self.inner = device, inner
+        self.size, self.rank = len(members), members.index(host_group.rank)
+        self.index, self.count = host_group.rank // self.size, host_group.size // self.size
+        """Among the groups, if each is a run of neighbours."""
+        self.shares_batch = kind != EXPERT
+        self.rule = _ONE_BATCH.format(kind) if self.shares_batch else _ONE_PATH
+        self.outer = self
+        """The group that starts passes. That of a context group and a tensor group has all ranks with one batch."""
+        self.has_joined = False
+        self.was_together = False
+        """Whether it was together in the last forward that recorded a graph."""
         self.assemble: Callable[[str], None] = lambda event: None
         """Outside such a pass, raises if the other ranks are known not to be coming to `event`. The engine sets it."""
         communicator.connect_pairs()
 
+    @property
+    def is_together(self) -> bool:
+        """Whether all of its ranks have begun the running pass."""
+        return self.outer.has_joined
+
     def agree(self, event: str, own: int = 0) -> list[int]:
         """As `check`, for a place that may be outside any pass."""
         if not self.is_together:
-            self.assemble(event)
+            self.outer.assemble(event)
         return self.check(event, own)
 
     def check(self, event: str, own: int = 0) -> list[int]:
         """Raise unless all ranks of the group are at this same `event`. Returns each one's `own` count."""
+        for group in self.inner:
+            if self.shares_batch or group.is_together:
+                group._compare(event, 0)
+        return self._compare(event, own)
+
+    def _compare(self, event: str, own: int) -> list[int]:
         digest = zlib.crc32(event.encode())
         values = np.array([digest, -digest, *[0] * self.size])
         values[2 + self.rank] = own
@@ -103,8 +128,8 @@ class ContextGroup:
         """An all-to-all of bytes, on the current stream."""
         self._run(event, self._communicator.exchange(inbox, inbox_sizes, outbox, sizes, f"for {event}"))
 
-    def sum_(self, tensor: Tensor, event: str) -> None:
-        self._run(event, self._communicator.all_reduce(tensor, f"for {event}"))
+    def sum_into(self, out: Tensor, own: Tensor, event: str) -> None:
+        self._run(event, self._communicator.sum_into(out, own, f"for {event}"))
 
     def _run(self, event: str, op: AsyncOp) -> None:
         self.agree(event)
@@ -115,17 +140,17 @@ class ContextGroup:
             timeline.switch(before)
 
     def _maximum(self, values: np.ndarray, event: str) -> np.ndarray:
-        what = f"for its context group, at {event}"
+        what = f"for its {self.kind} group, at {event}"
         return self.host_group.combine(values, np.maximum, what, tag=_TAG, among=self.members)
 
     def _parted(self, event: str) -> ShardwiseError:
-        self.is_together = False
+        self.outer.has_joined = False
         texts = np.zeros((self.size, _EVENT_BYTES), np.uint8)
         own = event.encode()[:_EVENT_BYTES]
         texts[self.rank, : len(own)] = list(own)
         events = [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in self._maximum(texts, event)]
         other = next((place for place, theirs in enumerate(events) if theirs != events[0]), 1)
-        ranks = self.host_group.ranks[self.members.start :]
+        ranks = [self.host_group.ranks[member] for member in self.members]
         return ShardwiseError(
-            f"Rank {ranks[0]} is at {events[0]}, and rank {ranks[other]} at {events[other]}. {ONE_PATH}"
+            f"Rank {ranks[0]} is at {events[0]}, and rank {ranks[other]} at {events[other]}. {self.rule}"
         )
