@@ -37,6 +37,8 @@ BENCHMARKS = {
 BY_NAME_ONLY = {
     "goodput": Benchmark(0),
     "context": Benchmark(0),
+    "parallel": Benchmark(0),
+    "parallel_scale": Benchmark(0),
     "diagnosis": Benchmark(0),
     "servers": Benchmark(0, needs=("transformers", "vllm")),
     "bucket": Benchmark(0, needs=("transformers", "obstore", "s3fs")),

@@ -70,3 +70,9 @@ class PeakMemory:
 
 def highest(peaks: list[float | None]) -> float | None:
     return max((peak for peak in peaks if peak is not None), default=None)
+
+
+def bytes_written() -> int:
+    """By this process so far, where Linux tells it. See proc(5)."""
+    path = Path("/proc/self/io")
+    return int(re.findall(r"wchar: (\d+)", path.read_text())[0]) if path.exists() else 0

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.collectives import bytes_sent, is_collective, share_between_hosts
+from benchmarks.collectives import bytes_sent, is_collective, share_between_hosts, sizes_of
 from shardwise.comm import HostGroup, ShardServer
 from shardwise.comm.communicators import Communicator
 
@@ -103,7 +103,12 @@ class Device(TorchDispatchMode):
         if (name, group) not in self._shares:
             self._shares[name, group] = share_between_hosts(name, _hosts(dist.get_process_group_ranks(group)))
         sent = bytes_sent(name, args, group.size())
-        self._counts.update(collectives=1, bytes=sent, bytes_between_hosts=round(sent * self._shares[name, group]))
+        between = round(sent * self._shares[name, group])
+        if name.startswith("alltoall_base") and (sizes := sizes_of(args)):
+            between = sum(
+                size for size, host in zip(sizes, _hosts(dist.get_process_group_ranks(group)), strict=True) if host
+            )
+        self._counts.update(collectives=1, bytes=sent, bytes_between_hosts=between)
 
 
 def _hosts(ranks: Sequence[int]) -> list[int]:

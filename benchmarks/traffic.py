@@ -10,13 +10,11 @@ all-to-all with NCCL's reduce-scatter. The learning rate is 0, so all must find 
 
 import gc
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest import mock
@@ -32,7 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardwise as sw
 from benchmarks.collectives import bytes_sent, is_collective
 from benchmarks.contenders import ADAMW, MAX_NORM, blocks
-from benchmarks.meters import Stopwatch, slowest
+from benchmarks.meters import Stopwatch, bytes_written, slowest
 from benchmarks.processes import run_ranks
 from benchmarks.settings import Settings, batch, build_model
 from benchmarks.table import Table, ratio, seconds
@@ -112,28 +110,22 @@ class _CountingBackend:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            _count(self._counts, bytes_sent(name, args, self._backend.size()))
+            _count(self._counts, bytes_sent(name, args, self._backend.size(), self._backend.rank()))
             return getattr(self._backend, name)(*args)
 
         return call
 
 
-def _bytes_written() -> int:
-    """By this process so far, where Linux tells it. See proc(5)."""
-    path = Path("/proc/self/io")
-    return int(re.findall(r"wchar: (\d+)", path.read_text())[0]) if path.exists() else 0
-
-
 @contextmanager
 def _counting() -> Iterator[Counter[str]]:
-    counts = Counter(written=-_bytes_written())
+    counts = Counter(written=-bytes_written())
     with ExitStack() as stack:
         stack.enter_context(_CountingOperators(counts))
         for each in world().shared.values():
             if isinstance(each, Communicator):
                 stack.enter_context(mock.patch.object(each, "_backend", _CountingBackend(each._backend, counts)))
         yield counts
-    counts["written"] += _bytes_written()
+    counts["written"] += bytes_written()
 
 
 def _train(settings: Settings, device: torch.device, microbatches: int, name: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from benchmarks import scale
+from benchmarks import parallel_scale, scale
 from tests.support.parity import Net, one_pass
 
 SHALLOW = replace(scale.SHAPES["405B"], depth=2)
@@ -101,6 +101,23 @@ def test_a_rank_sends_less_than_under_fsdp2_and_no_more_between_hosts(ranks, siz
     ((ours, theirs),) = ranks.run(1, _traffic, size)
     assert ours["bytes"] <= most * theirs["bytes"]
     assert (size > 8) <= ours["bytes_between_hosts"] <= theirs["bytes_between_hosts"]
+
+
+def _divided(name, size, sizes):
+    dist.destroy_process_group()
+    shallow = {"num_hidden_layers": 2, "first_k_dense_replace": 0, "vocab_size": 4096}
+    found = [parallel_scale.measure_step(parallel_scale.MODELS[name] | shallow, size, each) for each in (sizes, {})]
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "sizes", "most"),
+    [("Llama-405B", 512, {"tensor": 8}, 0.9), ("DeepSeek-V3", 4096, {"expert": 64}, 0.1)],
+)
+def test_divided_layers_gather_and_send_less_than_whole_ones(ranks, name, size, sizes, most):
+    ((divided, whole),) = ranks.run(1, _divided, name, size, sizes)
+    assert divided["gathered"] < 0.13 * whole["gathered"] and divided["bytes"] < most * whole["bytes"]
 
 
 def _manifest_and_plans(shape, size):

@@ -1,4 +1,4 @@
-"""The Trainer, TRL and Accelerate, where the ranks of a context group share each batch."""
+"""The Trainer, TRL and Accelerate, where the ranks of a context or tensor group share each batch."""
 
 from functools import partial
 
@@ -40,6 +40,14 @@ def test_trl(ranks, tiny, tmp_path, name):
     run = partial(run_script, partial(trl_trainer, name), tiny, per_device_train_batch_size=4)
     (plain,) = ranks.run(1, run, tmp_path / "plain")
     assert_same_run(ranks.run(2, run, tmp_path / "split", options=SPLIT)[0], plain, only=COMPARED)
+
+
+def test_the_trainer_with_tensor_groups(ranks, tiny, tmp_path):
+    run, options = partial(run_script, causal_trainer, tiny, then=predictions), {"parallel": sw.Parallel(tensor=2)}
+    (plain,) = ranks.run(1, run, tmp_path / "plain")
+    ours = ranks.run(4, run, tmp_path / "divided", options=options, **for_groups(2))[0]
+    same_run(ours, plain)
+    torch.testing.assert_close(ours.result, plain.result)
 
 
 def refuse_grpo(tiny, out):

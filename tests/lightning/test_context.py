@@ -1,4 +1,4 @@
-"""Lightning deals its samples to context groups."""
+"""Lightning deals its samples to context and tensor groups."""
 
 import lightning as L
 import pytest
@@ -27,8 +27,8 @@ def loader(batch_size):
     return DataLoader(batch("plain", rows=8)["input_ids"], batch_size, shuffle=False)
 
 
-def check(way):
-    plain, module, parallel = Language(), Language(), sw.Parallel(context=2)
+def check(way, kind):
+    plain, module, parallel = Language(), Language(), sw.Parallel(**{kind: 2})
     plain_trainer(max_epochs=1).fit(plain, loader(8 if way == "trainer" else 4))
     if way == "trainer":  # Its sampler shuffles, so one step has all samples.
         sharded_trainer(ShardwiseStrategy(parallel=parallel), use_distributed_sampler=True, max_epochs=1).fit(
@@ -49,6 +49,8 @@ def check(way):
     assert_same(module, plain)
 
 
-@pytest.mark.parametrize("way", ["trainer", "data sampler", "fabric"])
-def test_training_matches_one_device(ranks, way):
-    ranks.run(4, check, way)
+@pytest.mark.parametrize(
+    ("way", "kind"), [("trainer", "context"), ("data sampler", "context"), ("fabric", "context"), ("trainer", "tensor")]
+)
+def test_training_matches_one_device(ranks, way, kind):
+    ranks.run(4, check, way, kind)

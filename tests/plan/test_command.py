@@ -261,3 +261,21 @@ def test_tiles_and_offloaded_inputs_stretch_one_gpu(plan):
 def test_context_groups_that_cannot_be_planned_are_refused(plan):
     assert "--context 3 does not divide" in plan(SMALL, "--ranks 8 --context 3")[2]
     assert "blocks that cannot be split" in plan({"model_type": "mamba"}, "--ranks 8 --context 2")[2]
+
+
+def test_a_large_mixture_gets_expert_groups(plan):
+    code, out, _ = plan({"model_type": "deepseek_v3", "num_hidden_layers": 8}, "--ranks 64 --memory 80GB")
+    assert code == 0 and 64 % train_flags(out).expert == 0 and "with experts on" in out
+
+
+def test_blocks_that_are_too_large_to_gather_get_tensor_groups_within_a_host(plan):
+    config = LLAMA_405B | {"num_hidden_layers": 8, "vocab_size": 8000}
+    options = "--ranks 256 --ranks-per-host 4 --memory 30GB --micro-batch-tokens 1024 --seq-len 1024"
+    code, out, _ = plan(config, options)
+    assert code == 0 and train_flags(out).tensor in (2, 4)
+    assert plan(config, f"{options} --tensor 1")[0] == 1
+
+
+def test_groups_that_cannot_divide_the_model_are_refused(plan):
+    assert "has no experts" in plan(SMALL, "--ranks 8 --expert 2")[2]
+    assert "has no plan that divides" in plan({"model_type": "gpt2"}, "--ranks 8 --tensor 2")[2]

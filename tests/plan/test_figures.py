@@ -1,6 +1,7 @@
 """The plan's figures against what real ranks hold and send."""
 
 import gc
+import math
 from functools import partial
 from unittest import mock
 
@@ -231,7 +232,7 @@ def test_traffic_follows_the_hosts(ranks, tmp_path, size, ranks_per_host):
 def test_traffic_with_keep_bytes_is_what_a_rank_sends(ranks, tmp_path, strategy, options, budgets):
     """The budgets are multiples of the gathered weights. The ranks get only the part that the plan says is used."""
     planner = planner_for(tmp_path, config={"vocab_size": 11003}, ranks=2, microbatches=3, **options)
-    choice, weights = Choice(strategy), planner.skeleton.layouts.gathered_bytes(2)
+    choice, weights = Choice(strategy), planner.layouts.gathered_bytes(2)
     before = planner.way(choice).footprint
     for budget in budgets:
         planned = planner.way(choice, keep_bytes=int(budget * weights)).footprint
@@ -259,7 +260,7 @@ def _kept(settings, precision, keep_bytes):
 def test_the_used_part_of_keep_bytes_is_what_a_rank_holds(ranks, tmp_path):
     planner = planner_for(tmp_path, config={"vocab_size": 11003}, ranks=2, microbatches=3)
     for share in (0.5, 2.2):
-        budget = int(share * planner.skeleton.layouts.gathered_bytes(2))
+        budget = int(share * planner.layouts.gathered_bytes(2))
         held = ranks.run(2, _kept, planner.request.settings, planner.skeleton.precision, budget)
         assert held == [planner.way(Choice("full"), keep_bytes=budget).footprint.kept] * 2
 
@@ -305,6 +306,18 @@ def test_so_are_those_of_a_split_sequence_and_of_tiles(ranks, tmp_path, context,
     saved = ranks.run(context, _saved, *arguments, parallel=sw.Parallel(context=context), tile_tokens=tile_tokens)
     embeddings = 256 * 96 * 4 * (context > 1)  # The model holds them, and not autograd.
     assert planner.activations.saved[0] - embeddings == pytest.approx(max(saved), rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("llama", {"tensor": 2}), ("llama", {"tensor": 2, "context": 2}), ("mixtral", {"expert": 2})]
+)
+def test_so_are_those_of_divided_layers(ranks, tmp_path, family, sizes):
+    size = math.prod(sizes.values())
+    planner = planner_for(tmp_path, family, ranks=size, seq_len=256, precision="fp32", **sizes)
+    arguments = planner.request.settings, planner.skeleton.precision, planner.shape, False
+    saved = ranks.run(size, _saved, *arguments, parallel=sw.Parallel(**sizes))
+    embeddings = 256 * 96 * 4 * ("tensor" in sizes)
+    assert planner.activations.saved[0] - embeddings == pytest.approx(sum(saved) / size, rel=0.04)
 
 
 def _peak_of_a_step(settings, precision, shape, recompute):

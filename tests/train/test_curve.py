@@ -28,6 +28,8 @@ LAYOUTS = {
     "context": (2, {"context": 2, "micro_batch_tokens": 20}),
     "context of 3, padded": (3, {"context": 3, "packing": False, "recompute": True, "tile_tokens": 8}),
     "two context groups": (4, {"context": 2, "replicas": 2, "lockstep": True, "micro_batch_size": 1}),
+    "tensor": (2, {"tensor": 2, "micro_batch_tokens": 20}),
+    "tensor and context, padded": (4, {"tensor": 2, "context": 2, "packing": False, "recompute": True}),
     "replicas": (4, {"replicas": 2}),
     "schedule": (2, {"warmup_steps": 2, "schedule": "cosine", "weight_decay": 5.0, "steps": None, "epochs": 2}),
 }

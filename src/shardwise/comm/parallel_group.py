@@ -129,7 +129,9 @@ class ParallelGroup:
         self._run(event, self._communicator.exchange(inbox, inbox_sizes, outbox, sizes, f"for {event}"))
 
     def sum_into(self, out: Tensor, own: Tensor, event: str) -> None:
-        self._run(event, self._communicator.sum_into(out, own, f"for {event}"))
+        """Both are contiguous, and they may be one tensor."""
+        flat = out.view(-1)
+        self._run(event, self._communicator.sum_into(flat, flat if own is out else own.view(-1), f"for {event}"))
 
     def _run(self, event: str, op: AsyncOp) -> None:
         self.agree(event)

@@ -51,7 +51,7 @@ def dispatch(
     group.exchange(
         _bytes(arriving), [arriving[0].nbytes] * group.size, _bytes(counts[:-1]), sizes, f"the load of {name}"
     )
-    on_host = torch.cat([counts, arriving.sum(1)]).tolist()
+    on_host = _download(counts, arriving)
     if on_host[experts]:
         raise ShardwiseError(
             f"The router of {name} has chosen an expert beyond its {experts}. Leave out expert parallelism."
@@ -96,6 +96,11 @@ class _Return(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, _Send.apply(ctx.route, grad)
+
+
+def _download(counts: Tensor, arriving: Tensor) -> list[int]:
+    """The `counts`, and then how many rows come from each rank."""
+    return torch.cat([counts, arriving.sum(1)]).tolist()
 
 
 def _bytes(tensor: Tensor) -> Tensor:

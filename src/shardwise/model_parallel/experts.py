@@ -19,6 +19,7 @@ from shardwise.layout.parts import Partition
 from shardwise.model_parallel.dispatch import dispatch
 from shardwise.model_parallel.layer import Layer, Mode, having, with_whole_tensors
 from shardwise.model_parallel.plan import CannotDivideError
+from shardwise.weights.quantized.format import quantized_in
 from shardwise.weights.wrappers import is_a
 
 
@@ -64,7 +65,7 @@ class ExpertLayer(Layer):
         if self.count < size:
             cause = f"{name} has {self.count} experts, which are too few for {size} ranks"
             raise CannotDivideError(EXPERT, cause, "Choose a smaller expert size")
-        if not any(each.ndim == 3 and each.is_floating_point() for each in weights):
+        if quantized_in(self._base) or not any(each.ndim == 3 and each.is_floating_point() for each in weights):
             raise CannotDivideError(EXPERT, f"the weights of {name} are quantized, or not stacked by expert")
         if any(len(each) != self.count for each in weights):
             raise CannotDivideError(EXPERT, f"{name} has weights that are not one for each of its {self.count} experts")
@@ -103,7 +104,7 @@ class ExpertLayer(Layer):
         counts = indices.new_zeros(self.count + 1).index_add_(0, indices, torch.ones_like(indices))
         if is_counted and self.mode.is_recorded and torch._C._current_graph_task_id() == -1:
             self._load = counts[:-1] if self._load is None else self._load + counts[:-1]
-        if (group := self.mode.together(self.mode.expert)) is None:
+        if (group := self.group) is None:
             return run(forward, (hidden, chosen, weights), kwargs)
 
         def on_own_experts(rows: Tensor, own: Tensor) -> Tensor:
@@ -117,8 +118,7 @@ class ExpertLayer(Layer):
     @torch.compiler.disable
     def run(self, run: Run, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """After `route`. Tiling goes between the two, and so comes here again in backward."""
-        is_divided = self.weights and self.mode.together(self.mode.expert)
-        return self.on_parts(run, forward, args, kwargs) if is_divided else run(forward, args, kwargs)
+        return self.on_parts(run, forward, args, kwargs) if self.group else run(forward, args, kwargs)
 
     def adjust(self, stack: ExitStack) -> None:
         stack.enter_context(having(self._base, "num_experts", self._own.stop - self._own.start))

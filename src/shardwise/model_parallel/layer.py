@@ -46,6 +46,11 @@ class Layer:
         self.partitions: dict[nn.Parameter, Partition] = {}
         self.is_active = False
 
+    @property
+    def group(self) -> ParallelGroup | None:
+        """The ranks that divide its weights in the running pass, if any do."""
+        return self.mode.together(getattr(self.mode, self.kind))
+
     def on_parts(self, run: Run, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         before, self.is_active = self.is_active, True
         try:

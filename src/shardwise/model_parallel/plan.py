@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from shardwise.errors import ShardwiseError
+from shardwise.weights.quantized.format import quantized_in
 from shardwise.weights.wrappers import is_a, is_transformers_model
 
 ADOPTED_PLAN = "_shardwise_tp_plan"
@@ -101,7 +102,9 @@ def read_plan(
             unknown.append((name, f"its plan gives {name} the style {word!r}, which Shardwise does not have"))
         elif (layer := _planned(name, modules[name], _STYLES[word])) is None:
             if _STYLES[word].is_paired:
-                unknown.append((name, f"{name} is no plain linear layer, with or without plain LoRA"))
+                unknown.append(
+                    (name, f"{name} is no plain linear layer, or is quantized, or has an adapter other than LoRA")
+                )
         elif layer.style.is_paired:
             paired.append(layer)
         else:
@@ -150,7 +153,7 @@ def _matching(names: dict[str, str], pattern: str) -> list[str]:
 def _planned(name: str, module: Any, style: Style) -> Planned | None:
     has_lora = is_a(module, "peft.tuners.lora.layer", "Linear") and not module.lora_variant
     base = module.base_layer if has_lora else module
-    if "weight" not in base._parameters:  # It is quantized, or computed from others.
+    if "weight" not in base._parameters or quantized_in(base):
         return None
     if isinstance(base, nn.Embedding):
         is_plain = base.max_norm is None and not base.scale_grad_by_freq and style.packs == 1

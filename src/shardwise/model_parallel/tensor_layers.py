@@ -58,7 +58,7 @@ class TensorLayer(Layer):
 
     @torch.compiler.disable
     def run(self, run: Run, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if (group := self.mode.together(self.mode.tensor)) is None:
+        if (group := self.group) is None:
             return run(forward, args, kwargs)
         style = self.planned.style
         inputs, *rest = with_whole_tensors(self.name, args or (kwargs.pop(next(iter(kwargs))),))

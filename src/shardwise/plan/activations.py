@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from shardwise.context_parallel import largest_share
 from shardwise.engine import UnitPlan, feed_forward_layers, recomputed_modules
+from shardwise.plan.parts import Parts
+from shardwise.train.balancing import experts_per_token
 from shardwise.train.head import chunked_head, loss_bytes
 from shardwise.train.packing import can_pack, packed_attention, packed_inputs
 
@@ -43,11 +45,13 @@ class Microbatch(NamedTuple):
     context: int = 1
     tile_tokens: int = 0
     offload_inputs: bool = False
+    tensor: int = 1
+    expert: int = 1
 
     @property
     def tokens(self) -> int:
-        """On one rank."""
-        return self.rows * -(-self.length // self.context)
+        """On one rank, between the layers."""
+        return self.rows * -(-self.length // (self.context * self.tensor))
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Activations:
     offloaded: list[int]
     traced: bool
     exchanged: int = 0
-    """What a rank sends to its context group in one block's forward."""
+    """What a rank sends to its groups in one block's forward, as a mean over the blocks."""
 
     @property
     def blocks(self) -> int:
@@ -87,6 +91,7 @@ def estimate(
     compute: dict[nn.Parameter, torch.dtype],
     sizes: Sizes,
     microbatch: Microbatch,
+    parts: Parts,
 ) -> Activations:
     """`sizes` may be for another number of tokens, and are then scaled."""
     tokens, table = microbatch.tokens, model.get_input_embeddings().weight
@@ -108,7 +113,19 @@ def estimate(
     if microbatch.context > 1:
         added, exchanged = _split_attention(model.config.get_text_config(), microbatch)
         own.update(dict.fromkeys(blocks, added * compute[table].itemsize))
+        exchanged *= compute[table].itemsize
+    if microbatch.context * microbatch.tensor > 1:
         own[plans[0]] += microbatch.rows * microbatch.length * per_token  # All tokens' embeddings, or their gradient.
+    # A region keeps the tokens of its whole tensor group, and an expert layer its experts' outputs as they come back.
+    others, routed = (microbatch.tensor - 1) * tokens * per_token, experts_per_token(model.config.get_text_config())
+    for plan in blocks:
+        if plan in parts.whole or microbatch.tile_tokens:
+            own[plan] *= microbatch.tensor
+        else:
+            own[plan] += parts.regions[plan] * others
+        sent = routed * tokens * per_token * (plan in parts.mixtures and microbatch.expert > 1)
+        own[plan] += sent
+        exchanged += 2 * (parts.regions[plan] * others + sent - sent // microbatch.expert) // len(blocks)
 
     saved, peaks, offloaded = [], [], []
     for option in (*range(len(blocks)), True):
@@ -120,7 +137,7 @@ def estimate(
         # By the time that backward recomputes a unit, the loss and the later units have given their memory back.
         peaks.append(max(saved[-1] + max(loss, tile), kept + tile + max((own[plan] for plan in recomputed), default=0)))
         offloaded.append(sum(1 << (size - 1).bit_length() for size in moved))  # torch pins powers of two.
-    return Activations(saved, peaks, offloaded, sizes.traced, exchanged * compute[table].itemsize)
+    return Activations(saved, peaks, offloaded, sizes.traced, exchanged)
 
 
 def _split_attention(config: Any, microbatch: Microbatch) -> tuple[int, int]:
@@ -128,11 +145,13 @@ def _split_attention(config: Any, microbatch: Microbatch) -> tuple[int, int]:
     heads, ranks = config.num_attention_heads, microbatch.context
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    heads = -(-heads // microbatch.tensor)
+    key_heads = next(count for count in range(-(-key_heads // microbatch.tensor), heads + 1) if heads % count == 0)
     # The queries and the output, and then the keys and the values.
     asked, seen = (
         2 * microbatch.rows * width * each for each in largest_share(ranks, heads, key_heads, microbatch.length)
     )
-    unsplit = microbatch.tokens * width * (heads + 2 * key_heads)
+    unsplit = microbatch.tokens * microbatch.tensor * width * (heads + 2 * key_heads)
     return asked + seen - unsplit, (asked + seen) * (ranks - 1) // ranks
 
 

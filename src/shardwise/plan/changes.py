@@ -77,7 +77,8 @@ def _quantized(planner: Planner) -> list[Change]:
     request = planner.request
     if request.quantize:
         return []
-    options = {"quantize": "nf4"} if request.lora_rank else {"lora_rank": _LORA_RANK, "quantize": "nf4"}
+    options: Options = {"quantize": "nf4"} if request.lora_rank else {"lora_rank": _LORA_RANK, "quantize": "nf4"}
+    options |= {name: 1 for name in ("tensor", "expert") if (getattr(request, name) or 1) > 1}
     return _on_top_of(planner, options, lambda changed: [_token_steps(changed)])
 
 
@@ -93,7 +94,9 @@ def _on_top_of(planner: Planner, options: Options, further: Callable[[Planner], 
 def _layout_steps(request: Request) -> Iterator[Steps]:
     if request.strategy is not None:
         yield [{"strategy": "full"}]
-    yield [{"replicas": count} for count in range(request.replicas - 1, 0, -1) if request.ranks % count == 0]
+    counts = (count for count in range(request.replicas - 1, 0, -1) if request.ranks % count == 0)
+    sizes = request.settings.sizes
+    yield [{"replicas": count} for count in counts if not sizes.misfit(request.ranks, request.ranks // count)]
 
 
 def _precision_steps(request: Request) -> Iterator[Steps]:
@@ -108,7 +111,7 @@ def _optimizer_steps(request: Request) -> Steps:
 
 def _token_steps(planner: Planner) -> Steps:
     """Halve the sequences in a microbatch, and then the length of the last one. A step keeps as many sequences."""
-    (rows, length), steps, context = planner.shape, [], planner.request.context or 1
+    (rows, length), steps, context = planner.shape, [], planner.request.settings.sizes.batch
     sequences = planner.request.microbatches * rows
     while rows > 1:
         rows //= 2
@@ -120,7 +123,8 @@ def _token_steps(planner: Planner) -> Steps:
 
 def _hardware_steps(planner: Planner) -> Iterator[Steps]:
     request = planner.request
-    multiple = math.lcm(request.replicas, request.context or 1)
+    sizes = request.settings.sizes
+    multiple = math.lcm(request.replicas * sizes.tensor, request.replicas * sizes.expert, sizes.batch)
     whole_hosts = math.lcm(request.ranks_per_host, multiple)
     counts = [*range(0, request.ranks_per_host, multiple), *range(whole_hosts, _MOST_RANKS + 1, whole_hosts)]
     yield [{"ranks": count} for count in counts if count > request.ranks]

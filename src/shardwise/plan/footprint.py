@@ -1,7 +1,8 @@
 """What one choice of options costs a rank, worked out from the engine's own units and flat layouts."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch import nn
 from shardwise.comm.all_to_all import first_level_size
 from shardwise.engine import Kind, Precision, UnitPlan, group_by_kind
 from shardwise.layout.flat import lay_out
+from shardwise.layout.parts import Groups, Partition, plan_transfer
 from shardwise.optim import muon_parameters
 from shardwise.plan.muon import Matrices, MuonStep
 from shardwise.plan.request import Request
@@ -62,6 +64,8 @@ class Footprint:
     """The same for the optimizer's step."""
     network: int = 0
     """Sent to other ranks in a step. As much is received."""
+    saved_within_host: int = 0
+    """What tensor groups save of that. As many bytes leave each host as without them, so it saves little time."""
     host_link: int = 0
     """Copied between host and device in a step, both ways together."""
     updated_on_host: int = 0
@@ -86,6 +90,17 @@ class _Flat(NamedTuple):
     """AdamW's bytes for each element in use, as a mean over the flat."""
     momentum: float
     """Muon's, which `offload_state` does not move."""
+    part: "_Part | None" = None
+
+
+class _Part(NamedTuple):
+    """How a divided flat travels. Its `gathered` and `bucket` are those of the largest part."""
+
+    groups: Groups
+    piece: int
+    moved: int
+    """Elements that a rank sends between its shard and other ranks' pieces."""
+    is_tensor: bool
 
 
 class _Step(NamedTuple):
@@ -101,19 +116,25 @@ class Layouts:
     """A model's flat buffers, for any number of shards."""
 
     def __init__(
-        self, model: nn.Module, plans: Sequence[UnitPlan], precision: Precision, quantized: Sequence[nn.Parameter]
+        self,
+        model: nn.Module,
+        plans: Sequence[UnitPlan],
+        precision: Precision,
+        quantized: Sequence[nn.Parameter],
+        divided: Mapping[nn.Parameter, tuple[str, Partition]],
     ) -> None:
-        self._precision = precision
+        self._precision, self._divided = precision, divided
         dtypes, parts = precision.compute_dtypes(model), {weight: _parts_of(weight) for weight in quantized}
         # A layer dequantizes its weight for each product.
         self._dequantized = max(
             (weight.numel() * _bytes_of(weight.dtype, dtypes[weight]) for weight in parts), default=0
         )
         dtypes |= {part: part.dtype for own in parts.values() for part in own}
-        self._params = [
-            group_by_kind((part for param in plan.params for part in parts.get(param, [param])), dtypes)
-            for plan in plans
-        ]
+        self._params: list[list[tuple[Kind, list[nn.Parameter]]]] = []
+        for plan in plans:
+            common = [part for param in plan.params if param not in divided for part in parts.get(param, [param])]
+            flats = [common, *([param] for param in plan.params if param in divided)]
+            self._params.append([item for params in flats for item in group_by_kind(params, dtypes).items()])
         self._hidden = {matrix for matrix in muon_parameters(model) if matrix.requires_grad}
         self._matrices = Matrices(self._hidden, sum(not self._hidden.isdisjoint(plan.params) for plan in plans))
         self._buffers = sum(buffer.nbytes for buffer in model.buffers())
@@ -149,8 +170,18 @@ class Layouts:
             reduced = kind.trainable * piece * precision.reduce_dtype(kind.master).itemsize
             # A bucket travels in 16 bits unless it holds a sum of microbatches.
             is_narrow = reduces == request.microbatches and precision.narrow_dtype(kind.master, kind.compute)
-            scattered = piece * narrow_bytes if is_narrow else (shards - 1) * reduced
-            total.network += (shards - 1) * gathers * piece * kind.compute.itemsize + reduces * scattered
+            wide = kind.trainable * precision.reduce_dtype(kind.master).itemsize
+            scattered = narrow_bytes if is_narrow else (shards - 1) * wide
+            sent = whole = piece * ((shards - 1) * gathers * kind.compute.itemsize + reduces * scattered)
+            if part := flat.part:
+                sharers = shards // part.groups.size
+                on_a_host = max(1, request.ranks_per_host // (part.groups.size if part.is_tensor else 1))
+                scattered = _narrow_bytes(sharers, sharers, on_a_host) if is_narrow else (sharers - 1) * wide
+                returned = kind.compute.itemsize if is_narrow and sharers == 1 else wide
+                sent = count * part.piece * ((sharers - 1) * gathers * kind.compute.itemsize + reduces * scattered)
+                total.saved_within_host += (whole - sent) * part.is_tensor
+                sent += count * part.moved * (gathers * kind.compute.itemsize + reduces * returned)
+            total.network += sent
             # A ring's all-reduce, once a step. A sum of several reduces is no narrower than the gradients.
             total.network += 2 * max(reduced, (reduces > 1) * gradient) * (copies - 1) // copies
             if choice.offload:
@@ -165,12 +196,14 @@ class Layouts:
                 numel, by_muon = param.numel(), optimizer == "muon" and param in self._hidden
                 state[by_muon] += numel * state_bytes(optimizer, numel, by_muon=by_muon)
             moments, momentum = (each / max(layout.used, 1) for each in state)
-            bucket = kind.trainable * layout.numel * self._precision.reduce_dtype(kind.master).itemsize
+            part = _part_of(*self._divided[params[0]], shards) if params[0] in self._divided else None
+            numel = part.piece * shards // part.groups.size if part else layout.numel
+            bucket = kind.trainable * numel * self._precision.reduce_dtype(kind.master).itemsize
             return _Flat(
-                kind, layout.used, layout.piece, layout.numel * kind.compute.itemsize, bucket, moments, momentum
+                kind, layout.used, layout.piece, numel * kind.compute.itemsize, bucket, moments, momentum, part
             )
 
-        return [[flat(kind, params) for kind, params in unit.items()] for unit in self._params]
+        return [[flat(kind, params) for kind, params in unit] for unit in self._params]
 
     def _work_out_step(self, shards: int, optimizer: str, strategy: str, microbatches: int, keep_bytes: int) -> _Step:
         """`keep_bytes` is spent as `ShardedModel.spend` does: on units in their order, and then on buckets."""
@@ -201,7 +234,7 @@ class Layouts:
                     gathers = any(each.kind.trainable for each in unit) if strategy == "full" else is_trained
                 flats[flat, gathers, is_trained * (1 if is_deferred else microbatches)] += 1
                 gathered[index] += 0 if resident[index] else flat.gathered
-                computed[index] += is_trained * flat.used * flat.kind.compute.itemsize
+                computed[index] += is_trained * (flat.gathered if flat.part else flat.used * flat.kind.compute.itemsize)
                 if is_deferred and microbatches > 1:
                     held += flat.bucket
                     if self._precision.narrow_dtype(flat.kind.master, flat.kind.compute):
@@ -209,6 +242,15 @@ class Layouts:
                 else:
                     buckets[index] += flat.bucket
         return _Step(flats, keep_bytes - left, held + widened + _in_flight(gathered, computed, buckets))
+
+
+@cache
+def _part_of(kind: str, partition: Partition, shards: int) -> _Part:
+    size, is_tensor = len(partition.spans), kind == "tensor"
+    groups = Groups(shards, size, 1 if is_tensor else shards // size)
+    largest = max(math.prod(partition.shape_of(part)) for part in range(size))
+    sizes = plan_transfer(partition, groups, 1).sizes  # The first rank is not typical: it always has its own piece.
+    return _Part(groups, lay_out([largest], shards // size).piece, sum(sizes) - sizes[1], is_tensor)
 
 
 def _parts_of(weight: nn.Parameter) -> list[nn.Parameter]:
@@ -242,7 +284,8 @@ def _add_state(total: Footprint, flat: _Flat, count: int, choice: Choice, precis
     sharded = piece * kind.master.itemsize  # With a residual, in two halves.
     if choice.strategy != "full":
         total.device += count * flat.gathered
-        if not choice.offload and _shard_dtype(kind, precision) == kind.compute:  # The shard is a view of that copy.
+        is_view = not flat.part or (flat.part.groups.size == flat.part.groups.shards and not flat.part.moved)
+        if is_view and not choice.offload and _shard_dtype(kind, precision) == kind.compute:  # It is within that copy.
             sharded -= piece * kind.compute.itemsize
     if kind.trainable:
         owned, gradient = count * min(flat.piece, flat.used), precision.gradient_dtype(kind.master).itemsize

@@ -28,7 +28,10 @@ def overview(planner: Planner) -> str:
     trained = f", {skeleton.trainable:,} trained" if skeleton.trainable < skeleton.parameters else ""
     trained += f", {skeleton.quantized:,} as NF4" * bool(skeleton.quantized)
     optimizer = OPTIMIZERS[request.optimizer]
-    split = f", split over {request.context} ranks" if (request.context or 1) > 1 else ""
+    sizes = request.settings.sizes
+    split = f", split over {sizes.batch} ranks" * (sizes.batch > 1)
+    split += f", of which {sizes.tensor} divide each layer" * (sizes.tensor > 1)
+    split += f", with experts on {sizes.expert} ranks" * (sizes.expert > 1)
     split += f", in tiles of {request.tile_tokens:,}" * bool(request.tile_tokens)
     split += ", with recomputed inputs on the host" * request.offload_inputs
     method = "" if activations.traced else " (rough: this model cannot be traced without weights)"
@@ -146,7 +149,7 @@ def _way_flags(planner: Planner, way: Way) -> str:
     request = planner.request
     flags += ["--offload-inputs"] * bool(request.offload_inputs and way.recomputed)
     flags += [f"--tile-tokens {request.tile_tokens}"] * bool(request.tile_tokens)
-    flags += [f"--context {request.context}"] * ((request.context or 1) > 1)
+    flags += [f"--{name} {count}" for name, count in request.settings.sizes._asdict().items() if count > 1]
     if way.footprint.kept:
         flags.append(f"--keep-bytes {math.ceil(way.footprint.kept / MB)}MB")
     return " ".join(flags)

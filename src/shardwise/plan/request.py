@@ -34,15 +34,18 @@ class Request:
     micro_batch_tokens: int = Settings.micro_batch_tokens
     keep: int = Settings.keep
     context: int | None = None
-    """None leaves it to the plan, which also adds the next two where they help."""
+    tensor: int | None = None
+    expert: int | None = None
+    """None leaves each to the plan, which also adds the next two where they help."""
     tile_tokens: int = Settings.tile_tokens
     offload_inputs: bool = Settings.offload_inputs
 
     @property
     def settings(self) -> Settings:
         passed = {name: getattr(self, name) for name in PASSED_ON}
+        passed |= {name: getattr(self, name) or 1 for name in ("context", "tensor", "expert")}
         return Settings(
-            model=self.model, data="", out="", precision=self.precision, context=self.context or 1, **passed
+            model=self.model, data="", out="", precision=self.precision, strategy=self.strategy or "full", **passed
         )
 
     @property

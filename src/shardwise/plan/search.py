@@ -42,11 +42,13 @@ class Way:
 class Planner:
     def __init__(self, skeleton: Skeleton, request: Request) -> None:
         self.skeleton, self.request = skeleton, request
-        self.strategies = STRATEGIES if request.strategy is None else (request.strategy,)
+        sizes = request.settings.sizes
+        possible = [each for each in STRATEGIES if each != "none" or sizes.tensor == sizes.expert == 1]
+        self.strategies = possible if request.strategy is None else [request.strategy]
+        self.layouts = skeleton.layouts(sizes.tensor, sizes.expert)
         length = sequence_length(request.settings, skeleton.config)
-        context = request.context or 1
-        self.shape = max(1, request.micro_batch_tokens * context // length), length
-        microbatch = Microbatch(*self.shape, context, request.tile_tokens, request.offload_inputs)
+        self.shape = max(1, request.micro_batch_tokens * sizes.batch // length), length
+        microbatch = Microbatch(*self.shape, sizes.context, request.tile_tokens, request.offload_inputs, *sizes[1:])
         self.tokens = microbatch.tokens
         """On one rank, in a microbatch."""
         self.activations = skeleton.activations(microbatch)
@@ -60,16 +62,16 @@ class Planner:
         return Planner(Skeleton(self.skeleton.config, request) if is_other_model else self.skeleton, request)
 
     def way(self, choice: Choice, recomputed: int = 0, keep_bytes: int = 0) -> Way:
-        request, footprint = self.request, self.skeleton.layouts.footprint(choice, self.request, keep_bytes)
+        request, footprint = self.request, self.layouts.footprint(choice, self.request, keep_bytes)
         peak = footprint.peak(self.activations.peaks[recomputed])
         blocks, inputs = self.activations.blocks, self.activations.offloaded[recomputed]
         footprint.network += request.microbatches * self.activations.exchanged * (2 * blocks + recomputed)
         footprint.host_link += request.microbatches * 2 * inputs
         each, checkpoint = PROCESS_BYTES + footprint.offloaded + inputs, footprint.checkpoint if request.keep else 0
         per_host = request.local_ranks * each + min(request.local_ranks, choice.shards(request)) * checkpoint
-        forward = 2 * self.skeleton.parameters * self.tokens * request.microbatches / _OPERATIONS
+        forward = 2 * self.skeleton.active * self.tokens * request.microbatches / _OPERATIONS
         cost = (
-            footprint.network / _NETWORK_BYTES
+            (footprint.network + footprint.saved_within_host) / _NETWORK_BYTES
             + footprint.host_link / _HOST_LINK_BYTES
             + footprint.updated_on_host / _HOST_UPDATES
             + footprint.update_operations / _OPERATIONS
@@ -112,7 +114,7 @@ class Planner:
         """Spend the memory that is left on `keep_bytes`: on nothing, on weights, or on gradients too."""
         # In whole megabytes, so that the flag can round up what is used.
         spare = int(min(self.device_room - way.peak, sys.maxsize)) // MB * MB
-        weights = self.skeleton.layouts.gathered_bytes(way.choice.shards(self.request))
+        weights = self.layouts.gathered_bytes(way.choice.shards(self.request))
         kept = [self.way(way.choice, way.recomputed, budget) for budget in (min(weights, spare), spare)]
         # Widening a bucket takes memory beyond the budget for a moment.
         if (excess := kept[-1].peak - self.device_room) > 0:

@@ -15,9 +15,12 @@ from shardwise.context_parallel import why_unsplittable
 from shardwise.engine import Precision, feed_forward_layers, plan_units, quantized_parameters
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import describe, say
+from shardwise.model_parallel import find_experts, why_undividable
 from shardwise.plan.activations import Activations, Microbatch, estimate, measure
 from shardwise.plan.footprint import Layouts
+from shardwise.plan.parts import parts_of
 from shardwise.plan.request import Request
+from shardwise.train.balancing import experts_per_token
 from shardwise.train.causality import check_causal
 from shardwise.train.pretrained import add_lora
 from shardwise.train.settings import Settings
@@ -43,18 +46,34 @@ class Skeleton:
         self._plans = plan_units(model, None, 0)
         quantized = quantized_parameters(model) if request.quantize else []
         self.quantized = sum(param.numel() for param in quantized)
-        self.layouts = Layouts(model, self._plans, self.precision, quantized)
+        self._quantized, self._parts = quantized, cache(partial(parts_of, model, self._plans))
+        self.layouts = cache(self._lay_out)
+        experts: list[Any] = list(find_experts(model).values())
+        can_deal = bool(experts) and why_undividable(model, expert=2) is None
+        self.most_experts = min(each.num_experts for each in experts) if can_deal else 1
+        """The largest size that an expert group can have."""
+        unused = 1 - experts_per_token(config.get_text_config()) / self.most_experts if can_deal else 0
+        self.active = self.parameters - unused * sum(weight.numel() for each in experts for weight in each.parameters())
+        """The parameters that one token goes through."""
         self.can_tile, self.can_split = bool(feed_forward_layers(model)), _splits_every_block(model)
         self._compute = self.precision.compute_dtypes(model)
         self._sizes = cache(partial(measure, model, self._plans, self._compute))
         self.activations = cache(self._estimate)
 
+    def can_divide(self, tensor: int) -> bool:
+        return why_undividable(self._model, tensor=tensor, divides_vocabulary=False) is None
+
+    def _lay_out(self, tensor: int, expert: int) -> Layouts:
+        return Layouts(
+            self._model, self._plans, self.precision, self._quantized, self._parts(tensor, expert).partitions
+        )
+
     def _estimate(self, microbatch: Microbatch) -> Activations:
         # Split attention keeps nothing of length x length, so a short trace tells all.
-        shape = (microbatch.rows, microbatch.length) if microbatch.context == 1 else (1, _SHORT_TRACE)
-        return estimate(
-            self._model, self._plans, self._compute, self._sizes(shape, microbatch.context == 1), microbatch
-        )
+        rows = max(1, microbatch.rows // microbatch.tensor)
+        shape = (rows, microbatch.length) if microbatch.context == 1 else (1, _SHORT_TRACE)
+        sizes, parts = self._sizes(shape, microbatch.context == 1), self._parts(microbatch.tensor, microbatch.expert)
+        return estimate(self._model, self._plans, self._compute, sizes, microbatch, parts)
 
 
 def _splits_every_block(model: Any) -> bool:

@@ -46,6 +46,8 @@ def add_parser(subparsers: Any) -> None:
     add("--quantize", choices=QUANTIZATIONS, help="keep the frozen linear layers in 4 bits; needs --lora-rank")
     add("--replicas", type=number, default=1, metavar="N", help="copies of the model, each split over its ranks")
     add("--context", type=number, metavar="N", help="ranks that split each sequence (default: the best)")
+    add("--tensor", type=number, metavar="N", help="ranks that divide each layer (default: the best within a host)")
+    add("--expert", type=number, metavar="N", help="ranks over which experts are dealt (default: the best)")
     add("--tile-tokens", type=values.count, default=0, metavar="T", help="in a feed-forward layer (default: if needed)")
     add("--offload-inputs", action="store_true", help="of recomputed blocks, to the host (default: if needed)")
     add("--keep", type=values.count, default=Request.keep, metavar="N", help="checkpoints to keep; 0 saves none")
@@ -70,7 +72,7 @@ def _plan(args: argparse.Namespace) -> int:
 
     from shardwise.plan import report
     from shardwise.plan.changes import smallest_changes
-    from shardwise.plan.long_sequences import stretched
+    from shardwise.plan.dimensions import arranged
     from shardwise.plan.search import Planner
     from shardwise.plan.skeleton import Skeleton, read_config
 
@@ -79,7 +81,7 @@ def _plan(args: argparse.Namespace) -> int:
         raise ShardwiseError(
             f"{request.model} may have blocks that cannot be split, so no plan can be made for --context. Leave it out."
         )
-    planner = stretched(Planner(skeleton, request))
+    planner = arranged(Planner(skeleton, request))
     print(printable(report.overview(planner)), end="\n\n", flush=True)
     if way := planner.fastest():
         print(report.advice(planner, way))

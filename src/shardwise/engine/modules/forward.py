@@ -36,8 +36,6 @@ _numbers = count()
 class Installer:
     """Puts one unit's unsharded weights into the modules that have them, and takes them out.
 
-    Weights that tensor or expert parallelism divides have installers for each layer, one for parts and one for wholes.
-
     A unit's first forward in each mode, and one in `_AUDIT_INTERVAL` after that, is audited for what costs too much to
     watch always: an edit that no version counter shows, and a read on a stream that was entered past our patches.
     """
@@ -108,6 +106,8 @@ class ForwardWrapper(EntryPoint):
         self.layer: Layer | None = None
         """The divided layer that the module is, or is within. While that is active, it uses `with_parts`."""
         self.with_parts = installers
+        self.unless_divided: dict[Installer, Layer] = {}
+        """Those of its installers that have whole weights of layers below it, each with one such layer."""
         self.parallel_models: list[ModelContext] = []
         """The sharded models, in or below the module, whose groups may compute its forward together."""
         self.output_label: tuple[Seen, str] | None = None
@@ -212,6 +212,8 @@ class ForwardWrapper(EntryPoint):
                     if group.kind != "context":  # A model that is split by context alone sees to its inputs itself.
                         args, kwargs = with_whole_gradients(group, (args, kwargs))
             for installer in self.with_parts if self.layer is not None and self.layer.is_active else self.installers:
+                if installer in self.unless_divided and self.unless_divided[installer].group:
+                    continue
                 coordinator.unshard(installer.unit)
                 installer.install(self.module.training)
                 stack.callback(installer.uninstall)
