@@ -35,7 +35,7 @@ def measure_step(options: dict[str, Any], ranks: int, sizes: dict[str, int]) -> 
     """The counts of a step, after one that learns the schedule. The process must have no process group."""
     config = AutoConfig.for_model(**options)
     with META:
-        model: Any = AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm").train()
+        model: Any = AutoModelForCausalLM.from_config(config).train()
     choices = TOKENS * getattr(config, "num_experts_per_tok", 0)
 
     def balanced(counts: torch.Tensor, arriving: torch.Tensor) -> list[int]:

@@ -86,6 +86,11 @@ class Device(TorchDispatchMode):
         is_meta = isinstance(first, Tensor) and first.is_meta
         if is_collective(func):
             self._count_collective(func.__name__, args)
+        elif is_meta and func is torch.ops.aten.is_set_to.default:  # It has no kernel for the meta device.
+            places = (
+                (each.untyped_storage()._cdata, each.storage_offset(), each.shape, each.stride()) for each in args
+            )
+            return len(set(places)) == 1
         elif is_meta and func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
             self._counts["operations"] += 1
             return kwargs.get("out", args[0]) if func._schema.returns else None

@@ -313,10 +313,10 @@ def test_so_are_those_of_a_split_sequence_and_of_tiles(ranks, tmp_path, context,
 )
 def test_so_are_those_of_divided_layers(ranks, tmp_path, family, sizes):
     size = math.prod(sizes.values())
-    planner = planner_for(tmp_path, family, ranks=size, seq_len=256, precision="fp32", **sizes)
+    planner = planner_for(tmp_path, family, ranks=size, seq_len=256, **sizes)
     arguments = planner.request.settings, planner.skeleton.precision, planner.shape, False
     saved = ranks.run(size, _saved, *arguments, parallel=sw.Parallel(**sizes))
-    embeddings = 256 * 96 * 4 * ("tensor" in sizes)
+    embeddings = 256 * 96 * 2 * ("tensor" in sizes)
     assert planner.activations.saved[0] - embeddings == pytest.approx(sum(saved) / size, rel=0.04)
 
 

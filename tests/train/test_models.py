@@ -1,6 +1,8 @@
 """Models that must be refused, and a mixture of experts' balancing loss."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import transformers
@@ -52,6 +54,8 @@ def test_only_a_model_that_adds_a_balancing_loss_gets_one():
         (3, {"micro_batch_size": 1, "recompute": True}),
         (4, {"packing": False, "lockstep": True}),
         (2, {"lora_rank": 2, "lora_targets": "q_proj,v_proj", "copies": 2, "micro_batch_tokens": 40}),
+        (4, {"expert": 2, "micro_batch_size": 1, "batch_size": 6}),
+        (2, {"expert": 2, "tensor": 2, "recompute": True}),
     ],
 )
 def test_the_balancing_loss_is_that_of_the_whole_batch(ranks, settings, tmp_path, size, options):
@@ -62,3 +66,11 @@ def test_the_balancing_loss_is_that_of_the_whole_batch(ranks, settings, tmp_path
     assert outcome.code == 0, outcome.error
     assert rows(settings)[0]["loss"] > 5  # Of which the tokens' is under 4.
     assert_matches_oracle(settings)
+    if settings.expert > 1:
+        loads = list(map(json.loads, Path(settings.out, "expert-load.jsonl").read_text().splitlines()))
+        for load, row in zip(loads, rows(settings), strict=True):
+            counts = load["layers"]["model.layers.0.mlp.experts"]
+            assert (
+                load["step"] == row["step"] and 0 <= sum(counts) / 2 - row["tokens"] <= 3 * 2
+            )  # An idle rank makes up two.
+            assert row["expert_imbalance"] >= max(counts) * 4 / sum(counts)

@@ -18,7 +18,8 @@ def losses_over_vocabulary(logits: SplitTensor, targets: Tensor, ignore_index: i
     terms = torch.stack([log_sum, picked.masked_fill(is_elsewhere, 0)])[None]
     everyone = gather(group, terms, 0, even_bounds(group.size, group.size), f"the loss of {len(targets)} tokens")
     losses = (everyone[:, 0].logsumexp(0) - everyone[:, 1].sum(0)).masked_fill(is_ignored, 0)
-    return losses if torch.is_autocast_enabled(logits.device.type) else losses.to(logits.dtype)
+    is_widened = losses.dtype == logits.dtype or torch.is_autocast_enabled(logits.device.type)
+    return losses if is_widened else losses.to(logits.dtype)
 
 
 class _Terms(torch.autograd.Function):

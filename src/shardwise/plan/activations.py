@@ -116,15 +116,15 @@ def estimate(
         exchanged *= compute[table].itemsize
     if microbatch.context * microbatch.tensor > 1:
         own[plans[0]] += microbatch.rows * microbatch.length * per_token  # All tokens' embeddings, or their gradient.
-    # A region keeps the tokens of its whole tensor group, and an expert layer its experts' outputs as they come back.
+    # A region keeps the tokens of its whole tensor group, and so does the first block's norm, twice.
     others, routed = (microbatch.tensor - 1) * tokens * per_token, experts_per_token(model.config.get_text_config())
+    own[plans[0]] += 2 * others
     for plan in blocks:
         if plan in parts.whole or microbatch.tile_tokens:
             own[plan] *= microbatch.tensor
         else:
             own[plan] += parts.regions[plan] * others
         sent = routed * tokens * per_token * (plan in parts.mixtures and microbatch.expert > 1)
-        own[plan] += sent
         exchanged += 2 * (parts.regions[plan] * others + sent - sent // microbatch.expert) // len(blocks)
 
     saved, peaks, offloaded = [], [], []
