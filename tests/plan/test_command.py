@@ -279,3 +279,12 @@ def test_blocks_that_are_too_large_to_gather_get_tensor_groups_within_a_host(pla
 def test_groups_that_cannot_divide_the_model_are_refused(plan):
     assert "has no experts" in plan(SMALL, "--ranks 8 --expert 2")[2]
     assert "has no plan that divides" in plan({"model_type": "gpt2"}, "--ranks 8 --tensor 2")[2]
+
+
+def test_many_microbatches_get_a_replica_on_each_host_if_there_is_no_room_to_keep_weights(plan):
+    config, options = (
+        SMALL | {"num_hidden_layers": 32},
+        "--ranks 32 --memory 30GB --seq-len 512 --micro-batch-tokens 512",
+    )
+    assert train_flags(plan(config, f"{options} --microbatches 16")[1]).replicas == 4
+    assert not hasattr(train_flags(plan(config, options)[1]), "replicas")

@@ -115,7 +115,7 @@ async def examine(silent: Report) -> Report:
             report.fault = {"T": STOPPED, "t": STOPPED, "D": IN_KERNEL}.get(state, HOLDS_GIL)
             report.still, report.waiting = report.still + age, ""
         if has_handler and report.fault in (HOLDS_GIL, IN_KERNEL):
-            report.stack = stacks.parse(await _dump_of(silent.pid, files[_DUMP]), thread)
+            report.stack = await _stack_of(silent.pid, files[_DUMP], thread)
         return report
     # A rank that has only just started has left no note yet.
     return replace(silent, fault=STOPPED) if state in "Tt" else silent
@@ -129,14 +129,16 @@ def _files_of(pid: int) -> dict[str, Path]:
     return files
 
 
-async def _dump_of(pid: int, path: Path) -> str:
+async def _stack_of(pid: int, path: Path, thread: int) -> list[str]:
+    """On a busy host the dump may pause before it comes to `thread`."""
     with path.open("rb") as file:
         file.seek(0, os.SEEK_END)
         os.kill(pid, _SIGNAL)
-        dump, deadline = b"", time.monotonic() + _DUMP_SECONDS
+        dump, stack, deadline = b"", list[str](), time.monotonic() + _DUMP_SECONDS
         while time.monotonic() < deadline:
             await asyncio.sleep(0.2)
-            if not (more := file.read()) and dump:
+            if not (more := file.read()) and stack:
                 break
             dump += more
-    return dump.decode(errors="replace")
+            stack = stacks.parse(dump.decode(errors="replace"), thread)
+    return stack

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shardwise.errors import ShardwiseError
+from shardwise.plan.dimensions import arranged
 from shardwise.plan.request import USABLE, Request
 from shardwise.plan.search import Planner, Way
 
@@ -57,7 +58,7 @@ def _smallest(planner: Planner, kinds: Iterable[Steps]) -> list[Change]:
     for steps in kinds:
         if steps and fits(steps[-1]):
             options = steps[bisect_left(steps, True, hi=len(steps) - 1, key=fits)]
-            changed = planner.changed(**options)
+            changed = arranged(planner.changed(**options))
             way = changed.fastest()
             assert way is not None
             news = {name: value for name, value in options.items() if value != getattr(planner.request, name)}
@@ -94,7 +95,7 @@ def _on_top_of(planner: Planner, options: Options, further: Callable[[Planner], 
 def _layout_steps(request: Request) -> Iterator[Steps]:
     if request.strategy is not None:
         yield [{"strategy": "full"}]
-    counts = (count for count in range(request.replicas - 1, 0, -1) if request.ranks % count == 0)
+    counts = (count for count in range((request.replicas or 1) - 1, 0, -1) if request.ranks % count == 0)
     sizes = request.settings.sizes
     yield [{"replicas": count} for count in counts if not sizes.misfit(request.ranks, request.ranks // count)]
 
@@ -123,8 +124,8 @@ def _token_steps(planner: Planner) -> Steps:
 
 def _hardware_steps(planner: Planner) -> Iterator[Steps]:
     request = planner.request
-    sizes = request.settings.sizes
-    multiple = math.lcm(request.replicas * sizes.tensor, request.replicas * sizes.expert, sizes.batch)
+    sizes, replicas = request.settings.sizes, request.replicas or 1
+    multiple = math.lcm(replicas * sizes.tensor, replicas * sizes.expert, sizes.batch)
     whole_hosts = math.lcm(request.ranks_per_host, multiple)
     counts = [*range(0, request.ranks_per_host, multiple), *range(whole_hosts, _MOST_RANKS + 1, whole_hosts)]
     yield [{"ranks": count} for count in counts if count > request.ranks]

@@ -1,4 +1,4 @@
-"""Choosing the context, tensor and expert groups, and with them tiles and offloaded inputs."""
+"""Choosing the replicas and the context, tensor and expert groups, and with them tiles and offloaded inputs."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -13,27 +13,33 @@ _NOTHING_FITS = (True, math.inf)
 
 def arranged(planner: Planner) -> Planner:
     """With those of the options that the request leaves open, if they make something fit, or make it faster."""
-    request = planner.request
+    request = planner.asked
+    planner = Planner(planner.skeleton, request)
     may_divide = not request.quantize and request.strategy != "none"
     if request.expert is None and may_divide and (sizes := _dividing(planner, "expert", planner.skeleton.most_experts)):
         # If nothing fits yet, the largest groups leave the most room.
-        planner = _best(planner, [{}, *({"expert": size} for size in sizes)]) or planner.changed(expert=sizes[-1])
+        planner = _best(planner, [{}, *({"expert": size} for size in sizes)]) or planner.choosing(expert=sizes[-1])
     best = _best(planner, _for_long_sequences(planner))
     way = best and best.fastest()
     # Tensor groups wait for each other in every layer. They pay only where the memory that they free is wanted.
     if request.tensor is None and may_divide and not (way and not way.recomputed and not way.footprint.host_link):
         sizes = [size for size in _dividing(planner, "tensor", request.local_ranks) if request.local_ranks % size == 0]
-        divided = [planner.changed(tensor=size) for size in sizes if planner.skeleton.can_divide(size)]
+        divided = [planner.choosing(tensor=size) for size in sizes if planner.skeleton.can_divide(size)]
         found = [best, *(_best(each, _for_long_sequences(each)) for each in divided)]
         best = _cheapest(filter(None, found))
+    hosts, left_over = divmod(request.ranks, request.local_ranks)
+    may_replicate = request.replicas is None and hosts > 1 and not left_over
+    if best and may_replicate and not best.request.settings.sizes.misfit(request.ranks, request.local_ranks):
+        best = _best(best, [{}, {"replicas": hosts}])
     return best or planner
 
 
 def _dividing(planner: Planner, name: str, most: int) -> list[int]:
     """The sizes above 1 and up to `most` that fit the ranks, beside the other dimensions."""
     request, sizes = planner.request, planner.request.settings.sizes
-    shards = request.ranks // request.replicas
-    return [size for size in range(2, most + 1) if not sizes._replace(**{name: size}).misfit(request.ranks, shards)]
+    return [
+        size for size in range(2, most + 1) if not sizes._replace(**{name: size}).misfit(request.ranks, request.shards)
+    ]
 
 
 def _for_long_sequences(planner: Planner) -> Iterator[dict[str, Any]]:
@@ -55,7 +61,7 @@ def _for_long_sequences(planner: Planner) -> Iterator[dict[str, Any]]:
 
 
 def _best(planner: Planner, changes: Iterable[dict[str, Any]]) -> Planner | None:
-    return _cheapest(planner.changed(**options) for options in changes)
+    return _cheapest(planner.choosing(**options) for options in changes)
 
 
 def _cheapest(planners: Iterable[Planner]) -> Planner | None:

@@ -20,6 +20,8 @@ from shardwise.plan.request import Request
 from shardwise.train.optimizers import state_bytes
 from shardwise.weights.quantized.nf4 import NF4
 
+_FASTER_WITHIN_HOST = 6
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -35,7 +37,7 @@ class Choice:
         return replace(base, grad=torch.bfloat16 if self.grad_dtype == "bf16" else None, residual=self.residual)
 
     def shards(self, request: Request) -> int:
-        return 1 if self.strategy == "none" else request.ranks // request.replicas
+        return 1 if self.strategy == "none" else request.shards
 
     def options(self) -> list[str]:
         """The flags, other than the strategy's."""
@@ -64,8 +66,8 @@ class Footprint:
     """The same for the optimizer's step."""
     network: int = 0
     """Sent to other ranks in a step. As much is received."""
-    saved_within_host: int = 0
-    """What tensor groups save of that. As many bytes leave each host as without them, so it saves little time."""
+    correction: int = 0
+    """What to add to `network` for the bytes that a ring over all hosts would send in the same time."""
     host_link: int = 0
     """Copied between host and device in a step, both ways together."""
     updated_on_host: int = 0
@@ -179,11 +181,13 @@ class Layouts:
                 scattered = _narrow_bytes(sharers, sharers, on_a_host) if is_narrow else (sharers - 1) * wide
                 returned = kind.compute.itemsize if is_narrow and sharers == 1 else wide
                 sent = count * part.piece * ((sharers - 1) * gathers * kind.compute.itemsize + reduces * scattered)
-                total.saved_within_host += (whole - sent) * part.is_tensor
+                total.correction += (whole - sent) * part.is_tensor  # As many bytes leave each host as without it.
                 sent += count * part.moved * (gathers * kind.compute.itemsize + reduces * returned)
             total.network += sent
             # A ring's all-reduce, once a step. A sum of several reduces is no narrower than the gradients.
-            total.network += 2 * max(reduced, (reduces > 1) * gradient) * (copies - 1) // copies
+            total.network += (averaged := 2 * max(reduced, (reduces > 1) * gradient) * (copies - 1) // copies)
+            if shards <= request.ranks_per_host < request.ranks:  # All of a host's ranks average over its one network.
+                total.correction += averaged * (shards - 1) - sent + sent // _FASTER_WITHIN_HOST
             if choice.offload:
                 total.host_link += gathers * piece * _shard_dtype(kind, precision).itemsize
                 total.host_link += max(2 * reduces - 1, 0) * gradient  # Each goes down. Each sum but the first came up.

@@ -26,13 +26,13 @@ class Request:
     strategy: str | None = None
     precision: str = "bf16"
     reduce_dtype: str = Settings.reduce_dtype
-    replicas: int = Settings.replicas
     optimizer: str = Settings.optimizer
     lora_rank: int = Settings.lora_rank
     quantize: str | None = Settings.quantize
     seq_len: int | None = Settings.seq_len
     micro_batch_tokens: int = Settings.micro_batch_tokens
     keep: int = Settings.keep
+    replicas: int | None = None
     context: int | None = None
     tensor: int | None = None
     expert: int | None = None
@@ -43,10 +43,15 @@ class Request:
     @property
     def settings(self) -> Settings:
         passed = {name: getattr(self, name) for name in PASSED_ON}
-        passed |= {name: getattr(self, name) or 1 for name in ("context", "tensor", "expert")}
+        passed |= {name: getattr(self, name) or 1 for name in ("replicas", "context", "tensor", "expert")}
         return Settings(
             model=self.model, data="", out="", precision=self.precision, strategy=self.strategy or "full", **passed
         )
+
+    @property
+    def shards(self) -> int:
+        """The ranks of a replica."""
+        return self.ranks // (self.replicas or 1)
 
     @property
     def local_ranks(self) -> int:

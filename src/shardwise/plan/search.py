@@ -40,8 +40,9 @@ class Way:
 
 
 class Planner:
-    def __init__(self, skeleton: Skeleton, request: Request) -> None:
-        self.skeleton, self.request = skeleton, request
+    def __init__(self, skeleton: Skeleton, request: Request, asked: Request | None = None) -> None:
+        """`asked` is the user's request, if `request` also has what a search has chosen."""
+        self.skeleton, self.request, self.asked = skeleton, request, asked or request
         sizes = request.settings.sizes
         possible = [each for each in STRATEGIES if each != "none" or sizes.tensor == sizes.expert == 1]
         self.strategies = possible if request.strategy is None else [request.strategy]
@@ -59,7 +60,12 @@ class Planner:
         """The planner that the command would have with these options too."""
         request = replace(self.request, **options)
         is_other_model = options.keys() & {"precision", "reduce_dtype", "lora_rank", "quantize"}
-        return Planner(Skeleton(self.skeleton.config, request) if is_other_model else self.skeleton, request)
+        skeleton = Skeleton(self.skeleton.config, request) if is_other_model else self.skeleton
+        return Planner(skeleton, request, replace(self.asked, **options))
+
+    def choosing(self, **options: Any) -> "Planner":
+        """With a value for options that the user has left open."""
+        return Planner(self.skeleton, replace(self.request, **options), self.asked)
 
     def way(self, choice: Choice, recomputed: int = 0, keep_bytes: int = 0) -> Way:
         request, footprint = self.request, self.layouts.footprint(choice, self.request, keep_bytes)
@@ -71,7 +77,7 @@ class Planner:
         per_host = request.local_ranks * each + min(request.local_ranks, choice.shards(request)) * checkpoint
         forward = 2 * self.skeleton.active * self.tokens * request.microbatches / _OPERATIONS
         cost = (
-            (footprint.network + footprint.saved_within_host) / _NETWORK_BYTES
+            (footprint.network + footprint.correction) / _NETWORK_BYTES
             + footprint.host_link / _HOST_LINK_BYTES
             + footprint.updated_on_host / _HOST_UPDATES
             + footprint.update_operations / _OPERATIONS

@@ -44,7 +44,7 @@ def add_parser(subparsers: Any) -> None:
     add("--optimizer", choices=OPTIMIZERS, default=Request.optimizer, help=f"(default: {Request.optimizer})")
     add("--lora-rank", type=values.count, default=0, metavar="R", help="train adapters of this rank, on all layers")
     add("--quantize", choices=QUANTIZATIONS, help="keep the frozen linear layers in 4 bits; needs --lora-rank")
-    add("--replicas", type=number, default=1, metavar="N", help="copies of the model, each split over its ranks")
+    add("--replicas", type=number, metavar="N", help="copies of the model (default: 1, or one for each host)")
     add("--context", type=number, metavar="N", help="ranks that split each sequence (default: the best)")
     add("--tensor", type=number, metavar="N", help="ranks that divide each layer (default: the best within a host)")
     add("--expert", type=number, metavar="N", help="ranks over which experts are dealt (default: the best)")
