@@ -46,7 +46,7 @@ def measure_step(options: dict[str, Any], ranks: int, sizes: dict[str, int]) -> 
         simulated(ranks) as counts,
         one_sample_per_row(),
         mock.patch("shardwise.model_parallel.dispatch._download", balanced),
-        mock.patch("shardwise.model_parallel.regions.DividedRegion._check", lambda *args: True),
+        mock.patch("shardwise.model_parallel.regions.DividedRegion._check", lambda *args: None),
     ):
         began = time.perf_counter()
         sw.shard(model, parallel=sw.Parallel(**sizes), precision=sw.Precision(compute=torch.bfloat16))

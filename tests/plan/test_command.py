@@ -67,7 +67,7 @@ def test_405b_on_4096_ranks_gets_flags_that_train_takes(plan):
 
 def test_less_memory_never_gets_a_faster_or_a_larger_plan(tmp_path):
     planner = planner_for(tmp_path, config={"num_hidden_layers": 12}, ranks=4)
-    least, most = min(way.peak for way in planner.leanest()), planner.way(Choice("none")).peak
+    least, most = min(way.peak for way in planner.leanest), planner.way(Choice("none")).peak
     memories = range(2 * most, int(least / USABLE), -least // 2)
     ways = [planner.changed(memory=memory).fastest() for memory in memories]
     assert all(way.peak <= USABLE * memory for way, memory in zip(ways, memories, strict=True))
@@ -116,7 +116,7 @@ def test_a_plan_that_puts_off_reduces_still_fits(tmp_path):
     ("options", "cause", "expected"),
     [
         (
-            "--memory 11GB --host-memory 18GB",
+            "--memory 11GB --host-memory 18GB --tensor 1",
             "Host memory binds",
             [
                 "--micro-batch-tokens",

@@ -135,8 +135,8 @@ def test_any_batch_can_be_gathered_and_split(ranks):
 
 def _mistakes():
     rank = dist.get_rank()
-    with pytest.raises(sw.ShardwiseError, match="does not divide the model's 1 key-value heads"):
-        sw.Rollout(sw.shard(build(num_key_value_heads=1)), tp=2)
+    with pytest.raises(sw.ShardwiseError, match="1 heads, which are too few for 2 ranks"):
+        sw.Rollout(sw.shard(build(num_attention_heads=1, num_key_value_heads=1)), tp=2)
     with pytest.raises(sw.ShardwiseError, match="no plan for tensor parallelism"):
         sw.Rollout(sw.shard(build("gpt2")), tp=2)
     model, plain, _ = pair(build())

@@ -11,6 +11,7 @@ from shardwise.comm.mesh import Grid, Mesh, PartMesh, grid_of
 from shardwise.comm.monitoring import publish_failure
 from shardwise.comm.parallel_group import EXPERT, ParallelGroup, digest_of
 from shardwise.comm.pinned import host_empty, host_scratch
+from shardwise.comm.recordings import Recordings
 from shardwise.comm.shard_server import NotPublishedError, ShardServer
 from shardwise.comm.startup import as_seconds, init
 from shardwise.comm.streams import (
@@ -42,6 +43,7 @@ __all__ = [
     "Pending",
     "Phase",
     "PlaceholderMesh",
+    "Recordings",
     "ShardServer",
     "Shared",
     "Stopwatch",

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.comm.activity import Work, activity
 from shardwise.comm.communicators import Communicator
 from shardwise.comm.host_group import HostGroup
+from shardwise.comm.recordings import Recordings
 from shardwise.comm.streams import AsyncOp, finish
 from shardwise.errors import ShardwiseError
 
@@ -26,7 +27,8 @@ _ONE_BATCH = (
 )
 _ONE_PATH = (
     "Ranks that start a forward together send each other tokens for their experts, so they must take one path through "
-    "the model, and all run its backward. Leave out expert parallelism if they cannot."
+    "the model, and run the backward of the same forwards together. Give every rank an image if one has any, and call "
+    "backward on each microbatch's loss by itself, or leave out expert parallelism."
 )
 
 
@@ -87,8 +89,10 @@ class ParallelGroup:
         self.outer = self
         """The group that starts passes. That of a context group and a tensor group has all ranks with one batch."""
         self.has_joined = False
-        self.was_together = False
-        """Whether it was together in the last forward that recorded a graph."""
+        self.forwards = 0
+        """How many it has run together. That numbers them alike on all its ranks."""
+        self.recorded = Recordings(0)
+        """The numbers of the forwards that have recorded graphs. One that this rank ran whole has 0."""
         self.assemble: Callable[[str], None] = lambda event: None
         """Outside such a pass, raises if the other ranks are known not to be coming to `event`. The engine sets it."""
         communicator.connect_pairs()

@@ -132,9 +132,7 @@ class _MeanGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        share = (grad / ctx.group.size).contiguous()
-        ctx.group.sum_into(share, share, "the gradient of an input")
-        return None, share
+        return None, all_reduce(ctx.group, grad / ctx.group.size, "the gradient of an input")
 
 
 class _Part(torch.autograd.Function):

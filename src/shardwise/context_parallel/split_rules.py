@@ -11,12 +11,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardwise.context_parallel.exchange import with_mean_gradient
 from shardwise.context_parallel.randomness import own_randomness
 from shardwise.context_parallel.split_tensor import RULES, Cut, SplitTensor
 from shardwise.context_parallel.vocabulary import losses_over_vocabulary
+
+
+def _shared(cut: Cut, operand: Any) -> Any:
+    """A whole operand beside parts. Outside a pass it may be the user's own, whose gradient no reduce adds up."""
+    is_trained = type(operand) in (Tensor, nn.Parameter) and operand.requires_grad and torch.is_grad_enabled()
+    return with_mean_gradient(cut.group, operand) if is_trained and not cut.group.is_together else operand
 
 
 def _elementwise(func: Any, args: Any, kwargs: Any) -> Any:
@@ -30,7 +37,7 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Any:
     def part(tensor: Tensor) -> Tensor:
         if isinstance(tensor, SplitTensor):
             return tensor.part()
-        dim = cut.dim - (ndim - tensor.ndim)
+        tensor, dim = _shared(cut, tensor), cut.dim - (ndim - tensor.ndim)
         return tensor if dim < 0 or tensor.shape[dim] == 1 else replace(cut, dim=dim).part_of(tensor)
 
     args, kwargs = tree_map_only(Tensor, part, (args, kwargs))
@@ -39,7 +46,7 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _dropout(func: Any, args: Any, kwargs: Any) -> Any:
     """Each rank draws a mask of its own. A rank with no token would draw none, and fall out of step."""
-    if not args or len(set(args[0].cut.bounds)) <= args[0].cut.group.size:
+    if not args or args[0].cut.has_empty_part:
         return NotImplemented
     with own_randomness(args[0].cut.group, "dropout"):
         return _elementwise(func, args, kwargs)
@@ -59,6 +66,7 @@ def _on_part(func: Any, args: Any, kwargs: Any, lowest_dim: int) -> Any:
         return NotImplemented
     if lowest_dim % split.ndim <= split.cut.dim:
         return NotImplemented
+    rest, kwargs = tree_map_only(Tensor, partial(_shared, split.cut), (rest, kwargs))
     return SplitTensor.of(func(split.part(), *rest, **kwargs), split.cut)
 
 
@@ -135,13 +143,13 @@ def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
     options = {name: value for name, value in kwargs.items() if value is not None}
     reduction = options.pop("reduction", "mean")
     is_plain = not rest and options.keys() <= {"ignore_index", "label_smoothing"} and type(target) is Tensor
-    if not is_plain or logits.ndim != 2 or target.shape != logits.shape[:1]:
+    if not is_plain or logits.ndim != 2 or target.shape != logits.shape[:1] or target.is_floating_point():
         return NotImplemented
     if logits.cut.dim == 0:
         own = F.cross_entropy(logits.part(), logits.cut.part_of(target), reduction="none", **options)
         losses = logits.cut.gathered(own, f"the loss of {len(target)} tokens")
-    elif logits.cut.rows == 1 and not options.get("label_smoothing"):
-        losses = losses_over_vocabulary(logits, target, options.get("ignore_index", -100))
+    elif logits.cut.rows == 1 and not (options.get("label_smoothing") or logits.cut.has_empty_part):
+        losses = losses_over_vocabulary(logits, target.long(), options.get("ignore_index", -100))
     else:
         return NotImplemented
     if reduction == "none":

@@ -46,6 +46,10 @@ class Cut:
     def own(self) -> range:
         return range(self.bounds[self.group.rank], self.bounds[self.group.rank + 1])
 
+    @property
+    def has_empty_part(self) -> bool:
+        return len(set(self.bounds)) < len(self.bounds)
+
     def part_of(self, whole: Tensor) -> Tensor:
         by_row = whole.unflatten(self.dim, (self.rows, self.length))
         return by_row.narrow(self.dim + 1, self.own.start, len(self.own)).flatten(self.dim, self.dim + 1)

@@ -57,6 +57,8 @@ def dispatch(
             f"The router of {name} has chosen an expert beyond its {experts}. Leave out expert parallelism."
         )
     sizes, inbox_sizes = [sum(on_host[span.start : span.stop]) for span in spans], on_host[experts + 1 :]
+    if torch._C._current_graph_task_id() == -1:  # So that backward can tell the rows of two forwards apart.
+        name = f"{name} in forward number {group.forwards}"
     route = _Route(group, name, chosen.flatten().argsort(stable=True), chosen.shape[1], sizes, inbox_sizes)
     rows = _Send.apply(route, hidden[:, None].expand(-1, route.choices, -1))
     if len(rows):

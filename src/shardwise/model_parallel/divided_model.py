@@ -17,6 +17,8 @@ from shardwise.model_parallel.regions import HAS_PARTS, DividedRegion
 from shardwise.model_parallel.tensor_layers import TENSOR, Draws, TensorLayer
 from shardwise.weights.wrappers import is_a, is_transformers_model
 
+_SWITCHES = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
+
 
 class DividedModel:
     """Making one checks the plan, and changes nothing. The engine routes the calls of some modules through it."""
@@ -31,7 +33,7 @@ class DividedModel:
         left_alone: Container[object] = (),
         divides_vocabulary: bool = True,
     ) -> None:
-        self._model, self._mode, self._verdicts = model, Mode(), dict[object, bool]()
+        self._model, self._mode = model, Mode()
         self._is_adopted = any(ADOPTED_PLAN in vars(module) for module in model.modules())
         found = find_experts(model, left_alone) if max(tensor, expert) > 1 else {}
         if expert > 1 and not found:
@@ -70,11 +72,7 @@ class DividedModel:
                         TENSOR, f"{region.name} shares a weight with a layer that is divided another way"
                     )
                 continue
-            divided = (
-                DividedRegion(region, self._mode, self._verdicts, is_adopted=self._is_adopted)
-                if region.is_paired
-                else None
-            )
+            divided = DividedRegion(region, self._mode, is_adopted=self._is_adopted) if region.is_paired else None
             splits_sequence = is_asked or region.module in within
             layers = [
                 TensorLayer(
@@ -101,7 +99,6 @@ class DividedModel:
     def regroup(self, tensor: ParallelGroup | None, expert: ParallelGroup | None) -> None:
         """The groups are no larger than was asked for. What was checked is forgotten, as on a rank that has joined."""
         self._mode.tensor, self._mode.expert = tensor, expert
-        self._verdicts.clear()
         self.divide(
             *((tensor.size, tensor.rank) if tensor else (1, 0)), *((expert.size, expert.rank) if expert else (1, 0))
         )
@@ -115,6 +112,11 @@ class DividedModel:
                 divided.divide(division, tensor_rank)
         for experts in self.experts:
             experts.divide(expert_size, expert_rank)
+
+    def adapter_switches(self) -> list[object]:
+        """Of PEFT's wrappers. A token goes through the adapters of the rank that has its expert, and not its own."""
+        wrappers = (vars(module) for module in self.layers if "base_layer" in module._modules)
+        return [[each.get(name) for name in _SWITCHES] for each in wrappers]
 
     def begin_forward(self, args: Any, kwargs: Any, *, is_changed: bool, splits_sequence: bool) -> bool:
         """Whether an outermost call is to be divided. Generation is not, as each rank may have a length of its own."""
@@ -132,7 +134,7 @@ class DividedModel:
         mode.is_enabled = not (is_generating or is_changed or (mode.tensor and shows_heads))
         mode.is_recorded, mode.splits_sequence = is_training, splits_sequence
         if torch.is_grad_enabled():
-            mode.was_enabled = mode.is_enabled
+            mode.was_enabled.begin(mode.is_enabled)
         return mode.is_enabled
 
 

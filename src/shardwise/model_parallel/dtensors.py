@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,10 +40,12 @@ def adopt_dtensors(model: nn.Module) -> None:
     """Collective. Each weight becomes a new, whole parameter on the host, or on the meta device if it was there."""
     modules = dict(model.named_modules())
     plan = {name: word for name, module in modules.items() if (word := _style_of(module))}
-    for name in [name for name, word in plan.items() if word == "colwise" and not _layouts(modules[name], 1)[1]]:
-        parent = name.rpartition(".")[0]
-        if not any(other.rpartition(".")[0] == parent and word == "rowwise" for other, word in plan.items()):
-            plan[name] = "colwise_gather_output"  # It returned a DTensor, which has the whole shape.
+    # The code after a layer that returned a DTensor counts on its whole shape, up to the next rowwise layer.
+    is_local = {name: _layouts(modules[name], 1)[1] for name, word in plan.items() if word == "colwise"}
+    plan |= {name: "colwise_gather_output" for name in is_local if not is_local[name]}
+    for name in [name for name, word in plan.items() if word == "rowwise"]:
+        if is_local and not is_local[max(is_local, key=partial(_closeness, name))]:
+            plan[name] = "rowwise_split_input"
     made: dict[Any, nn.Parameter] = {}
     for module in modules.values():
         for key, parameter in [item for item in module._parameters.items() if _is_dtensor(item[1])]:
@@ -56,6 +59,11 @@ def adopt_dtensors(model: nn.Module) -> None:
         if "_tp_plan" in vars(module):
             vars(module)["_tp_plan"] = {}
     vars(model)[ADOPTED_PLAN] = plan
+
+
+def _closeness(name: str, other: str) -> int:
+    """How many modules are around both."""
+    return sum(other.startswith(name[: at + 1]) for at, letter in enumerate(name) if letter == ".")
 
 
 @torch.no_grad()

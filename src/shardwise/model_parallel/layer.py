@@ -2,26 +2,26 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardwise.comm import ParallelGroup
+from shardwise.comm import ParallelGroup, Recordings
 from shardwise.context_parallel import Run, SplitTensor, map_tensors
 from shardwise.layout.parts import Partition
 
 
 @dataclass
 class Mode:
-    """How one model's running forward is divided. Recomputation in backward does as the last recorded one did."""
+    """How one model's running forward is divided. Recomputation in backward does as its own forward did."""
 
     tensor: ParallelGroup | None = None
     expert: ParallelGroup | None = None
     is_enabled: bool = True
-    was_enabled: bool = True
+    was_enabled: Recordings[bool] = field(default_factory=lambda: Recordings(True))
     splits_sequence: bool = True
     is_recorded: bool = False
     """The outermost forward trains, even if a checkpointed block runs without gradients."""
@@ -31,7 +31,7 @@ class Mode:
         if group is None:
             return None
         if torch._C._current_graph_task_id() != -1:
-            return group if self.was_enabled and group.outer.was_together else None
+            return group if self.was_enabled.current() and group.outer.recorded.current() else None
         return group if self.is_enabled and group.is_together else None
 
 

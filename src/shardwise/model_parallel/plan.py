@@ -156,11 +156,22 @@ def _planned(name: str, module: Any, style: Style) -> Planned | None:
     if "weight" not in base._parameters or quantized_in(base):
         return None
     if isinstance(base, nn.Embedding):
-        is_plain = base.max_norm is None and not base.scale_grad_by_freq and style.packs == 1
+        is_plain = base.max_norm is None and not base.scale_grad_by_freq and style.packs == 1 and _only_looks_up(base)
         return Planned(name, module, base, style._replace(is_paired=False)) if is_plain else None
     # A region's first forward is compared with the whole one's. That of an unpaired layer must be known to be plain.
-    is_plain = getattr(inspect.unwrap(base.forward), "__func__", None) is nn.Linear.forward
+    is_plain = _forward_of(base) is nn.Linear.forward
     return Planned(name, module, base, style) if isinstance(base, nn.Linear) and (style.is_paired or is_plain) else None
+
+
+def _only_looks_up(embedding: nn.Module) -> bool:
+    """Any other forward may use the ids or the rows in a way that needs all of them. Gemma's only scales the rows."""
+    owner = f"{(forward := _forward_of(embedding)).__module__}.{getattr(forward, '__qualname__', '')}"
+    return forward is nn.Embedding.forward or bool(re.fullmatch(r"transformers\..*ScaledWordEmbedding\.forward", owner))
+
+
+def _forward_of(module: nn.Module) -> Any:
+    forward = inspect.unwrap(module.forward)
+    return getattr(forward, "__func__", type(forward))
 
 
 def _pair(layers: list[Planned], modules: dict[str, nn.Module]) -> dict[str, Region]:

@@ -35,13 +35,26 @@ class Draws:
 
     def __init__(self) -> None:
         self._stack = ExitStack()
+        self._group: ParallelGroup | None = None
 
     def own(self, group: ParallelGroup) -> None:
         self.common()
+        self._group = group
         self._stack.enter_context(own_randomness(group, TENSOR))
 
     def common(self) -> None:
+        self._group = None
         self._stack.close()
+
+    @torch.compiler.disable
+    def on_whole(self, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """For dropout on a whole activation, which may come while others are divided."""
+        group = self._group
+        self.common()
+        output = forward(*args, **kwargs)
+        if group is not None:
+            self.own(group)
+        return output
 
 
 class TensorLayer(Layer):

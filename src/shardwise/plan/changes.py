@@ -52,7 +52,7 @@ def _smallest(planner: Planner, kinds: Iterable[Steps]) -> list[Change]:
 
     def fits(options: Options) -> bool:
         changed = planner.changed(**options)
-        return any(map(changed.fits, changed.leanest()))
+        return any(map(changed.fits, changed.leanest))
 
     changes = []
     for steps in kinds:
@@ -131,7 +131,7 @@ def _hardware_steps(planner: Planner) -> Iterator[Steps]:
     yield [{"ranks": count} for count in counts if count > request.ranks]
     yield [{"ranks_per_host": count} for count in range(request.local_ranks - 1, 0, -1) if request.ranks % count == 0]
 
-    ways = planner.leanest()
+    ways = planner.leanest
     peaks = [way.peak for way in ways if way.per_host <= planner.host_room]
     hosts = [way.per_host for way in ways if way.peak <= planner.device_room]
     if peaks:

@@ -70,7 +70,8 @@ def _cheapest(planners: Iterable[Planner]) -> Planner | None:
     for planner in planners:
         if way := planner.fastest():
             # The host is used only if nothing else fits. Groups of different sizes compare by the cost of a token.
-            uses_host, cost = bool(way.footprint.host_link), way.cost / planner.tokens
+            uses_host = all(each.footprint.host_link for each in planner.leanest if planner.fits(each))
+            cost = way.cost / planner.tokens
             if (uses_host, 1.01 * cost) < lowest:
                 best, lowest = planner, (uses_host, cost)
     return best

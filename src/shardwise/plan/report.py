@@ -29,8 +29,8 @@ def overview(planner: Planner) -> str:
     trained += f", {skeleton.quantized:,} as NF4" * bool(skeleton.quantized)
     optimizer = OPTIMIZERS[request.optimizer]
     sizes = request.settings.sizes
-    split = f", split over {sizes.batch} ranks" * (sizes.batch > 1)
-    split += f", of which {sizes.tensor} divide each layer" * (sizes.tensor > 1)
+    split = f", split over {sizes.context} ranks" * (sizes.context > 1)
+    split += f", with each layer on {sizes.tensor} ranks" * (sizes.tensor > 1)
     split += f", with experts on {sizes.expert} ranks" * (sizes.expert > 1)
     split += f", in tiles of {request.tile_tokens:,}" * bool(request.tile_tokens)
     split += ", with recomputed inputs on the host" * request.offload_inputs
@@ -92,7 +92,7 @@ def alternatives(changes: list[Change]) -> str:
 
 def verdict(planner: Planner, changes: list[Change]) -> str:
     """Which limit binds, and the smallest change, with all that it needs."""
-    ways = planner.leanest()
+    ways = planner.leanest
     peak, per_host = min(way.peak for way in ways), min(way.per_host for way in ways)
     on_device = [way.per_host for way in ways if way.peak <= planner.device_room]
     if on_device:

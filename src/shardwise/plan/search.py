@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -100,13 +101,14 @@ class Planner:
             for grad, residual, (offload, share), strategy in product(grads, residuals, hosts, self.strategies)
         ]
 
+    @cached_property
     def leanest(self) -> list[Way]:
         """For each choice, the way with the lowest peak."""
         peaks = self.activations.peaks
         return [self.way(choice, peaks.index(min(peaks))) for choice in self.choices()]
 
     def fastest(self) -> Way | None:
-        ways = [self._recomputing_least(way) for way in self.leanest() if self.fits(way)]
+        ways = [self._recomputing_least(way) for way in self.leanest if self.fits(way)]
         if not ways:
             return None
         # Traffic hides behind compute and a host's update does not, so state is never offloaded only to keep more.

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.engine.modules.libraries import patch_peft
 from shardwise.engine.modules.tables import is_sharded_module, registrations
-from shardwise.engine.storage.context import ModelContext
+from shardwise.engine.storage.context import ModelContext, uncompiled
 from shardwise.engine.tensor.parameter import ShardedParameter
 from shardwise.engine.tensor.scope import Caller, running_as
 from shardwise.engine.tensor.sharded import Role, ShardedTensor, full_copy, read_full
@@ -257,8 +257,11 @@ def _as_buffer(name: str, tensor: ShardedTensor) -> Tensor:
         return full_copy(tensor)
 
 
+@uncompiled
 def _note_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """This runs in every forward that slices a `ModuleList`, which must not count as a change."""
+    if torch.compiler.is_dynamo_compiling():  # A trace of the rest would print, and so gather, every sharded model.
+        return
     if any(changes.has(parent) for changes in _watched):
         registrations.count += 1
         if child is not None:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from shardwise.comm import Mesh, ParallelGroup, PartMesh, Phase, PlaceholderMesh
+from shardwise.comm import EXPERT, Mesh, ParallelGroup, PartMesh, Phase, PlaceholderMesh
 from shardwise.context_parallel import Interceptor, split_models
 from shardwise.engine.autograd.offload import InputOffloader
 from shardwise.engine.model.changes import Changes
@@ -188,6 +188,10 @@ class ShardedModel(ModelContext):
         )
         joins = {groups.batch: is_split or (is_divided and groups.tensor is not None), groups.expert: is_divided}
         return {group: each for group, each in joins.items() if group}
+
+    def describe_state(self) -> str:
+        switches = self.divided.adapter_switches() if self.divided else ()
+        return f"{self.units[0].operation} {switches}"
 
     def _lay_out_parts(self) -> None:
         meshes: dict[ParallelGroup, PartMesh] = {}
@@ -391,7 +395,9 @@ class ShardedModel(ModelContext):
                     for param in unit.flats[-1].params:
                         _inherit(param)
             made[plan] = list(units.values())
-            self._part_units |= {unit: PartUnit(unit) for (role, _), unit in units.items() if role}
+            self._part_units |= {
+                unit: PartUnit(unit, is_of_experts=role == EXPERT) for (role, _), unit in units.items() if role
+            }
             around = {each for outer in plan.lineage() for unit in made[outer] for each in self._with_part(unit)}
             for unit in (each for own in made[plan] for each in self._with_part(own)):
                 unit.enclosing_units = around

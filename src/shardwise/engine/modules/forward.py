@@ -1,5 +1,6 @@
 """The wrapper around a module's forward, which gives it unsharded weights for as long as it runs."""
 
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, reduce, update_wrapper
@@ -182,14 +183,18 @@ class ForwardWrapper(EntryPoint):
             recorder.note_inputs([*args, *kwargs.values()])
 
     @torch.compiler.disable
-    def _batches(self, args: Any, kwargs: Any) -> dict[ParallelGroup, str]:
+    def _batches(self, args: Any, kwargs: Any, *, is_transformed: bool) -> dict[ParallelGroup, str]:
         """For each group, what its ranks must have in common to join this forward. That is empty if it is not to."""
         groups: dict[ParallelGroup, bool] = {}
-        for model in (each for each in self.parallel_models if each.mesh.host_group is self.context.mesh.host_group):
+        models = [each for each in self.parallel_models if each.mesh.host_group is self.context.mesh.host_group]
+        for model in models:
             for group, joins in model.groups_for(self.module, args, kwargs).items():
-                groups[group] = joins or groups.get(group, False)
+                groups[group] = (joins or groups.get(group, False)) and not is_transformed
         kind = "a forward" if torch.is_grad_enabled() else "a forward without gradients"
-        event = with_batch = f"{kind} of a {type(self.module).__name__}"
+        device = self.context.device.type
+        autocast = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        state = repr([self.module.training, autocast, *(model.describe_state() for model in models)])
+        event = with_batch = f"{kind} of a {type(self.module).__name__} in the state {zlib.crc32(state.encode()):x}"
         if any(joins and group.shares_batch for group, joins in groups.items()):
             with_batch = f"{event} on a batch with the checksum {digest_of((args, kwargs)):x}"
         return {group: (with_batch if group.shares_batch else event) * joins for group, joins in groups.items()}
@@ -198,14 +203,17 @@ class ForwardWrapper(EntryPoint):
     def open(self, args: Any, kwargs: Any) -> tuple[ExitStack, Any, Any]:
         """With the arguments for the module's own forward."""
         coordinator = self.coordinator
-        if torch._C._are_functorch_transforms_active() or torch._C._get_dispatch_mode(_TRACING):
+        is_transformed = torch._C._are_functorch_transforms_active()
+        if is_transformed or torch._C._get_dispatch_mode(_TRACING):
             _check_transforms(self)
         with outside_transforms(), ExitStack() as stack:
             if not coordinator.in_pass():
                 if torch._C._get_tracing_state():
                     refuse_tracing()
                 stack.enter_context(self.context.showing_added())
-                batches = self._batches(args, kwargs) if self.parallel_models else {}
+                if self.layer is not None and torch.is_grad_enabled():  # Called by itself, a layer runs whole.
+                    self.layer.mode.was_enabled.begin(False)
+                batches = self._batches(args, kwargs, is_transformed=is_transformed) if self.parallel_models else {}
                 stack.enter_context(coordinator.forward(self, self.context.begin_forward(self.module), batches))
                 for group in (each for each in batches if each.shares_batch and each.is_together):
                     stack.enter_context(common_randomness(group))

@@ -45,6 +45,8 @@ class Coordinator:
         self.finite = FiniteWatch(host_group)
         self.backward_pending = False
         """A forward has recorded a graph that has not been used yet, so a loss may be about to read weights."""
+        self.may_defer = True
+        """Whether the running backward may leave gradients in their buckets."""
         self.is_committed = False
         """The ranks have agreed on an update, which each must now be able to make without the others."""
         self._cache, self._evaluations = UnshardCache(), Evaluations(self.channel)
@@ -297,21 +299,33 @@ class Coordinator:
         """Before a group's collective that is in none of its passes, as for a loss on split logits."""
         if self.in_pass():
             if self._pass is None:
-                # In the order of a backward's start, whichever group's collective comes first.
-                for each in self._roll_calls.values():
-                    if each is roll_call or each.awaits_backward:
-                        each.attend_backward()
+                self._attend_backward(roll_call)
+            elif self._pass.phase == Phase.BACKWARD and roll_call.attend_backward(self._deferral(), is_needed=True):
+                self._pass.join(roll_call.group)
         else:
             self.channel.begin_tentative()
             roll_call.attend(Phase.EVALUATION, event, needs_all=True)
             self._cache.decline_all()
+
+    def _attend_backward(self, needed: RollCall | None = None) -> list[RollCall]:
+        """Those whose groups run this backward together. They are asked in one order, whichever is `needed` first."""
+        awaited = [each for each in self._roll_calls.values() if each is needed or each.awaits_backward]
+        deferral = self._deferral() if awaited else 0
+        return [each for each in awaited if each.attend_backward(deferral, is_needed=each is needed)]
+
+    def _deferral(self) -> int:
+        """Only the ranks of an expert group can differ in it, unless the program is at fault."""
+        models = (model for model in self.models() if model.has_parts)
+        return sum((model.no_sync_depth > 0) + 1024 * model.expects_more_backwards for model in models)
 
     # Backward has no entry point of ours. It starts when autograd first needs us, and ends in a callback.
 
     def _current_pass(self, unit: Unit) -> Pass | None:
         self._abandon_failed_backward()
         if self._pass is None and torch._C._current_graph_task_id() != -1:
-            roll_calls = [each for each in self._roll_calls.values() if each.awaits_backward and each.attend_backward()]
+            roll_calls = self._attend_backward()
+            # A group takes one path, so a reduce that some of its ranks are to make is put off by none.
+            self.may_defer = all(each.defers_alike for each in roll_calls)
             self._cache.unpin()
             started, schedule = self._schedules.backward(unit, list(self._cache.held), self.reducer.buckets)
             for roll_call in roll_calls:
@@ -329,13 +343,13 @@ class Coordinator:
         return self._pass
 
     def _end_backward(self, ended: Pass) -> None:
+        for flat, params in flats_of(list(ended.awaiting_hooks)).items():
+            self.reducer.accumulate(
+                flat, {param: ended.hooked(param, ended.awaiting_hooks.pop(param)) for param in params}
+            )
         ended.keep_together("the end of a backward pass")
         ended.leave_groups()
         contexts = {param.context for param in ended.touched}
-        for flat, params in flats_of(list(ended.awaiting_hooks)).items():
-            self.reducer.accumulate(
-                flat, {param: param.apply_hooks(ended.awaiting_hooks.pop(param)) for param in params}
-            )
         self._flush([f for f in self.reducer.buckets if f.context in contexts and not f.defers_reduce])
         self.channel.sync_point(Phase.BACKWARD_END, "the end of a backward pass")
         self._schedules.remember(ended)

@@ -32,7 +32,9 @@ class RollCall:
         """A model of these groups has recorded a graph since the ranks' last call."""
         self._own: tuple[Phase, str] | None = None
         self._is_complete = self._needs_all = self._is_in_backward = False
-        self._backward = -1
+        self._backward, self._deferral = -1, 0
+        self.defers_alike = True
+        """Whether the ranks of the last backward would all put off the same reduces."""
 
     def attend(self, phase: Phase, event: str, *, needs_all: bool = False) -> bool:
         """Whether this rank's whole group is at `event`. For an expert group, all ranks must be.
@@ -57,19 +59,29 @@ class RollCall:
 
     def begin_forward(self, started: Pass, batch: str) -> None:
         """Let the group join an outermost forward, if all its ranks are there. With no `batch` each runs it whole."""
+        group = self.group
         if batch:
             self.awaits_backward |= torch.is_grad_enabled()
             if self.attend(started.phase, batch):
-                started.join(self.group)
+                started.join(group)
+                group.forwards += 1
         if torch.is_grad_enabled():
-            self.group.was_together = self.group.is_together
+            group.recorded.begin(group.forwards * group.is_together)
 
-    def attend_backward(self) -> bool:
-        """Whether the group runs this backward together. Call before its first collective, the engine's included."""
+    def attend_backward(self, deferral: int, *, is_needed: bool = False) -> bool:
+        """Whether the group runs this backward together. Call before its first collective, the engine's included.
+
+        Args:
+            deferral: A digest of the reduces that this rank would put off.
+            is_needed: One of the group's own collectives is due, wherever the backward has started.
+        """
         if (task := torch._C._current_graph_task_id()) != self._backward:
             self._backward, self._is_in_backward = task, False
-            if self.group.shares_batch or self.group.was_together:
-                self._is_in_backward = self.attend(Phase.BACKWARD, "a backward pass", needs_all=True)
+        forward = self.group.recorded.current()
+        if not self._is_in_backward and (forward or is_needed or self.group.shares_batch):
+            self._deferral = deferral
+            event = f"a backward pass of the group's forward number {forward}"
+            self._is_in_backward = self.attend(Phase.BACKWARD, event, needs_all=True)
         return self._is_in_backward
 
     def _answer(self, phase: Phase) -> None:
@@ -78,10 +90,12 @@ class RollCall:
         size = group.size if group.shares_batch else host_group.size
         index, digest = host_group.rank // size, zlib.crc32(event.encode())
         needs_all = self._needs_all or (group.shares_batch and phase != Phase.EVALUATION)
-        table = np.full((host_group.size // size, 4), _NOBODY)
-        table[index] = (digest, -digest, 0, needs_all) if event else (_NOBODY, _NOBODY, 1, 0)
+        table = np.full((host_group.size // size, 6), _NOBODY)
+        table[index, :4] = (digest, -digest, 0, needs_all) if event else (_NOBODY, _NOBODY, 1, 0)
+        table[index, 4:] = self._deferral, -self._deferral
         what = f"to find its {group.kind} group"
-        highest, lowest, has_absent, is_strict = host_group.combine(table, np.maximum, what).T
+        highest, lowest, has_absent, is_strict, most, least = host_group.combine(table, np.maximum, what).T
+        self.defers_alike = most[index] == -least[index]
         differs = (highest != _NOBODY) & (highest != -lowest)
         self._is_complete = not (has_absent[index] or differs[index])
         is_parted = (differs & group.shares_batch) | ((differs | (has_absent > 0)) & (is_strict > 0))

@@ -12,6 +12,8 @@ from shardwise.comm import ParallelGroup, Phase
 from shardwise.engine.runtime.unit import PartUnit, Unit
 from shardwise.engine.storage.context import Collective, ModelContext
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
+from shardwise.engine.storage.parts import PartParam
+from shardwise.errors import ShardwiseError
 
 _MOST_TRACES = 256
 _MOST_FORWARDS = 32
@@ -80,8 +82,28 @@ class Pass:
             elif param.flat.gather_operation in self.repeated:
                 self.awaiting_hooks[param] = self.awaiting_hooks[param] + grad if param in self.awaiting_hooks else grad
             else:
-                ready[param] = param.apply_hooks(grad)
+                ready[param] = self.hooked(param, grad)
         return ready
+
+    def hooked(self, param: ShardedParam, grad: Tensor) -> Tensor:
+        """The user's hooks see the gradient of a whole batch, of which each rank of a group has only an addend."""
+        group = next((each for each in self.groups if each.shares_batch), None)
+        part = param if isinstance(param, PartParam) else None
+        if part is not None and (group is None or part.is_of_experts):
+            raise ShardwiseError(
+                f"A hook on {param.name} would need this rank's own gradient, and the ranks that have its experts add "
+                "up all ranks' tokens at once. Change .grad after backward, or leave out expert parallelism."
+            )
+        if group is None:
+            return param.apply_hooks(grad)
+
+        def total(own: Tensor) -> Tensor:
+            addend = own.to_dense().clone(memory_format=torch.contiguous_format) if part is None else part.in_whole(own)
+            group.sum_into(addend, addend, f"a hook on {param.name}")
+            return addend
+
+        result = param.whole.apply_hooks(total(grad) / group.size)
+        return result if part is None else part.of_whole(result * (group.size / total(torch.ones_like(grad))))
 
 
 class Schedules:

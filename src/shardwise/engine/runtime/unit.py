@@ -167,9 +167,9 @@ class Unit:
 class PartUnit(Unit):
     """This rank's parts of the weights of `whole`. Passes use it while its group is together, and never alone."""
 
-    def __init__(self, whole: Unit) -> None:
+    def __init__(self, whole: Unit, *, is_of_experts: bool) -> None:
         super().__init__(whole.context, whole.name)
-        self.whole, self.flats = whole, [PartFlat(flat) for flat in whole.flats]
+        self.whole, self.flats = whole, [PartFlat(flat, is_of_experts=is_of_experts) for flat in whole.flats]
 
     @property
     def is_expected(self) -> bool:

@@ -117,6 +117,10 @@ class ModelContext(ABC):
         """For an outermost call of a module around some of this model's: its groups, and whether each is to join."""
 
     @abstractmethod
+    def describe_state(self) -> str:
+        """Which model it is, and how its adapters are set. Ranks that compute a forward together must agree on it."""
+
+    @abstractmethod
     def before_update(self) -> None:
         """Call before any change to the shards or to their optimizer state."""
 

@@ -38,6 +38,7 @@ class Runtime(Protocol):
     """All that tensors and autograd ask of the layer above them. `Coordinator` implements it."""
 
     backward_pending: bool
+    may_defer: bool
     journal: Journal
 
     def in_pass(self) -> bool: ...
@@ -224,7 +225,10 @@ class FlatParam:
     @property
     def defers_reduce(self) -> bool:
         """Whether this backward leaves its gradients in their bucket."""
-        return self.context.no_sync_depth > 0 or (self.keeps_bucket and self.context.expects_more_backwards)
+        context = self.context
+        return (
+            context.no_sync_depth > 0 or (self.keeps_bucket and context.expects_more_backwards)
+        ) and self.runtime.may_defer
 
     @property
     def grad_dtype(self) -> torch.dtype:

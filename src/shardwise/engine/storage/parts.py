@@ -19,11 +19,12 @@ from shardwise.layout.parts import Partition, Strided, plan_transfer
 class PartParam(ShardedParam):
     """It has the part's shape, and is otherwise its `whole`."""
 
-    def __init__(self, flat: "PartFlat") -> None:
-        self.flat, self.offset = flat, 0
+    def __init__(self, flat: "PartFlat", *, is_of_experts: bool) -> None:
+        self.flat, self.offset, self.is_of_experts = flat, 0, is_of_experts
 
     def divide(self, partition: Partition, part: int) -> None:
-        self._partition, self._part, self.shape = partition, part, torch.Size(partition.shape_of(part))
+        self.shape = torch.Size(partition.shape_of(part))
+        (self._run,) = partition.locate(part, 0, self.shape.numel())
         self.strides = torch.empty(self.shape, device="meta").stride()
 
     @property
@@ -33,19 +34,21 @@ class PartParam(ShardedParam):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.whole, name)
 
-    def apply_hooks(self, grad: Tensor) -> Tensor:
-        """A hook expects the whole shape. It gets zeros where other ranks compute the gradient."""
-        whole = grad.new_zeros(self.whole.shape)
-        (run,) = self._partition.locate(self._part, 0, grad.numel())
-        _view(whole, run).copy_(grad.reshape(run.rows, -1))
-        return _view(self.whole.apply_hooks(whole).contiguous(), run).reshape(self.shape)
+    def in_whole(self, part: Tensor) -> Tensor:
+        """With zeros for the rest."""
+        whole = part.new_zeros(self.whole.shape)
+        _view(whole, self._run).copy_(part.reshape(self._run.rows, -1))
+        return whole
+
+    def of_whole(self, whole: Tensor) -> Tensor:
+        return _view(whole.contiguous(), self._run).reshape(self.shape)
 
 
 class PartFlat(FlatParam):
     """Its layout is that of the part, over the ranks that have the same one. Shards and dtypes are its `whole`'s."""
 
-    def __init__(self, whole: FlatParam) -> None:
-        self._whole, self._param = whole, PartParam(self)
+    def __init__(self, whole: FlatParam, *, is_of_experts: bool) -> None:
+        self._whole, self._param = whole, PartParam(self, is_of_experts=is_of_experts)
         self.params = [self._param]
 
     @property
