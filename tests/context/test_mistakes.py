@@ -83,13 +83,13 @@ def check_mistake(mistake, message, strategy):
     [
         (
             other_tokens,
-            "Rank 0 is at a forward of a LlamaForCausalLM on a batch with the checksum .*, and rank 1 is at",
+            "Rank 0 is at a forward of a LlamaForCausalLM .* on a batch with the checksum .*, and rank 1 is at",
         ),
         (other_labels, "checksum"),
         (rows_swapped, "checksum"),
         (other_length, "without gradients"),
         (no_batch, "rank 1 has gone on to something else"),
-        (no_backward, "Rank 0 is at a backward pass, and rank 1 has gone on"),
+        (no_backward, "Rank 0 is at a backward pass of the group's forward number 2, and rank 1 has gone on"),
         (skipped_block, "Rank 0 is at .*(layers.1|attention).*, and rank 1 at"),
         (lone_look_at_logits, "`tolist` of a split tensor"),
         (lone_look_before_a_barrier, r"waits in dist.barrier\(\)"),

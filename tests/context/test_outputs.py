@@ -119,7 +119,7 @@ def test_own_losses_are_exact_and_the_usual_ones_stay_split(ranks):
 def check_refusals():
     model = split(tiny("phi3"))
     logits = model(**batch("plain")).logits
-    assert logits.shape == (2, 23, VOCABULARY) and "tokens" in repr(logits)
+    assert logits.shape == (2, 23, VOCABULARY) and "of dim 1 here" in repr(logits)
     uses = [
         lambda: logits[:, 1:].div_(2),
         lambda: logits.data.zero_(),
