@@ -86,11 +86,11 @@ class Unit:
         return Gather(buffers, versions, Shared(pending, list(buffers.values()), context.device), is_resident)
 
     def _fill(self, buffers: dict[FlatParam, Tensor]) -> Pending:
-        shards, uploaded = {flat: flat.shard for flat in self.flats}, None
+        shards, uploaded = {}, None
         if (stream := self.context.upload_stream) is not None:
             shards = {flat: buffer[flat.own] for flat, buffer in buffers.items()}
             uploaded = stream.submit(_upload_all(shards), keep=())  # The `Gather` keeps the buffers alive.
-        gathers = [flat.gather(buffer, shards[flat]) for flat, buffer in buffers.items()]
+        gathers = [flat.gather(buffer, shards[flat] if shards else flat.shard) for flat, buffer in buffers.items()]
         return self.context.gather_stream.submit(_at_once(gathers), keep=(), after=uploaded)
 
     def gather_alone(self, fulls: dict[FlatParam, Tensor]) -> None:

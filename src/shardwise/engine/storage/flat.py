@@ -115,11 +115,8 @@ class ShardedParam:
         """A running `torch.autograd.grad` is to return this rank's own full gradient for it, which is not reduced."""
         self.stand_in: nn.Parameter | None = None
         """The plain parameter that takes its place inside `gathered`."""
-
-    @property
-    def whole(self) -> "ShardedParam":
+        self.whole: ShardedParam = self
         """Itself, unless it is a `PartParam`."""
-        return self
 
     def place(self, placement: Placement) -> None:
         """Take this rank's range in a new layout, with no gradient."""
@@ -197,11 +194,8 @@ class FlatParam:
         self.is_trained, self.master_dtype, self.compute_dtype = kind
         self.uncast_dtype = self.master_dtype
         self.params = [ShardedParam(self, index, *item) for index, item in enumerate(names.items())]
-
-    @property
-    def whole(self) -> "FlatParam":
+        self.whole: FlatParam = self
         """Itself, unless it is a `PartFlat`."""
-        return self
 
     def lay_out(self, mesh: Mesh, divisor: int) -> None:
         """Shard it over `mesh`, whose sum of gradients is divided by `divisor`. It has no memory until `allocate`."""

@@ -28,7 +28,8 @@ class PartParam(ShardedParam):
         self.strides = torch.empty(self.shape, device="meta").stride()
 
     @property
-    def whole(self) -> ShardedParam:
+    def whole(self) -> ShardedParam:  # type: ignore[override]
+        """A model that is sharded again swaps its flats' parameters, so this is looked up each time."""
         return self.flat.whole.params[0]
 
     def __getattr__(self, name: str) -> Any:
@@ -48,15 +49,12 @@ class PartFlat(FlatParam):
     """Its layout is that of the part, over the ranks that have the same one. Shards and dtypes are its `whole`'s."""
 
     def __init__(self, whole: FlatParam, *, is_of_experts: bool) -> None:
-        self._whole, self._param = whole, PartParam(self, is_of_experts=is_of_experts)
+        self.whole = whole
+        self._param = PartParam(self, is_of_experts=is_of_experts)
         self.params = [self._param]
 
-    @property
-    def whole(self) -> FlatParam:
-        return self._whole
-
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole, name)
+        return getattr(self.whole, name)
 
     def divide(self, partition: Partition, sharers: PartMesh) -> None:
         self.mesh, self._transfer = sharers, plan_transfer(partition, sharers.groups, self.whole.mesh.shard)
