@@ -105,7 +105,7 @@ def test_a_rank_sends_less_than_under_fsdp2_and_no_more_between_hosts(ranks, siz
 
 def _divided(name, size, sizes):
     dist.destroy_process_group()
-    shallow = {"num_hidden_layers": 2, "first_k_dense_replace": 0, "vocab_size": 4096}
+    shallow = {"num_hidden_layers": 8, "first_k_dense_replace": 0, "vocab_size": 4096}
     found = [parallel_scale.measure_step(parallel_scale.MODELS[name] | shallow, size, each) for each in (sizes, {})]
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return found

@@ -129,7 +129,7 @@ def check_refusals():
         logits.retain_grad,
     ]
     for use in (*uses, lambda: torch.autograd.grad(logits.mean(), logits), lambda: F.relu(logits, inplace=True)):
-        with pytest.raises(sw.ShardwiseError, match=r"split over a context group.*\.clone\(\)"):
+        with pytest.raises(sw.ShardwiseError, match=r"split over a context or tensor group.*\.clone\(\)"):
             use()
     expected = tiny("phi3")(**batch("plain")).logits
     assert logits.argmax(-1).tolist() == expected.argmax(-1).tolist()

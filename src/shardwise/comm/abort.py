@@ -3,11 +3,12 @@
 import ctypes
 import math
 import os
+import socket
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +28,7 @@ listeners: list[Callable[[], None]] = []
 
 _backends: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+_attached: "weakref.WeakKeyDictionary[Any, list[socket.socket]]" = weakref.WeakKeyDictionary()
 _stuck: set[Any] = set()
 _lock = threading.RLock()
 _count = 0
@@ -41,6 +43,12 @@ def track(backend: Any) -> Any:
     with _lock:
         _backends.add(backend)
     return backend
+
+
+def attach(backend: Any, connection: socket.socket) -> None:
+    """Shut `connection` down when this gloo back end is aborted."""
+    with _lock:
+        _attached.setdefault(backend, []).append(connection)
 
 
 @contextmanager
@@ -152,6 +160,9 @@ def reconnecting() -> Iterator[None]:
 
 def abort_gloo(backend: Any) -> None:
     """Gloo's `abort` does nothing. But a receive that times out closes all its connections and fails all its work."""
+    for connection in _attached.get(backend, ()):
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
     for peer in range(backend.size()):
         if peer != backend.rank():
             try:

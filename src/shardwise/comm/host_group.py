@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -38,8 +39,7 @@ class HostGroup:
         self.store = store
         self.shared: dict[object, Any] = {}
         """What is built once per group and lives as long: forks, communicators, the engine's coordinator."""
-        self.partners = _partners(self.rank, range(self.size))
-        """For each round of `combine`, the ranks that this one receives from and sends to."""
+        self.partners = partners_of(self.rank, range(self.size))
         self.find_exited: Callable[[], int | None] = lambda: None
         """Which rank, if any, has made a wait fail by exiting."""
         self._activity = activity
@@ -103,6 +103,10 @@ class HostGroup:
         """Fail whatever other ranks are waiting for in this group, and whatever this rank tries later."""
         abort.abort_gloo(self._gloo)
 
+    def close_with(self, connection: socket.socket) -> None:
+        """Have `connection` shut down whenever this group's own are: by `close`, an abort or the rank's end."""
+        abort.attach(self._gloo, connection)
+
     def run(self, what: str, start: Callable[[], list[Any]]) -> None:
         """Start communication on the host, and wait for it."""
         try:
@@ -116,7 +120,7 @@ class HostGroup:
     ) -> np.ndarray:
         """Merge the `values` of all ranks, or of those `among`, in log2(size) rounds. `merge` must be idempotent."""
         ours, theirs = values.copy(), np.empty_like(values)
-        for source, target in self.partners if among is None else _partners(self.rank, among):
+        for source, target in self.partners if among is None else partners_of(self.rank, among):
             self._swap(torch.from_numpy(ours), torch.from_numpy(theirs), source, target, tag, what)
             merge(ours, theirs, out=ours)
         return ours
@@ -231,7 +235,8 @@ class HostGroup:
         return next(compress(kinds, self.combine(fits, np.minimum, what)), error)(message)
 
 
-def _partners(rank: int, ranks: range) -> list[tuple[int, int]]:
+def partners_of(rank: int, ranks: range) -> list[tuple[int, int]]:
+    """For each round of `combine`, the ranks that `rank` receives from and sends to."""
     place, size = ranks.index(rank), len(ranks)
     distances = [1 << turn for turn in range((size - 1).bit_length())]
     return [(ranks[(place - each) % size], ranks[(place + each) % size]) for each in distances]

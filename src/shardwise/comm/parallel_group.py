@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.comm.activity import Work, activity
 from shardwise.comm.communicators import Communicator
 from shardwise.comm.host_group import HostGroup
+from shardwise.comm.local_group import MOST_BYTES, LocalGroup
 from shardwise.comm.recordings import Recordings
 from shardwise.comm.streams import AsyncOp, finish
 from shardwise.errors import ShardwiseError
@@ -95,6 +96,7 @@ class ParallelGroup:
         """The numbers of the forwards that have recorded graphs. One that this rank ran whole has 0."""
         self.assemble: Callable[[str], None] = lambda event: None
         """Outside such a pass, raises if the other ranks are known not to be coming to `event`. The engine sets it."""
+        self._local = LocalGroup.of(host_group, members, _TAG) if self.size > 1 else None
         communicator.connect_pairs()
 
     @property
@@ -147,6 +149,8 @@ class ParallelGroup:
 
     def _maximum(self, values: np.ndarray, event: str) -> np.ndarray:
         what = f"for its {self.kind} group, at {event}"
+        if self._local is not None and values.nbytes <= MOST_BYTES:
+            return self._local.maximum(values, what)
         return self.host_group.combine(values, np.maximum, what, tag=_TAG, among=self.members)
 
     def _parted(self, event: str) -> ShardwiseError:

@@ -8,6 +8,9 @@ from torch import Tensor
 from shardwise.context_parallel.exchange import even_bounds, gather
 from shardwise.context_parallel.split_tensor import SplitTensor
 
+_CHUNK = 1 << 22
+"""About this many logits are widened at a time."""
+
 
 def losses_over_vocabulary(logits: SplitTensor, targets: Tensor, ignore_index: int) -> Tensor:
     """One for each row. A target that no rank has stays out of range, so that it is an error, as in one process."""
@@ -23,14 +26,13 @@ def losses_over_vocabulary(logits: SplitTensor, targets: Tensor, ignore_index: i
 
 
 class _Terms(torch.autograd.Function):
-    """Each row's log-sum-exp and one of its logits, in at least 32 bits. Backward makes only one large tensor."""
+    """Each row's log-sum-exp and one of its logits, in at least 32 bits. Only backward makes a large tensor."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         wide = torch.promote_types(logits.dtype, torch.float32)
-        picked, (highest, where) = logits.gather(1, columns)[:, 0].to(wide), logits.max(1, keepdim=True)
-        log_sum = (highest - logits.log_softmax(1, dtype=wide).gather(1, where))[:, 0]
-        log_sum = log_sum.masked_fill(highest[:, 0] == -torch.inf, -torch.inf)  # All of this rank's may be masked out.
+        picked = logits.gather(1, columns)[:, 0].to(wide)
+        log_sum = torch.cat([rows.to(wide).logsumexp(1) for rows in logits.split(1 + _CHUNK // logits.shape[1])])
         ctx.save_for_backward(logits, columns, log_sum)
         return log_sum, picked
 

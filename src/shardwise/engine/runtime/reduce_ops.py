@@ -32,10 +32,10 @@ def start_reduce(flat: FlatParam, bucket: Tensor, unpublished: Unpublished, *, a
     """Add the replica's mean of `bucket` to the gradients. With `across_replicas`, then average those over replicas."""
     context, mesh = flat.context, flat.mesh
     grads = _Gradients(flat.whole, unpublished)
-    dtype, is_part = flat.reduce_dtype, isinstance(flat, PartFlat)
+    dtype, part = flat.reduce_dtype, flat if isinstance(flat, PartFlat) else None
     if not mesh.scatters:
         total = bucket
-    elif grads.is_new and grads.buffer is not None and grads.buffer.dtype == dtype and not is_part:
+    elif grads.is_new and grads.buffer is not None and grads.buffer.dtype == dtype and part is None:
         total = grads.buffer
     else:
         total = context.pool.take(flat.layout.piece, dtype)
@@ -45,8 +45,8 @@ def start_reduce(flat: FlatParam, bucket: Tensor, unpublished: Unpublished, *, a
         scratch = context.pool.take(flat.layout.numel, bucket.dtype) if mesh.all_to_all.needs_scratch else None
         first = mesh.all_to_all.run(total, bucket, scratch, _waiting_for(flat))
     held = [bucket, scratch]
-    if isinstance(flat, PartFlat):
-        total, back, more = flat.prepare_return(total)
+    if part is not None:
+        total, back, more = part.prepare_return(total)
         first, held = chain(first, back), [*held, *more]
     allreduce_buffer = _room_for_average(grads, total) if across_replicas else None
     second = _accumulate(grads, total, allreduce_buffer)

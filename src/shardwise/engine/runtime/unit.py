@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise.comm import AsyncOp, ParallelGroup, Pending, Shared
 from shardwise.engine.autograd.unsharded import UnshardedWeights
-from shardwise.engine.storage.context import ModelContext, profiled
+from shardwise.engine.storage.context import CopyChecker, ModelContext, profiled
 from shardwise.engine.storage.flat import FlatParam, Versions
 from shardwise.engine.storage.parts import PartFlat
 from shardwise.engine.tensor.views import refuse_edit
@@ -118,19 +118,19 @@ class Unit:
         _unsharded.add(self._reference)
         for (flat, buffer), versions in zip(gather.buffers.items(), gather.versions, strict=True):
             flat.label(buffer, versions)
-        if not gather.is_lone:
-            self._note_arrival(gather)
+        if self.context.checksums is not None and not gather.is_lone:
+            self._note_arrival(self.context.checksums, gather)
 
     def decline(self, gather: Gather) -> None:
         if gather.is_resident:
             self.accept(gather)
         else:
             gather.pending.wait()
-            self._note_arrival(gather)  # Other ranks use what this one has sent.
+            if self.context.checksums is not None:  # Other ranks use what this one has sent.
+                self._note_arrival(self.context.checksums, gather)
 
-    def _note_arrival(self, gather: Gather) -> None:
-        if self.context.checksums is not None:
-            self.context.checksums.note_arrival(gather.buffers, gather.versions)
+    def _note_arrival(self, checksums: CopyChecker, gather: Gather) -> None:
+        checksums.note_arrival(gather.buffers, gather.versions)
 
     def reshard(self) -> None:
         """Let go of the gathered copy, unless it is resident. Its memory is reused once no tensor views it."""
@@ -183,7 +183,7 @@ class PartUnit(Unit):
         scratch = [tensor for _, tensors in prepared for tensor in tensors]
         return self.context.gather_stream.submit(_at_once([gather for gather, _ in prepared]), keep=scratch)
 
-    def _note_arrival(self, gather: Gather) -> None:
+    def _note_arrival(self, checksums: CopyChecker, gather: Gather) -> None:
         """A checksum is of a whole parameter, so a part has none to be compared with."""
 
 
