@@ -25,7 +25,7 @@ class Trainer:
 
     def __init__(self, device, folder, options):
         self.device, self.folder, self.results = device, folder, []
-        self.ranks = range(dist.get_world_size())
+        self.ranks = range(1 if "tp_plan" in options else dist.get_world_size())
         self.model = self.prepare(seeded(Net).to(device), options)
         self.optimizer = sgd(self.model.parameters())
         self._inputs = torch.stack([batch(seed) for seed in range(16)]).to(device)
@@ -91,6 +91,8 @@ def in_pairs():
 class ShardedTrainer(Trainer):
     def prepare(self, model, options):
         self.ranks = [dist.get_rank()]
+        if "tp_plan" in options:
+            self.ranks, options = [0], options | {"parallel": sw.Parallel(tensor=dist.get_world_size())}
         if replicas := options.get("mesh"):
             shape, names = (replicas, dist.get_world_size() // replicas), ("replicate", "shard")
             options = options | {"mesh": init_device_mesh(self.device.type, shape, mesh_dim_names=names)}
@@ -343,7 +345,7 @@ def save_then_unshard(trainer):
 class Scenario:
     program: object
     options: dict = field(default_factory=dict)
-    """For `shard`, except that `mesh` is a number of replicas, and `two_levels` asks for `in_pairs`."""
+    """For `shard`. But `mesh` counts replicas, `two_levels` asks for `in_pairs`, and `tp_plan` for one tensor group."""
     ranks: int = 2
 
     def run(self, device, folder, around=contextlib.nullcontext):
@@ -382,6 +384,7 @@ SCENARIOS = {
     "steps-recompute": Scenario(steps, {"recompute": True}),
     "steps-offloaded-inputs": Scenario(steps, {"recompute": True, "offload_inputs": True}),
     "retries-offloaded-inputs": Scenario(retries, {"recompute": True, "offload_inputs": True}),
+    "steps-tensor": Scenario(steps, {"tp_plan": {"up": "colwise", "down": "rowwise"}}),
     "steps-lockstep": Scenario(steps, {"lockstep": True}),
     "steps-no-overlap": Scenario(steps, {"prefetch": False, "overlap": False}),
     "steps-mesh": Scenario(steps, {"mesh": 2}, ranks=4),

@@ -31,6 +31,7 @@ NOT_FOR_STREAMS = {
     "checkpoint.storage.folder_staging._commit: keep staged": "files",
     "comm.abort.abort_gloo: backend.recv([torch.empty(1, device='cpu')], peer, _UNUSED_TAG)"
     ".wait(timedelta(milliseconds=1))": "its timeout is what closes the connections",
+    "comm.local_group.LocalGroup.maximum: self._host_group.wait([swap], what)": "host memory",
     "comm.host_group.HostGroup.run: self.wait(works, what)": "host memory",
     "comm.host_group.HostGroup.wait: work.wait(timedelta(seconds=self.timeout))": "no rank can even start without it",
 }
@@ -62,6 +63,7 @@ HINTS = {
     "download: keep": "save-then-parked-memory",
     "full_masters: keep piece": "whole-tensors-piece-with-residual",
     "autograd.offload": "retries-offloaded-inputs",
+    "PartUnit": "steps-tensor",
     "state.writing": "whole-tensors-offload",
 }
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from shardwise.diagnosis import stacks
 from shardwise.diagnosis.report import STOPPED, Report
 from shardwise.diagnosis.stuck import find_standstill
 from tests.diagnosis.support import Net, Training, diagnosing, hang_until_said, said, until
+from tests.support.pool import RankPool
 
 SECONDS = 1
 
@@ -78,9 +80,11 @@ def freezes(folder, how):
 
 
 @pytest.mark.parametrize("how", ["stop", "gil"])
-def test_a_rank_that_runs_no_python_is_named(ranks, tmp_path, how):
+def test_a_rank_that_runs_no_python_is_named(tmp_path, how):
     os.mkfifo(tmp_path / "pipe")
-    ranks.run(3, freezes, tmp_path, how)
+    # faulthandler shows only the newest 100 threads, and a rank that has run other tests may have more.
+    with closing(RankPool()) as ranks:
+        ranks.run(3, freezes, tmp_path, how)
     text = said(tmp_path)
     assert text.count("Rank 0 (") == 1 and "Ranks 1-2 wait to start a forward pass" in text
     assert STOPPED in text if how == "stop" else "It holds the GIL" in text and "in hold_the_gil" in text

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.train.support import WORDS, save_tiny_model
+from tests.train.support import WORDS, as_on_a_gpu, save_tiny_model
 
 LOADED = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
@@ -108,4 +108,4 @@ def assert_trains_alike(model, plain, work=one_pass, steps=2, **tolerance):
 
 @torch.no_grad()
 def logits(model):
-    return model.eval()(tokens(9).to(model.device)).logits.cpu()
+    return as_on_a_gpu(model).eval()(tokens(9).to(model.device)).logits.cpu()

@@ -121,11 +121,18 @@ def _to_float8(model):
     convert_to_float8_training(model, config=config, module_filter_fn=is_chosen)
 
 
+def as_on_a_gpu(model):
+    """On a CPU with AVX512-BF16, bitsandbytes evaluates with a kernel that rounds to bf16 and fails on small layers."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model
+
+
 def load_as_nf4(folder):
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=nf4, device_map="cpu", use_kernels=False
-    )
+    options = {"quantization_config": nf4, "device_map": "cpu", "use_kernels": False}
+    return as_on_a_gpu(transformers.AutoModelForCausalLM.from_pretrained(folder, **options))
 
 
 def plain_model(job):

@@ -48,7 +48,8 @@ class LocalGroup:
     def maximum(self, values: np.ndarray, what: str) -> np.ndarray:
         ours, theirs = values.copy(), np.empty_like(values)
         for incoming, outgoing in self._rounds:
-            self._host_group.wait([_Swap(self._host_group, ours, outgoing, theirs, incoming)], what)
+            swap = _Swap(self._host_group, ours, outgoing, theirs, incoming)
+            self._host_group.wait([swap], what)
             np.maximum(ours, theirs, out=ours)
         return ours
 
