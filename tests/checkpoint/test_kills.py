@@ -191,7 +191,11 @@ def _interrupt_an_export_at_every_operation(root, fault):
         found.append(1 if left == whole[1] else 2)
 
 
-@pytest.mark.parametrize("fault", [None, OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()], ids=repr)
+@pytest.mark.parametrize(
+    "fault",
+    [None, pytest.param(OSError(errno.ENOSPC, "No space left"), marks=pytest.mark.slow), KeyboardInterrupt()],
+    ids=repr,
+)
 def test_an_export_and_its_tokenizer_read_as_old_or_new_at_every_moment(ranks, tmp_path, fault):
     (found,) = ranks.run(1, _interrupt_an_export_at_every_operation, tmp_path, fault)
     assert set(found) == {1, 2}

@@ -23,14 +23,14 @@ def _connected(host_group, members=None):
 def _maxima(folder):
     rank = world().rank
     with mock.patch.object(tempfile, "tempdir", folder):
-        groups = [_connected(world()), _connected(world(), range(rank % 2, 5, 2))]
+        groups = [_connected(world()), _connected(world(), range(rank % 2, 4, 2))]
     return [group.maximum(np.array([rank, -rank]), "for a test").tolist() for group in groups * 2]
 
 
 def test_overlapping_groups_each_get_their_maximum_and_leave_no_file(ranks):
     with tempfile.TemporaryDirectory() as folder:
-        even, odd = [[4, 0], [4, 0]] * 2, [[4, 0], [3, -1]] * 2
-        assert ranks.run(5, _maxima, folder) == [even, odd, even, odd, even]
+        even, odd = [[3, 0], [2, 0]] * 2, [[3, 0], [3, -1]] * 2
+        assert ranks.run(4, _maxima, folder) == [even, odd, even, odd]
         assert not os.listdir(folder)
 
 

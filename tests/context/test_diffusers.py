@@ -117,7 +117,10 @@ def check_model(name, context):
         torch.testing.assert_close(model.eval()(**on(sw.init(), batch_of(inputs))).sample.cpu(), expected)
 
 
-@pytest.mark.parametrize(("size", "context", "names"), [(2, 2, ["wan"]), (3, 3, list(MODELS)), (4, 2, ["wan", "flux"])])
+@pytest.mark.parametrize(
+    ("size", "context", "names"),
+    [(2, 2, ["wan"]), (3, 3, list(MODELS)), pytest.param(4, 2, ["wan", "flux"], marks=pytest.mark.slow)],
+)
 def test_training_and_inference_match_one_process(ranks, size, context, names):
     for name in names:
         ranks.run(size, check_model, name, context)

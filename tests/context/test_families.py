@@ -11,6 +11,7 @@ import shardwise as sw
 from tests.context.support import FAMILIES, VOCABULARY, batch, check_pass, split, tiny, tokens_seen_by
 
 LAYOUTS = {"2": (2, 2), "3": (3, 3), "2x2": (4, 2)}
+QUICK = {"2": FAMILIES, "3": ("llama", "gemma2", "gpt_neox"), "2x2": ("qwen2", "gpt_oss")}
 
 
 def check_family(family, context):
@@ -21,8 +22,14 @@ def check_family(family, context):
         assert seen in ([23 // context], [23 // context + 1])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [
+        pytest.param(layout, family, marks=[pytest.mark.slow] * (family not in QUICK[layout]))
+        for layout in LAYOUTS
+        for family in FAMILIES
+    ],
+)
 def test_a_family_gets_the_gradient_of_one_process(ranks, layout, family):
     size, context = LAYOUTS[layout]
     ranks.run(size, check_family, family, context)

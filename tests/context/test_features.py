@@ -209,9 +209,8 @@ def test_one_rank_evaluates_alone_and_each_generates_its_own(ranks, strategy):
     ranks.run(2, check_alone, strategy)
 
 
-def check_rollout():
-    plain, model = tiny("llama"), split(tiny("llama"))
-    rollout, prompt = sw.Rollout(model), [5 + dist.get_rank(), 6, 7]
+def assert_rollouts_follow(plain, model, **options):
+    rollout, prompt = sw.Rollout(model, **options), [5 + dist.get_rank(), 6, 7]
     for _ in range(2):
         train_both(plain, model, 1)
         with rollout:
@@ -219,6 +218,10 @@ def check_rollout():
         logprobs = plain(torch.tensor([prompt + completion.tokens])).logits[0, 2:-1].log_softmax(-1)
         expected = logprobs[range(len(completion.tokens)), completion.tokens]
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def check_rollout():
+    assert_rollouts_follow(tiny("llama"), split(tiny("llama")))
 
 
 def test_rollouts(ranks):

@@ -25,14 +25,14 @@ def train(family, dtype, options):
         (2, "mistral", torch.float16, LEAN),
         (2, "gemma2", torch.float32, {"offload": True}),
         (3, "llama", torch.float16, {"strategy": "grads"}),
-        (4, "deepseek_v3", torch.float32, {"context": 2}),
+        pytest.param(4, "deepseek_v3", torch.float32, {"context": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_a_split_model_gets_the_gradient_of_one_process(gpus, size, family, dtype, options):
     gpus.run(size, train, family, dtype, options)
 
 
-@pytest.mark.parametrize("name", ["wan", "qwen-image"])
+@pytest.mark.parametrize("name", ["wan", pytest.param("qwen-image", marks=pytest.mark.slow)])
 def test_diffusion_transformers(gpus, name):
     gpus.run(2, test_diffusers.check_model, name, 2)
 

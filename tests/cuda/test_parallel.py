@@ -18,7 +18,7 @@ def train(family, dtype, options):
         (2, "llama", torch.float16, {"tensor": 2, "recompute": True}),
         (2, "qwen3_moe", torch.float32, {"expert": 2, "strategy": "grads"}),
         (2, "mixtral", torch.float32, {"tensor": 2, "expert": 2, "offload": True}),
-        (4, "qwen2", torch.float16, {"tensor": 2, "offload": True}),
+        pytest.param(4, "qwen2", torch.float16, {"tensor": 2, "offload": True}, marks=pytest.mark.slow),
         (4, "deepseek_v3", torch.float32, {"tensor": 2, "context": 2, "expert": 2}),
     ],
 )

@@ -52,7 +52,7 @@ def _blocks_first():
         assert_same_weights(model, seeded(Net), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_the_blocks_and_then_the_root_give_the_model_of_one_call(ranks, size):
     ranks.run(size, _blocks_first)
 

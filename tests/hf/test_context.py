@@ -35,7 +35,7 @@ def test_the_trainer_trains_predicts_and_resumes_in_another_layout(ranks, tiny, 
     torch.testing.assert_close(resumed.weights, plain.weights)
 
 
-@pytest.mark.parametrize("name", ["SFT", "DPO"])
+@pytest.mark.parametrize("name", ["SFT", pytest.param("DPO", marks=pytest.mark.slow)])
 def test_trl(ranks, tiny, tmp_path, name):
     run = partial(run_script, partial(trl_trainer, name), tiny, per_device_train_batch_size=4)
     (plain,) = ranks.run(1, run, tmp_path / "plain")

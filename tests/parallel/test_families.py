@@ -22,9 +22,16 @@ def check_family(family, sizes):
     assert sw.data_rank(model)[1] * sizes.get("tensor", 1) * sizes.get("context", 1) == dist.get_world_size()
 
 
-def cases(families, *layouts):
+def cases(families, *layouts, quick=None):
+    """All but the first `quick` families are slow."""
     return [
-        pytest.param(family, size, sizes, id=f"{family}-{size}-{'-'.join(f'{k}{v}' for k, v in sizes.items())}")
+        pytest.param(
+            family,
+            size,
+            sizes,
+            id=f"{family}-{size}-{'-'.join(f'{k}{v}' for k, v in sizes.items())}",
+            marks=[pytest.mark.slow] * (family not in families[:quick]),
+        )
         for size, sizes in layouts
         for family in families
     ]
@@ -34,11 +41,18 @@ def cases(families, *layouts):
     ("family", "size", "sizes"),
     [
         *cases([*DENSE, *MIXTURES], (2, {"tensor": 2})),
-        *cases(MIXTURES, (2, {"expert": 2}), (2, {"tensor": 2, "expert": 2})),
-        *cases(["llama", "cohere", "qwen2", "deepseek_v3"], (4, {"tensor": 4}), (4, {"tensor": 2})),
-        *cases(["llama", "gemma2", "mixtral"], (4, {"tensor": 2, "context": 2})),
+        *cases(MIXTURES, (2, {"expert": 2})),
+        *cases(MIXTURES, (2, {"tensor": 2, "expert": 2}), quick=2),
+        *cases(["llama", "cohere", "qwen2", "deepseek_v3"], (4, {"tensor": 4}), (4, {"tensor": 2}), quick=1),
+        *cases(["llama", "gemma2", "mixtral"], (4, {"tensor": 2, "context": 2}), quick=1),
         *cases(["qwen2"], (4, {"tensor": 2, "replicate": 2})),
-        *cases(["qwen3_moe", "deepseek_v3"], (4, {"expert": 4}), (4, {"expert": 2}), (4, {"tensor": 2, "expert": 4})),
+        *cases(
+            ["qwen3_moe", "deepseek_v3"],
+            (4, {"expert": 4}),
+            (4, {"expert": 2}),
+            (4, {"tensor": 2, "expert": 4}),
+            quick=1,
+        ),
         *cases(["mixtral"], (4, {"expert": 2, "replicate": 2}), (4, {"expert": 2, "context": 2})),
         *cases(["qwen2_moe"], (4, {"tensor": 2, "expert": 2}), (4, {"tensor": 2, "context": 2, "expert": 4})),
     ],

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from tests.context.support import assert_same_gradients, batch, check_pass
-from tests.context.test_features import train_both, with_checkpointing, with_compiled_blocks
+from tests.context.test_features import assert_rollouts_follow, train_both, with_checkpointing, with_compiled_blocks
 from tests.parallel.support import build, divide, weights_seen
 from tests.support.parity import assert_same_weights, sgd
 
@@ -220,15 +220,7 @@ def test_one_rank_evaluates_alone_and_each_generates_its_own(ranks, strategy):
 
 def check_rollout():
     """The engine deals nine heads to two ranks as training does."""
-    plain, model = mixture(), divide(mixture(), **BOTH)
-    rollout, prompt = sw.Rollout(model, tp=2), [5 + dist.get_rank(), 6, 7]
-    for _ in range(2):
-        train_both(plain, model, 1)
-        with rollout:
-            (completion,) = rollout.generate([prompt], max_new_tokens=3)
-        logprobs = plain(torch.tensor([prompt + completion.tokens])).logits[0, 2:-1].log_softmax(-1)
-        expected = logprobs[range(len(completion.tokens)), completion.tokens]
-        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert_rollouts_follow(mixture(), divide(mixture(), **BOTH), tp=2)
 
 
 def test_rollouts(ranks):

@@ -257,5 +257,6 @@ def check_compiled_beside_another():
     torch._dynamo.reset()
 
 
+@pytest.mark.slow
 def test_a_whole_model_compiles_beside_another_sharded_one(ranks):
     ranks.run(2, check_compiled_beside_another)

@@ -175,6 +175,7 @@ def test_70b_on_two_small_devices_is_told_to_use_lora(plan):
     assert not any("--seq-len" in row[0] or row[0] == "--memory 32GB" for row in changes_in(out))
 
 
+@pytest.mark.slow
 def test_70b_fits_two_small_devices_and_a_small_host_as_nf4(plan):
     code, out, _ = plan(LLAMA_70B, "--ranks 2 --memory 24GB --host-memory 64GB --lora-rank 16 --quantize nf4")
     assert code == 0 and "68,451,041,280 as NF4" in out

@@ -195,7 +195,10 @@ def _sent(settings, choice, precision, microbatches, keep_bytes=0):
     return sum(sent)
 
 
-@pytest.mark.parametrize(("size", "replicas", "reduce_dtype"), [(3, 1, "fp32"), (4, 2, "fp32"), (4, 2, "bf16")])
+@pytest.mark.parametrize(
+    ("size", "replicas", "reduce_dtype"),
+    [(3, 1, "fp32"), pytest.param(4, 2, "fp32", marks=pytest.mark.slow), (4, 2, "bf16")],
+)
 def test_traffic_is_what_a_rank_sends(ranks, tmp_path, size, replicas, reduce_dtype):
     config = {"vocab_size": 11003}  # The head is a unit.
     planner = planner_for(

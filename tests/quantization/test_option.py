@@ -166,6 +166,7 @@ def _autocast_pass(model, rank, step):
     return loss.detach()
 
 
+@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernel for rows of an odd length.
 def _precisions():
     def build(**options):
         return sw.shard(seeded(lambda: frozen_net(width=64)), quantize="nf4", **options)

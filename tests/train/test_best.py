@@ -24,7 +24,11 @@ def assert_alike(model, expected):
     torch.testing.assert_close(model(probe).logits, expected(probe).logits, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("options", [{}, {"lora_rank": 4, "copies": 2, "lr": 3e-2}], ids=["full", "lora-copies"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"lora_rank": 4, "copies": 2, "lr": 3e-2}, marks=pytest.mark.slow)],
+    ids=["full", "lora-copies"],
+)
 def test_a_run_stops_when_it_overfits_and_exports_its_best_step(ranks, settings, options, tmp_path):
     settings = replace(settings, steps=200, lr=1e-2, eval_fraction=0.3, eval_every=2, patience=3, keep=1, save_every=1)
     settings = replace(settings, **options)
