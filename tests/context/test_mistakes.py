@@ -83,7 +83,8 @@ def check_mistake(mistake, message, strategy):
     [
         (
             other_tokens,
-            "Rank 0 is at a forward of a LlamaForCausalLM .* on a batch with the checksum .*, and rank 1 is at",
+            "Rank 0 is at a forward of a LlamaForCausalLM in the state [0-9a-f]+ "
+            "on a batch with the checksum .*, and rank 1 is at",
         ),
         (other_labels, "checksum"),
         (rows_swapped, "checksum"),

@@ -72,7 +72,7 @@ def _version_left(bucket, name, kind, scratch, sizes):
 @pytest.mark.parametrize(
     ("kind", "stride"),
     [
-        ("native", 5),
+        ("native", 3),
         ("export", 9),
         *(pytest.param(kind, 1, marks=slow) for kind in ("native", "dcp", "megatron", "export", "rolling")),
     ],
