@@ -15,9 +15,7 @@ from shardwise.model_parallel.layer import Layer, Mode
 from shardwise.model_parallel.plan import ADOPTED_PLAN, CannotDivideError, Region, read_plan, styles_by_name
 from shardwise.model_parallel.regions import HAS_PARTS, DividedRegion
 from shardwise.model_parallel.tensor_layers import TENSOR, Draws, TensorLayer
-from shardwise.weights.wrappers import is_a, is_transformers_model
-
-_SWITCHES = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
+from shardwise.weights.wrappers import adapter_settings, is_a, is_transformers_model
 
 
 class DividedModel:
@@ -113,10 +111,9 @@ class DividedModel:
         for experts in self.experts:
             experts.divide(expert_size, expert_rank)
 
-    def adapter_switches(self) -> list[object]:
+    def adapter_switches(self) -> list[list[Any]]:
         """Of PEFT's wrappers. A token goes through the adapters of the rank that has its expert, and not its own."""
-        wrappers = (vars(module) for module in self.layers if "base_layer" in module._modules)
-        return [[each.get(name) for name in _SWITCHES] for each in wrappers]
+        return adapter_settings(self.layers)
 
     def begin_forward(self, args: Any, kwargs: Any, *, is_changed: bool, splits_sequence: bool) -> bool:
         """Whether an outermost call is to be divided. Generation is not, as each rank may have a length of its own."""

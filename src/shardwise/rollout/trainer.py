@@ -25,7 +25,7 @@ from shardwise.engine import (
 )
 from shardwise.errors import ShardwiseError
 from shardwise.weights.quantized.format import dtype_in, parts_in, quantized_in
-from shardwise.weights.wrappers import base_of, unwrap
+from shardwise.weights.wrappers import adapter_settings, base_of, unwrap
 
 
 class Trainer:
@@ -74,13 +74,7 @@ class Trainer:
 
     def adapters(self) -> Hashable:
         """The switches on PEFT's layers, which change the merged weights and no tensor."""
-        return tuple(
-            repr(
-                [vars(layer).get(key) for key in ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")]
-            )
-            for layer in self.module.modules()
-            if "_disable_adapters" in vars(layer)
-        )
+        return tuple(map(repr, adapter_settings(self.module.modules())))
 
     def version(self) -> Hashable:
         """It differs after any change to a sharded weight, a buffer of the `state_dict`, or the active adapters."""

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +21,14 @@ _WRAPPERS = _DATA_PARALLEL | {
     ("lightning_fabric", "_FabricModule"): "_forward_module",
     ("megatron", "Float16Module"): "module",
 }
+ADAPTER_SWITCHES = ("scaling", "_active_adapter", "_disable_adapters")
+"""The attributes of PEFT's layers that choose and scale their adapters, and change no weight."""
+
+
+def adapter_settings(modules: Iterable[nn.Module]) -> list[list[Any]]:
+    """For each of PEFT's layers among `modules`, its switches and the adapters that it has merged."""
+    layers = (vars(module) for module in modules if "_disable_adapters" in vars(module))
+    return [[layer.get(name) for name in (*ADAPTER_SWITCHES, "merged_adapters")] for layer in layers]
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -13,11 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.engine.autograd.offload import InputOffloader, OffloadedInput
 from shardwise.errors import ShardwiseError
+from shardwise.weights.wrappers import ADAPTER_SWITCHES
 
 # A copy of a larger buffer is kept only if forward changed it. Finding that out makes the host wait for the device.
 _SMALL_BUFFER_ELEMENTS = 1 << 16
-
-_SWITCHES = ("scaling", "_active_adapter", "_disable_adapters")  # Of PEFT's layers.
 
 _Buffers = list[tuple[nn.Module, str, Tensor]]
 _Switches = list[tuple[dict[str, Any], dict[str, Any]]]
@@ -84,7 +83,7 @@ def _using(buffers: _Buffers) -> Iterator[None]:
 def _adapter_switches(module: nn.Module) -> _Switches:
     """diffusers scales LoRA for the length of one forward, and scripts turn adapters off between passes."""
     layers = (vars(inner) for inner in module.modules() if "_disable_adapters" in vars(inner))
-    return [(layer, {name: copy.copy(layer[name]) for name in _SWITCHES if name in layer}) for layer in layers]
+    return [(layer, {name: copy.copy(layer[name]) for name in ADAPTER_SWITCHES if name in layer}) for layer in layers]
 
 
 @contextmanager

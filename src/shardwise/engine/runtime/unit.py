@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise.comm import AsyncOp, ParallelGroup, Pending, Shared
 from shardwise.engine.autograd.unsharded import UnshardedWeights
-from shardwise.engine.storage.context import CopyChecker, ModelContext, profiled
+from shardwise.engine.storage.context import ModelContext, profiled
 from shardwise.engine.storage.flat import FlatParam, Versions
 from shardwise.engine.storage.parts import PartFlat
 from shardwise.engine.tensor.views import refuse_edit
@@ -35,6 +35,8 @@ class Unit:
     """It only gathers and lets go. The coordinator says when, and an `Installer` gives its weights to modules."""
 
     operation: int
+    has_checksums = True
+    """A checksum is of a whole parameter, so a part has none to be compared with."""
 
     def __init__(self, context: ModelContext, name: str) -> None:
         self.context, self.name = context, name
@@ -118,19 +120,16 @@ class Unit:
         _unsharded.add(self._reference)
         for (flat, buffer), versions in zip(gather.buffers.items(), gather.versions, strict=True):
             flat.label(buffer, versions)
-        if self.context.checksums is not None and not gather.is_lone:
-            self._note_arrival(self.context.checksums, gather)
+        if self.context.checksums is not None and self.has_checksums and not gather.is_lone:
+            self.context.checksums.note_arrival(gather.buffers, gather.versions)
 
     def decline(self, gather: Gather) -> None:
         if gather.is_resident:
             self.accept(gather)
         else:
             gather.pending.wait()
-            if self.context.checksums is not None:  # Other ranks use what this one has sent.
-                self._note_arrival(self.context.checksums, gather)
-
-    def _note_arrival(self, checksums: CopyChecker, gather: Gather) -> None:
-        checksums.note_arrival(gather.buffers, gather.versions)
+            if self.context.checksums is not None and self.has_checksums:  # Other ranks use what this one has sent.
+                self.context.checksums.note_arrival(gather.buffers, gather.versions)
 
     def reshard(self) -> None:
         """Let go of the gathered copy, unless it is resident. Its memory is reused once no tensor views it."""
@@ -167,6 +166,8 @@ class Unit:
 class PartUnit(Unit):
     """This rank's parts of the weights of `whole`. Passes use it while its group is together, and never alone."""
 
+    has_checksums = False
+
     def __init__(self, whole: Unit, *, is_of_experts: bool) -> None:
         super().__init__(whole.context, whole.name)
         self.whole, self.flats = whole, [PartFlat(flat, is_of_experts=is_of_experts) for flat in whole.flats]
@@ -182,9 +183,6 @@ class PartUnit(Unit):
         prepared = [cast(PartFlat, flat).prepare_gather(buffer) for flat, buffer in buffers.items()]
         scratch = [tensor for _, tensors in prepared for tensor in tensors]
         return self.context.gather_stream.submit(_at_once([gather for gather, _ in prepared]), keep=scratch)
-
-    def _note_arrival(self, checksums: CopyChecker, gather: Gather) -> None:
-        """A checksum is of a whole parameter, so a part has none to be compared with."""
 
 
 class UnshardCache:
