@@ -1,5 +1,6 @@
 import contextlib
 import io
+import re
 import runpy
 from pathlib import Path
 from unittest import mock
@@ -7,6 +8,7 @@ from unittest import mock
 from tests.cli.commands import SHARDWISE, run
 
 ROOT = Path(__file__).parents[2]
+HUB_MODEL = re.compile(r"HuggingFaceTB/\S+")
 
 
 def shardwise(folder, *argv, **options):

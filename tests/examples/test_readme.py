@@ -12,10 +12,9 @@ import torch.distributed as dist
 import transformers
 
 import shardwise as sw
-from tests.examples.support import ROOT, shardwise
+from tests.examples.support import HUB_MODEL, ROOT, shardwise
 
 README = (ROOT / "README.md").read_text()
-HUB_MODEL = re.compile(r"HuggingFaceTB/\S+")
 
 
 def blocks(language):
