@@ -19,7 +19,7 @@ QUANTIZATIONS = ("nf4",)
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is the option of the same name; docs/train.md explains them."""
+    """Each field is the option of the same name; docs/train-options.md explains them."""
 
     not_options: ClassVar[tuple[str, ...]] = ()
     """The fields that this recipe's command does not take."""
