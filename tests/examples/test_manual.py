@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -15,7 +16,19 @@ WITH_LINKS = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples/README
 FOR_LOOKING_UP = {"README.md", "glossary.md"}
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
-SET_UP = {}
+
+def with_a_bucket(request, folder):
+    bucket = request.getfixturevalue("bucket")
+    return {"s3://my-bucket/": bucket.url()}, bucket.variables
+
+
+def with_a_deepspeed_checkpoint(request, folder):
+    with tarfile.open(ROOT / "tests/checkpoint/deepspeed_checkpoints.tar.xz") as archive:
+        archive.extractall(folder / "releases", filter="data")
+    return {"my-deepspeed-run": "releases/0.20.4/zero3"}, {}
+
+
+SET_UP = {"object-stores.md": with_a_bucket, "deepspeed.md": with_a_deepspeed_checkpoint}
 """For a page whose commands need a server or files: a function of pytest's `request` and the working folder.
 
 It returns the text to replace in the commands, and the variables to run them with.
