@@ -1,6 +1,4 @@
-"""Checkpoints of what `shard(ignore=...)` leaves to each rank, and of parameters that are parts of larger tensors."""
-
-from unittest import mock
+"""Checkpoints of what `shard(ignore=...)` leaves to each rank."""
 
 import pytest
 import torch
@@ -10,8 +8,6 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.checkpoint import offline
-from shardwise.engine import ADAPTERS, ParamAdapter
-from shardwise.layout.boxes import Box
 from tests.support.parity import Net, assert_same_weights, batch, one_pass, seeded, sgd
 
 
@@ -181,31 +177,3 @@ def test_frozen_ones_that_differ_may_be_left_out_but_not_exported(ranks, tmp_pat
     ranks.run(2, _frozen, tmp_path, True)
     ranks.run(3, _frozen, tmp_path, False)
     assert not (tmp_path / "exported").exists()
-
-
-class Rows(nn.Parameter):
-    pass
-
-
-class LowerHalf(ParamAdapter):
-    def position(self, parameter):
-        return torch.Size([6, 6]), Box((3, 0), (3, 6))
-
-
-def _box(folder):
-    sw.save(folder / "whole", sw.shard(Net()))
-    for ignores in (False, True):
-        model = Net()
-        model.head.weight = Rows(model.head.weight.detach())
-        with mock.patch.dict(ADAPTERS, {Rows: LowerHalf()}):
-            sw.shard(model, ignore=[model.head] * ignores)
-            for call, *path in ((sw.save, "a"), (sw.load, "whole"), (sw.export, "b"), (sw.full_state_dict,)):
-                with pytest.raises(
-                    sw.ShardwiseError, match=r"head\.weight is a part, of shape \[3, 6\], of .*\[6, 6\]"
-                ):
-                    call(*(folder / name for name in path), model)
-
-
-def test_a_part_of_a_larger_tensor_never_passes_for_the_whole(ranks, tmp_path):
-    ranks.run(2, _box, tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["whole"]

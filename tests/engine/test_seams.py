@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from shardwise.engine import ADAPTERS, ParamAdapter, sharded_param_of, sharded_state
-from shardwise.layout.boxes import Box
+from shardwise.engine import sharded_param_of
 from tests.support.parity import Net, assert_same_weights, batch, check_training, one_pass, seeded, sgd, twins
 
 
@@ -152,28 +151,6 @@ def _labels():
 
 def test_the_profiler_shows_each_phase_with_its_unit(ranks):
     ranks.run(2, _labels)
-
-
-class Rows(nn.Parameter):
-    pass
-
-
-class LowerHalf(ParamAdapter):
-    def position(self, parameter):
-        return torch.Size([26, 6]), Box((13, 0), (13, 6))
-
-
-def _adapted():
-    model = seeded(Net)
-    model.blocks[0].up.weight = Rows(model.blocks[0].up.weight.detach())
-    with mock.patch.dict(ADAPTERS, {Rows: LowerHalf()}):
-        sw.shard(model)
-    (piece,) = (piece for piece in sharded_state(model, boxes=True).pieces if piece.names == ("blocks.0.up.weight",))
-    assert (piece.global_shape, piece.box.offsets) == ((26, 6), (13, 0))
-
-
-def test_an_adapter_says_where_a_parameter_lies_in_a_larger_tensor(ranks):
-    ranks.run(2, _adapted)
 
 
 def _divisor():

@@ -66,7 +66,6 @@ from shardwise.engine.modules.libraries import comparing_addresses, with_address
 from shardwise.engine.modules.quantized import hold_weight
 from shardwise.engine.modules.saving import sharded_tensors_in
 from shardwise.engine.modules.tiling import feed_forward_layers
-from shardwise.engine.spec.adapters import ADAPTERS, ParamAdapter
 from shardwise.engine.spec.optimizers import (
     COUNTERS,
     innermost,
@@ -90,7 +89,6 @@ from shardwise.weights.quantized.nf4 import QUANTIZED_BYTES
 from shardwise.weights.wrappers import unwrap
 
 __all__ = [
-    "ADAPTERS",
     "COUNTERS",
     "EMA",
     "QUANTIZED_BYTES",
@@ -100,7 +98,6 @@ __all__ = [
     "Ownership",
     "PackedState",
     "Parallel",
-    "ParamAdapter",
     "Piece",
     "Precision",
     "PreparedUpdate",

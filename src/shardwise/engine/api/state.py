@@ -13,7 +13,6 @@ from shardwise.comm import HostGroup, Mesh
 from shardwise.engine.model.lookup import Models, is_ignored, parameters_of, sharded_params_in
 from shardwise.engine.model.publishing import publish, records_by_journal
 from shardwise.engine.model.sharded_model import models_of
-from shardwise.engine.spec.adapters import position_of
 from shardwise.engine.spec.units import plain_name
 from shardwise.engine.storage.flat import ShardedParam
 from shardwise.engine.storage.values import Record
@@ -21,7 +20,6 @@ from shardwise.engine.tensor.retyping import promote
 from shardwise.engine.tensor.sharded import ShardedTensor
 from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.errors import ShardwiseError
-from shardwise.layout.boxes import Box
 from shardwise.weights.wrappers import unwrap
 
 
@@ -40,9 +38,6 @@ class Piece:
     """Plain and 1-D. It is the parameter's own memory, unless that is of a plain parameter and not contiguous."""
     residual: Tensor | None
     """If there is one, `values` are the bf16 halves of fp32 masters; see `engine.spec.residual`."""
-    global_shape: torch.Size
-    box: Box
-    """Where the parameter lies in a tensor of `global_shape`. That is all of it, unless its adapter says otherwise."""
     mesh: Mesh | None
     """The ranks that have its other ranges, and its replicas. A plain parameter has none."""
 
@@ -57,8 +52,8 @@ class ShardedState:
     """The names of the parameters and buffers from `shard(ignore=...)`, which may differ by rank."""
 
 
-def state_of(module: nn.Module, *, boxes: bool = False) -> dict[str, Any]:
-    """`state_dict`, with the live parameters. Only with `boxes` may one be a part of a larger tensor."""
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """`state_dict`, with the live parameters."""
     state = {plain_name(name): value for name, value in unwrap(module).state_dict(keep_vars=True).items()}
     for name, value in state.items():
         if isinstance(value, ShardedTensor) and not sharded_param_of(value):
@@ -66,23 +61,16 @@ def state_of(module: nn.Module, *, boxes: bool = False) -> dict[str, Any]:
                 f"The model's state_dict computes {name!r} from a parameter, of which each rank has only a slice. "
                 "Call it inside shardwise.gathered(model)."
             )
-        if isinstance(value, nn.Parameter) and not boxes:
-            shape, box = (p.global_shape, p.box) if (p := sharded_param_of(value)) else position_of(value)
-            if box.sizes != tuple(shape):
-                raise ShardwiseError(
-                    f"{name} is a part, of shape {list(box.sizes)}, of a tensor of shape {list(shape)}. Shardwise "
-                    "saves, loads and exports only parameters that are whole tensors."
-                )
     return state
 
 
-def sharded_state(model: nn.Module, *, boxes: bool = False) -> ShardedState:
-    """Local: no rank waits for another. `boxes` is for a caller that heeds `Piece.box`."""
+def sharded_state(model: nn.Module) -> ShardedState:
+    """Local: no rank waits for another."""
     module = unwrap(model)
     parameters = parameters_of(module, "A checkpoint call", local=True)
     names: dict[Tensor, list[str]] = {parameter: [] for parameter in parameters}
     buffers = {}
-    for name, value in state_of(module, boxes=boxes).items():
+    for name, value in state_of(module).items():
         if isinstance(value, Tensor) and value in names:
             names[value].append(name)
         elif isinstance(value, Tensor) and not name.endswith("_extra_state"):
@@ -105,10 +93,9 @@ def sharded_state(model: nn.Module, *, boxes: bool = False) -> ShardedState:
 
 def _piece(parameter: nn.Parameter, names: tuple[str, ...]) -> Piece:
     if p := sharded_param_of(parameter):
-        position: Any = p.global_shape, p.box, p.flat.mesh
-        return Piece(names, parameter, p.shape, p.dtype, p.start, p.stop, p.values.detach(), p.residual, *position)
-    values, position = parameter.detach().reshape(-1), (*position_of(parameter), None)
-    return Piece(names, parameter, parameter.shape, parameter.dtype, 0, len(values), values, None, *position)
+        return Piece(names, parameter, p.shape, p.dtype, p.start, p.stop, p.values.detach(), p.residual, p.flat.mesh)
+    values = parameter.detach().reshape(-1)
+    return Piece(names, parameter, parameter.shape, parameter.dtype, 0, len(values), values, None, None)
 
 
 def give_master(parameter: Tensor) -> None:

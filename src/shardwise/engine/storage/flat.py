@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import AsyncOp, BufferPool, Mesh
-from shardwise.engine.spec.adapters import position_of
 from shardwise.engine.spec.precision import Kind
 from shardwise.engine.spec.residual import join_master, split_master
 from shardwise.engine.storage.context import ModelContext
@@ -101,7 +100,7 @@ class ShardedParam:
         self.flat, self.index, self.context, self.parameter, self.name = flat, index, flat.context, parameter, name
         self.original_class, self.shape, self.dtype = type(parameter), parameter.shape, parameter.dtype
         self.strides = torch.empty(self.shape, device="meta").stride()
-        self.global_shape, self.box = position_of(parameter)
+        self.global_shape = self.box = None
         self.spec = ShardSpec(self, None, self.shape.numel(), [])
         self.values = torch.empty(0, device="meta" if flat.mesh.device.type == "meta" else "cpu")
         """This rank's range, 1-D. It stays one object wherever its memory moves, and its version counts all changes."""
