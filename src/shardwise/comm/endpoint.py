@@ -64,9 +64,7 @@ class Endpoint:
 
     @classmethod
     def of(cls, host_group: HostGroup) -> "Endpoint":
-        if cls not in host_group.shared:
-            host_group.shared[cls] = cls(host_group)
-        return host_group.shared[cls]
+        return host_group.once(cls)
 
     # From any thread.
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from shardwise.comm.activity import Activity, Work, activity
 from shardwise.comm.monitoring import RankMonitor, job_store, publish_crashes
 from shardwise.comm.startup import default_timeout, init
 from shardwise.errors import ShardwiseError, subclasses_of
+
+_T = TypeVar("_T")
 
 
 class RankExitedError(ShardwiseError):
@@ -55,6 +57,12 @@ class HostGroup:
     def alone(cls) -> "HostGroup":
         """Just this process. Needs no process group."""
         return cls([dist.get_rank() if dist.is_initialized() else 0], None, "alone", default_timeout())
+
+    def once(self, make: Callable[["HostGroup"], _T]) -> _T:
+        """`make(self)`, which is called the first time and kept in `shared`."""
+        if make not in self.shared:
+            self.shared[make] = make(self)
+        return self.shared[make]
 
     def fork(self, name: str) -> "HostGroup":
         """The same ranks on another communicator, for one background thread. Collective the first time."""

@@ -60,9 +60,7 @@ class ShardServer:
     @classmethod
     def of(cls, host_group: HostGroup) -> "ShardServer":
         """Collective the first time."""
-        if cls not in host_group.shared:
-            host_group.shared[cls] = cls(host_group)
-        return host_group.shared[cls]
+        return host_group.once(cls)
 
     @contextmanager
     def publishing(self) -> Iterator[dict[int, Any]]:

@@ -14,15 +14,29 @@ from shardwise.errors import ShardwiseError
 
 
 class Digests(NamedTuple):
+    """What a rank sends in each exchange. Every rank gets back the lowest and the highest of each."""
+
+    usage: int
+    """Which parameters have had a gradient."""
+    has_findings: int
+    """Whether a loss or a gradient was not finite."""
     path: int
+    """The operations that have run."""
     weights: int
     others: int
+    """The journal's two: of edits to weights, and of the other sharded tensors that were made or dropped."""
     edits: int
+    """Which gradients the user's code has changed in place."""
     stale: int
+    """Which lasting gathered copies are older than their shards."""
     scales: int
+    """The numbers that gradients were scaled by, where those may differ by rank."""
     reduces: int
+    """How many reduces the gradients hold."""
     plain: int
+    """The gradients of unsharded parameters."""
     partial: int
+    """Whether a gradient holds a part of a backward pass that failed."""
 
 
 class ConsistencyCheck:
@@ -59,13 +73,15 @@ class ConsistencyCheck:
     def edits_digest(self) -> int:
         return hash((self._journal.weights_digest(), self._edits))
 
-    def digests(self) -> Digests:
+    def digests(self, *, usage: int, has_findings: bool) -> Digests:
         stale = sum(hash((operation,)) >> 32 for operation, is_stale in self._staleness() if is_stale)
         plain = zlib.crc32(repr([each.grad.sum().item() for each in self.plain if each.grad is not None]).encode())
         reduces = sum(param.reduces_in_grad for param in self.params)
         partial = any(param.grad_is_partial for param in self.params)
         weights, others = self._journal.weights_digest(), self._journal.others_digest()
-        return Digests(self._path, weights, others, self._edits, stale, self._scales, reduces, plain, partial)
+        return Digests(
+            usage, has_findings, self._path, weights, others, self._edits, stale, self._scales, reduces, plain, partial
+        )
 
     def _staleness(self) -> list[tuple[int, bool]]:
         return [(flat.operation, flat.versions() != seen) for flat, seen in self.resident.items()]

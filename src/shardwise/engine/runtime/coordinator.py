@@ -1,4 +1,4 @@
-"""Passes and sync points: when this rank asks for collectives, and how it serves those of the others."""
+"""Passes and sync points: when this rank asks for collectives, and when it waits to serve the others."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,62 +10,57 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from shardwise.comm import Channel, HostGroup, InBarrierError, ParallelGroup, Phase, Work, activity
+from shardwise.comm import HostGroup, InBarrierError, ParallelGroup, Phase, activity
 from shardwise.diagnosis.recorder import recorder
 from shardwise.diagnosis.watcher import watch
-from shardwise.engine.runtime.consistency import ConsistencyCheck, Digests
-from shardwise.engine.runtime.evaluation import Evaluations
-from shardwise.engine.runtime.finite import FiniteWatch
+from shardwise.engine.runtime.executor import Executor
 from shardwise.engine.runtime.reducer import GradReducer
-from shardwise.engine.runtime.roll_call import RollCall
+from shardwise.engine.runtime.roll_call import RollCall, RollCalls
 from shardwise.engine.runtime.schedules import EntryPoint, Pass, Schedules, Target
 from shardwise.engine.runtime.unit import MOST_PREFETCHED, Unit, UnshardCache
 from shardwise.engine.storage.context import (
     Collective,
     ModelContext,
-    outside_inference_mode,
     outside_transforms,
     profiled,
 )
 from shardwise.engine.storage.flat import FlatParam, GradRows, ShardedParam, Versions, flats_of
-from shardwise.engine.storage.journal import Journal
 from shardwise.engine.tensor.scope import scope
 from shardwise.errors import ShardwiseError
 
 
 class Coordinator:
-    """One for each set of ranks, shared by all their models. It is the flats' `Runtime` and the channel's `Handler`."""
+    """One for each set of ranks, shared by all their models. It is the flats' `Runtime`.
+
+    It only asks its channel for operations. The `Executor` runs them, once the ranks agree.
+    """
 
     def __init__(self, host_group: HostGroup) -> None:
         self.host_group = host_group
-        self.channel = Channel(host_group, self)
-        self.reducer = GradReducer(host_group)
-        self.journal = Journal(host_group)
-        self.consistency = ConsistencyCheck(host_group, self.journal)
-        self.finite = FiniteWatch(host_group)
+        self._targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
+        self._executor = executor = Executor(host_group, self._targets)
+        self.channel, self.reducer, self.journal = executor.channel, executor.reducer, executor.journal
+        self.consistency, self.finite = executor.consistency, executor.finite
+        self._cache, self._evaluations = executor.cache, executor.evaluations
         self.backward_pending = False
         """A forward has recorded a graph that has not been used yet, so a loss may be about to read weights."""
         self.may_defer = True
         """Whether the running backward may leave gradients in their buckets."""
         self.is_committed = False
         """The ranks have agreed on an update, which each must now be able to make without the others."""
-        self._cache, self._evaluations = UnshardCache(), Evaluations(self.channel)
-        self._targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
         self._numbers = count()
         self._schedules = Schedules(self._targets.get)
         self._pass: Pass | None = None
         self._ran_backward, self._may_owe_gradients = False, True
         self._models_not_in_lockstep = 0
-        self._roll_calls: dict[ParallelGroup, RollCall] = {}
+        self._roll_calls = RollCalls(self.models)
         self._average = Collective("the replicas' gradients", self._average_replicas)
         self.register(self._average)
         watch(self.channel)
 
     @classmethod
     def of(cls, host_group: HostGroup) -> "Coordinator":
-        if cls not in host_group.shared:
-            host_group.shared[cls] = cls(host_group)
-        return host_group.shared[cls]
+        return host_group.once(cls)
 
     def register(self, target: Target) -> None:
         """Number an operation. Ranks shard equal models in one order, so their numbers agree."""
@@ -91,12 +86,11 @@ class Coordinator:
                 self.reducer.buckets.pop(target, None)
                 self.consistency.resident.pop(target, None)
 
-    def target(self, operation: int) -> Target | None:
-        return self._targets.get(operation)
-
     def abandon(self) -> None:
         """Drop what is in flight, as these ranks will never meet again."""
-        self._cache, self.reducer, self._pass = UnshardCache(), GradReducer(self.host_group), None
+        self._cache = self._executor.cache = UnshardCache()
+        self.reducer = self._executor.reducer = GradReducer(self.host_group)
+        self._pass = None
         self._ran_backward = self._may_owe_gradients = self.backward_pending = False
 
     def models(self) -> set[ModelContext]:
@@ -139,13 +133,9 @@ class Coordinator:
             try:
                 for group, batch in batches.items():
                     self._roll_calls[group].begin_forward(started, batch)
-                    self._cache.decline_all()
-                    again, schedule = self._schedules.forward(entry, phase)  # It may have served other passes.
-                    started.key = again.key
-                while not self._propose(phase, schedule):  # It has served an evaluation, whose units may have stayed.
-                    self._cache.decline_all()
-                    again, schedule = self._schedules.forward(entry, phase)
-                    started.key = again.key
+                    schedule = self._predict_again(entry, started)
+                while not self._propose(phase, schedule):
+                    schedule = self._predict_again(entry, started)
             except InBarrierError:  # The forward itself needs no other rank. Its backward would.
                 started.phase, self.channel.is_alone = Phase.EVALUATION, True
             yield
@@ -260,6 +250,13 @@ class Coordinator:
             self._cache.decline_all()
             self._evaluations.gather(unit)
 
+    def _predict_again(self, entry: EntryPoint, started: Pass) -> list[int]:
+        """This rank may have served other passes while it waited to start, and their units may have stayed."""
+        self._cache.decline_all()
+        again, schedule = self._schedules.forward(entry, started.phase)
+        started.key = again.key
+        return schedule
+
     def _end_forward(self, ended: Pass, call: str) -> None:
         if self._evaluations.is_alone(ended):
             ended.key = None  # Its trace says nothing of a pass with the others.
@@ -299,31 +296,20 @@ class Coordinator:
         """Before a group's collective that is in none of its passes, as for a loss on split logits."""
         if self.in_pass():
             if self._pass is None:
-                self._attend_backward(roll_call)
-            elif self._pass.phase == Phase.BACKWARD and roll_call.attend_backward(self._deferral(), is_needed=True):
+                self._roll_calls.attend_backward(roll_call)
+            elif self._pass.phase == Phase.BACKWARD and self._roll_calls.attend_late(roll_call):
                 self._pass.join(roll_call.group)
         else:
             self.channel.begin_tentative()
             roll_call.attend(Phase.EVALUATION, event, needs_all=True)
             self._cache.decline_all()
 
-    def _attend_backward(self, needed: RollCall | None = None) -> list[RollCall]:
-        """Those whose groups run this backward together. They are asked in one order, whichever is `needed` first."""
-        awaited = [each for each in self._roll_calls.values() if each is needed or each.awaits_backward]
-        deferral = self._deferral() if awaited else 0
-        return [each for each in awaited if each.attend_backward(deferral, is_needed=each is needed)]
-
-    def _deferral(self) -> int:
-        """Only the ranks of an expert group can differ in it, unless the program is at fault."""
-        models = (model for model in self.models() if model.has_parts)
-        return sum((model.no_sync_depth > 0) + 1024 * model.expects_more_backwards for model in models)
-
     # Backward has no entry point of ours. It starts when autograd first needs us, and ends in a callback.
 
     def _current_pass(self, unit: Unit) -> Pass | None:
         self._abandon_failed_backward()
         if self._pass is None and torch._C._current_graph_task_id() != -1:
-            roll_calls = self._attend_backward()
+            roll_calls = self._roll_calls.attend_backward()
             # A group takes one path, so a reduce that some of its ranks are to make is put off by none.
             self.may_defer = all(each.defers_alike for each in roll_calls)
             self._cache.unpin()
@@ -395,8 +381,7 @@ class Coordinator:
             self.consistency.params = self.consistency.plain = ()
         self._schedules.forget_forwards()
         self.backward_pending = False
-        for roll_call in self._roll_calls.values():
-            roll_call.awaits_backward = False
+        self._roll_calls.forget_forwards()
 
     def meet(self, call: str) -> bool:
         """Whether all ranks are making this same `call`. If so it is a sync point, and if not it is nothing to them."""
@@ -445,67 +430,3 @@ class Coordinator:
     def _average_replicas(self) -> None:
         self.reducer.average_replicas()
         self.reducer.await_reduces()
-
-    # What the channel calls back.
-
-    def run(self, operation: int) -> None:
-        if (target := self._targets.get(operation)) is None:
-            raise ShardwiseError(
-                "Another rank uses a model that this rank has deleted. Delete it on all ranks at once."
-            )
-        if timeline := activity.timeline:
-            before = timeline.switch(Work.COMMUNICATION)
-        with outside_inference_mode():
-            torch._C._set_grad_enabled(False)
-            if isinstance(target, Unit):
-                self._cache.start_gather(target)
-            elif isinstance(target, FlatParam):
-                self.reducer.start_reduce(target, operation)
-                self.finite.has_reduced = True
-            else:
-                target.run()
-        if timeline:
-            timeline.switch(before)
-        activity.moves += 1
-        self.consistency.record(operation)
-
-    def describe(self, operation: int) -> str:
-        if isinstance(target := self._targets[operation], Collective):
-            return target.description
-        return f"the weights of {target.name}" if isinstance(target, Unit) else f"the gradients of {target.unit_name}"
-
-    def digests(self) -> list[int]:
-        return [self.reducer.usage, bool(self.finite.findings), *self.consistency.digests()]
-
-    def edits_digest(self) -> int:
-        return self.consistency.edits_digest()
-
-    def on_common_forward(self, lowest: Sequence[int], highest: Sequence[int]) -> None:
-        """What is kept for working alone goes before the activations come."""
-        self._evaluations.host_copies.clear()
-        low, high = Digests(*lowest[2:]), Digests(*highest[2:])
-        if (low.weights, low.others) == (high.weights, high.others):
-            self.journal.meet(same_weights=True, same_others=True, is_call=False)
-
-    def on_sync_point(self, phase: Phase, lowest: Sequence[int], highest: Sequence[int]) -> None:
-        self._evaluations.on_sync_point(phase)
-        low, high = Digests(*lowest[2:]), Digests(*highest[2:])
-        with torch.inference_mode(False), torch.no_grad():
-            # While a forward ends, another rank may be in the middle of a backward, and keeps what it has.
-            if phase > Phase.FORWARD_END:
-                self._cache.decline_all()
-                self._cache.reshard_all()
-                if self.channel.lockstep:
-                    self.consistency.record(self.reducer.usage)
-                # Ranks that broke a promise of lockstep would disagree on these collectives. The check stops them.
-                if low.path == high.path:
-                    if phase > Phase.BACKWARD_END:
-                        self.reducer.average_replicas()
-                    self.reducer.publish(same_usage=lowest[0] == highest[0])
-        if phase == Phase.CALL or not self.channel.lockstep:
-            same_weights, same_others = low.weights == high.weights, low.others == high.others
-            if self.journal.meet(same_weights=same_weights, same_others=same_others, is_call=phase == Phase.CALL):
-                high = high._replace(weights=low.weights)
-        self.consistency.check(phase, low, high)
-        if phase == Phase.CALL:
-            self.finite.on_call(has_findings=bool(highest[1]))

@@ -6,6 +6,7 @@ that is still in an earlier phase is never taken for absent.
 """
 
 import zlib
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 
 from shardwise.comm import Channel, ParallelGroup, Phase
 from shardwise.engine.runtime.schedules import Pass
-from shardwise.engine.storage.context import Collective
+from shardwise.engine.storage.context import Collective, ModelContext
 from shardwise.errors import ShardwiseError
 
 _NOBODY = -(1 << 40)
@@ -105,6 +106,35 @@ class RollCall:
             (rank, own), *others = list(everyone)[first : first + size]
             other, theirs = next(pair for pair in others if pair[1] != own)
             raise ShardwiseError(f"Rank {rank} {_where(own)}, and rank {other} {_where(theirs)}. {group.rule}")
+
+
+class RollCalls(dict[ParallelGroup, RollCall]):
+    """Those of all models on one set of ranks, in an order that is the same on every rank."""
+
+    def __init__(self, models: Callable[[], Iterable[ModelContext]]) -> None:
+        self._models = models
+
+    def attend_backward(self, needed: RollCall | None = None) -> list[RollCall]:
+        """Those whose groups run this backward together. They are asked in one order, whichever is `needed` first."""
+        awaited = [each for each in self.values() if each is needed or each.awaits_backward]
+        deferral = self._deferral() if awaited else 0
+        return [each for each in awaited if each.attend_backward(deferral, is_needed=each is needed)]
+
+    def attend_late(self, needed: RollCall) -> bool:
+        """Whether the `needed` group joins a backward pass that has begun without it."""
+        return needed.attend_backward(self._deferral(), is_needed=True)
+
+    def forget_forwards(self) -> None:
+        for each in self.values():
+            each.awaits_backward = False
+
+    def _deferral(self) -> int:
+        """A digest of the reduces that this rank would put off.
+
+        Only the ranks of an expert group can differ in it, unless the program is at fault.
+        """
+        models = (model for model in self._models() if model.has_parts)
+        return sum((model.no_sync_depth > 0) + 1024 * model.expects_more_backwards for model in models)
 
 
 def _where(event: str) -> str:
