@@ -11,14 +11,10 @@ import torch.distributed as dist
 from shardwise.elastic.membership.admission import Admission
 from shardwise.elastic.membership.decision import Decision, Entries
 from shardwise.elastic.membership.fence import Fence
+from shardwise.elastic.membership.joiners import join_requests
 from shardwise.elastic.membership.watchdog import ENDED, Member
-from shardwise.launch import keys
 
 _LOOK_SECONDS = 1.0
-
-
-def join_requests(store: dist.Store) -> list[bytes]:
-    return store.get(keys.JOINERS).splitlines() if store.check([keys.JOINERS]) else []
 
 
 class Chair:

@@ -1,40 +1,38 @@
 """Who is in the job. It changes only by a *quorum*, in which the members that are left decide on the next generation.
 
-`decision` says how they do that in a store, `job_store` what they do when the store is lost, and `fence` why two stores
-never give two jobs.
+`decision` says how they do that in a store, `job_store` what they do when the store is lost, `fence` why two stores
+never give two jobs, and `joiners` how a new process asks to be taken in.
 """
 
 import atexit
 import json
 import os
 import secrets
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from shardwise import comm
 from shardwise.comm.identity import job_id, set_job_id
-from shardwise.comm.loopback import is_loopback
 from shardwise.comm.monitoring import job_store
 from shardwise.comm.regrouping import regroup, uses_nccl
 from shardwise.comm.startup import prepare_process
 from shardwise.elastic.membership.admission import Admission
 from shardwise.elastic.membership.bucket_store import BucketStore
-from shardwise.elastic.membership.chair import Chair, join_requests
-from shardwise.elastic.membership.decision import Decision, Round, polls
+from shardwise.elastic.membership.chair import Chair
+from shardwise.elastic.membership.decision import Decision, Round
 from shardwise.elastic.membership.fence import Fence
 from shardwise.elastic.membership.job_store import JobStore, StoreLostError, reaching_store
+from shardwise.elastic.membership.joiners import Invitation, Joiners
 from shardwise.elastic.membership.watchdog import Member, Watchdog, alarm_key, exit_now
 from shardwise.errors import ShardwiseError
 from shardwise.launch import keys, rendezvous
 from shardwise.launch.rendezvous import ADDRESS_VARIABLE
-from shardwise.launch.store_client import endpoint_of, quietly
+from shardwise.launch.store_client import quietly
 from shardwise.object_store import AnyPath, ObjectPath
 
 RESTARTING = "restarting"
@@ -64,7 +62,7 @@ class Membership:
         self.nccl = prepare_process() if launched else uses_nccl()
         address = os.environ.get(ADDRESS_VARIABLE)
         self.admission = Admission(is_open=bool(address))
-        self._checked, self._last_accepted, self._token = 0, -1, ""
+        self._token = ""
         if comm.joining():
             if not address:
                 raise ShardwiseError(f"A joiner needs {ADDRESS_VARIABLE}. Start it with `shardwise run --join`.")
@@ -82,11 +80,10 @@ class Membership:
             self._token = host_group.broadcast_bytes(secrets.token_hex(8).encode()).decode()
         self._dropped: list[str] = []
         self._folder: AnyPath | None = None
-        self._shown_in: tuple[int, str] | None = None
-        """The run and the store in which joiners were last shown the folder."""
         # Another launcher's store may have served an earlier job.
         fallback = None if address else _root_of(job_store())
         self._stores = JobStore(timeout, fallback=fallback, prefix="" if address else self._token)
+        self._joiners = Joiners(self._stores, self.admission, self.me)
         if launched:
             self._token = self._store.compare_set("token", "", secrets.token_hex(8)).decode()
             set_job_id(self._token)
@@ -127,26 +124,6 @@ class Membership:
         if fence := self._fence:
             first_here = next(member for member in self.members if member.standby == self.me.standby)
             fence.require_shared(host_group, looks=first_here == self.me)
-
-    def _show_folder(self) -> None:
-        """On rank 0. A job on loopback leaves no mark, as its joiners are on this machine and can compare the path."""
-        if (address := self._stores.address) is None or self._shown_in == (self.runs, address):
-            return
-        if self._folder and not is_loopback(endpoint_of(address)[0]):
-            Fence(self._folder, self._token).mark()
-        with reaching_store():
-            self._store.set(f"folder/{self.runs}", json.dumps([self._token, self.me.machine, _name_of(self._folder)]))
-        self._shown_in = self.runs, address
-
-    def _require_jobs_folder(self, token: str, machine: str, name: str) -> None:
-        """On a joiner. With a folder of its own it would spoil each save, and be first on its side of a partition."""
-        own = _name_of(self._folder)
-        is_same = own == name and (machine == self.me.machine or not name)
-        if not (is_same or (self._folder and Fence(self._folder, token).finds_mark())):
-            raise ShardwiseError(
-                f"This joiner's folder for checkpoints ({own or 'none'}) is not the job's ({name or 'none'} on rank "
-                "0's host). Start it in the job's working directory, on a host that shares that folder."
-            )
 
     @property
     def lacks_fence(self) -> bool:
@@ -239,7 +216,7 @@ class Membership:
         self.members, self.generation = self._members_after(decision), self.generation + 1
         self.admitted = decision.admitted
         if decision.store:
-            self._checked, self._last_accepted = decision.admitted, -1
+            self._joiners.start_from(decision.admitted)
         self._stores.settle(decision.store)
         # If the decision is an earlier store's and that is gone, `form_group` fails, and the next quorum is here.
         if self._stores.home:
@@ -271,9 +248,11 @@ class Membership:
             joined = [keys.invitation(member.name) for member in members if not member.name.isdigit()]
             for key in (keys.ELASTIC, *(f"run/{run + 1}" for run in range(self.runs)), *joined):
                 store.set(key, "")
-        facts = [self.generation + 1, self.runs, decision.admitted, self._token, self._job, self.nccl]
+        invitation = Invitation(
+            self.generation + 1, self.runs, decision.admitted, self._token, self._job, self.nccl, members
+        )
         for member in members[len(members) - len(decision.newcomers) :]:
-            store.set(keys.invitation(member.name), json.dumps([*facts, members]))
+            store.set(keys.invitation(member.name), json.dumps(invitation))
 
     def _leave_if_lost(self, decision: Decision) -> None:
         if any(rank == self.rank for rank, _ in decision.lost):
@@ -283,57 +262,29 @@ class Membership:
     def has_joiners(self) -> bool:
         """Whether any process waits that may be taken in. Those that may not are told why."""
         if self.rank == 0:
-            self._show_folder()
-        if self.watchdog.joiners > self._checked:
-            with reaching_store():
-                for join_request in join_requests(self._store)[self._checked : self.watchdog.joiners]:
-                    member, refusal = self.admission.check(join_request)
-                    if not refusal:
-                        self._last_accepted = self._checked
-                    elif member and self.rank == 0:
-                        self._store.set(keys.refusal(member.name), refusal)
-                    self._checked += 1
-        return self._last_accepted >= self.admitted
+            self._joiners.show_folder(self._folder, self.runs, self._token)
+        return self._joiners.last_accepted(self.watchdog.joiners, answers=self.rank == 0) >= self.admitted
 
     def await_invitation(self) -> bool:
         """On a joiner. False if the job has left this run for a later one."""
         while True:
             with suppress(dist.DistError), quietly():
-                return self._await_invitation()
+                return self._accept(self._joiners.ask_to_join(self._folder, self.runs))
             if self._folder is None or not self._stores.await_move(self._stores.address):
                 raise SystemExit(0)
             self._start_watchdog()
 
-    def _await_invitation(self) -> bool:
-        invitation, store, began = keys.invitation(self.me.name), self._store, time.monotonic()
-        self._stores.can_move = self._folder is not None and self.me.standby != self._stores.address
-        has_asked = False
-        for _ in polls():
-            if not has_asked and (has_asked := store.check([f"folder/{self.runs}"])):
-                self._require_jobs_folder(*json.loads(store.get(f"folder/{self.runs}")))
-                if store.add(f"asked/{self.me.name}", 1) == 1:
-                    rendezvous.append_line(store, keys.JOINERS, self.admission.join_request(self.me))
-                    store.add(f"{keys.JOINERS}/count", 1)
-            is_over = store.check([f"run/{self.runs + 1}"])
-            if store.check([invitation]):
-                generation, run, admitted, token, job, self.nccl, members = json.loads(store.get(invitation))
-                if run == self.runs:
-                    self.generation, self.admitted, self._token, self._job = generation, admitted, token, job
-                    set_job_id(job)
-                    self.members = [Member(*fields) for fields in members]
-                return run == self.runs
-            if store.check([keys.refusal(self.me.name)]):
-                refusal = store.get(keys.refusal(self.me.name)).decode(errors="replace")
-                raise ShardwiseError(f"The job refuses this joiner, as {refusal}.")
-            if is_over:
-                return False
-            if store.check([keys.ENDED]) or store.check([keys.FAILED]):
-                break
-            if time.monotonic() > began + 1:  # This store may be on the side of a partition that has lost.
-                began = time.monotonic()
-                if self._stores.launchers_word() not in (None, self._stores.address):
-                    raise dist.DistStoreError("The job's store has moved.")
-        raise SystemExit(0)  # The rest of the script must not take this rank's first weights for the result.
+    def _accept(self, invitation: Invitation | None) -> bool:
+        if invitation is None:
+            return False
+        self.nccl = invitation.nccl
+        if invitation.run != self.runs:
+            return False
+        self.generation, self.admitted = invitation.generation, invitation.admitted
+        self._token, self._job = invitation.token, invitation.job
+        set_job_id(self._job)
+        self.members = [Member(*fields) for fields in invitation.members]
+        return True
 
     def move_to_files(self, folder: AnyPath) -> None:
         """Form quorums in a shared folder. Only for an emergency checkpoint, as each side of a partition may do so."""
@@ -345,10 +296,6 @@ class Membership:
             self._stores.use_own(dist.FileStore(str(folder / name), -1), self._token)
         self._stores.home = None
         self._start_watchdog()
-
-
-def _name_of(folder: AnyPath | None) -> str:
-    return str(folder.resolve() if isinstance(folder, Path) else folder or "")
 
 
 def _root_of(store: dist.Store) -> dist.Store:
