@@ -154,9 +154,9 @@ def test_an_optimizer_and_a_model_that_change(ranks, tmp_path):
 
 def count_exchanges(depth):
     model, calls = sw.shard(Net(depth=depth, width=64)), []
-    optimizer, exchange = torch.optim.Muon(matrices(model)), Mesh.exchange
+    optimizer, trade = torch.optim.Muon(matrices(model)), Mesh.trade
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Mesh, "exchange", lambda *args: calls.append(len(args[1])) or exchange(*args))
+        patch.setattr(Mesh, "trade", lambda *args: calls.append(len(args[1])) or trade(*args))
         train(model, optimizer, [0])
     return len(calls), max(calls)
 

@@ -9,7 +9,8 @@ import transformers
 
 import shardwise as sw
 from shardwise.comm import Mesh
-from shardwise.engine import QUANTIZED_BYTES, quantized_parameters
+from shardwise.engine import quantized_parameters
+from shardwise.weights.quantized.nf4 import QUANTIZED_BYTES
 from tests.quantization.support import adapted, load, on_meta, save_base, slow
 from tests.quantization.test_option import EXPERTS
 from tests.support.live_bytes import LiveBytes

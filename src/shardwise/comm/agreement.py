@@ -24,8 +24,8 @@ import numpy as np
 
 from shardwise.comm.exchanges import Exchanges
 from shardwise.comm.host_group import HostGroup
-from shardwise.comm.monitoring import name_ranks
 from shardwise.errors import ShardwiseError
+from shardwise.layout.ranks import name_ranks
 
 _RANK_BITS, _OPERATION_BITS, _PHASE_BITS = 24, 32, 4
 _LEAST_PATIENCE_SECONDS = 1.0

@@ -136,7 +136,7 @@ class Mesh:
         return self._reduce.reduce_scatter(out, whole, what) if self._reduce else iter(())
 
     def connect_pairs(self, *, gathers: bool = False) -> None:
-        """Collective, before an `exchange` or a `trade`."""
+        """Collective, before a `trade`."""
         for communicator in (self._reduce, self._gather if gathers else None):
             if communicator and self.shards > 1:
                 communicator.connect_pairs()
@@ -151,22 +151,17 @@ class Mesh:
         *,
         gathers: bool = False,
     ) -> AsyncOp:
-        """As `exchange`, but in elements, from the start of each buffer. One that `gathers` runs among the gathers."""
+        """Send each shard of this replica its `sizes` elements of `outbox`, and fill `inbox` with what they send.
+
+        Either buffer may be longer than that. A trade that `gathers` runs among the gathers, and not the reduces.
+        """
+        if self.shards == 1:
+            return iter(())
         communicator, width = self._gather if gathers else self._reduce, inbox.itemsize
         assert communicator is not None
         inbox, outbox = inbox[: sum(inbox_sizes)].view(torch.uint8), outbox[: sum(sizes)].view(torch.uint8)
         inbox_sizes, sizes = ([size * width for size in each] for each in (inbox_sizes, sizes))
         return communicator.exchange(inbox, inbox_sizes, outbox, sizes, what)
-
-    def exchange(
-        self, inbox: torch.Tensor, inbox_sizes: list[int], outbox: torch.Tensor, sizes: list[int], what: str
-    ) -> AsyncOp:
-        """Send each shard of this replica its `sizes` bytes of `outbox`, and fill `inbox` with what they send."""
-        return (
-            self._reduce.exchange(inbox, inbox_sizes, outbox, sizes, what)
-            if self._reduce and self.shards > 1
-            else iter(())
-        )
 
     def sum_replicas(self, out: torch.Tensor, own: torch.Tensor, what: str) -> AsyncOp:
         """Write the sum of `own` over the ranks that have this shard to `out`, which may be the same tensor."""
@@ -188,12 +183,8 @@ class PartMesh(Mesh):
     """Each row has the ranks of one replica that compute with the same parts. It only gathers and reduces in a row."""
 
     def __init__(self, mesh: Mesh, groups: Groups) -> None:
-        self.groups, self.part, self.host_group, self.device = (
-            groups,
-            groups.part_of(mesh.shard),
-            mesh.host_group,
-            mesh.device,
-        )
+        self.host_group, self.device = mesh.host_group, mesh.device
+        self.groups, self.part = groups, groups.part_of(mesh.shard)
         sharers = [groups.sharers(part) for part in range(groups.size)]
         rows = tuple(tuple(row[shard] for shard in shards) for row in mesh.grid.rows for shards in sharers)
         self.grid, self.replicas, self.shards = Grid(rows, mesh.grid.nccl), len(rows), len(rows[0])

@@ -11,23 +11,20 @@ import torch.distributed as dist
 
 from shardwise.comm import abort
 from shardwise.errors import ShardwiseError
+from shardwise.layout.ranks import name_ranks
 
 # How long ranks that gave up get to say so. One rank's timeout closes its sockets, so the others follow at once.
 _GRACE_SECONDS = 2.0
+RAISE_TIMEOUT = "raise the timeout: a command's --timeout, or in a script shard(timeout=...) or SHARDWISE_TIMEOUT"
 _ADVICE = (
     "It may have crashed, left early, or be waiting in a collective of your own. Those are safe only after a forward, "
     "backward or step that every rank ran, or inside a forward where all ranks take one path: elsewhere, call "
-    "shardwise.join(model) first. If the rank is only slow, raise shard(timeout=...) or SHARDWISE_TIMEOUT."
+    f"shardwise.join(model) first. If the rank is only slow, {RAISE_TIMEOUT}."
 )
 
 
 def job_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
 
 
 class RankMonitor:

@@ -19,6 +19,7 @@ from shardwise.comm.connection import Connection
 from shardwise.comm.endpoint import Endpoint
 from shardwise.comm.host_group import HostGroup
 from shardwise.comm.lingering import linger_at_exit
+from shardwise.comm.monitoring import RAISE_TIMEOUT
 from shardwise.comm.streams import ReaderStream
 from shardwise.errors import ShardwiseError
 
@@ -98,9 +99,7 @@ class ShardServer:
             kind = NotPublishedError if str(error).startswith(_NOT_PUBLISHED) else ShardwiseError
             raise kind(f"{failed}: {error}") from None
         except TimeoutError:
-            raise ShardwiseError(
-                f"{failed}, which does not answer. If it is only slow, raise shard(timeout=...) or SHARDWISE_TIMEOUT."
-            ) from None
+            raise ShardwiseError(f"{failed}, which does not answer. If it is only slow, {RAISE_TIMEOUT}.") from None
         except OSError as error:
             raise ShardwiseError(f"{failed}, which has died or left the job ({error}).") from None
 

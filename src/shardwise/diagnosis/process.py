@@ -96,12 +96,18 @@ def resident_bytes(pid: int) -> int:
     return 0
 
 
+def state_and_parent(pid: int) -> tuple[str, int]:
+    """The kernel's letter for the state of a process, and its parent's id. One that has gone is "X", with none."""
+    try:
+        state, parent, *_ = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    except OSError:
+        return "X", 0
+    return state, int(parent)
+
+
 async def examine(silent: Report) -> Report:
     """What can be told of the rank with that report's process id, which must be of this host."""
-    try:
-        state = Path(f"/proc/{silent.pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[0]
-    except OSError:
-        state = "X"
+    state, _ = state_and_parent(silent.pid)
     if state in "ZX":
         return Report(silent.rank, silent.host, silent.pid, ENDED if os.path.isdir("/proc/self") else silent.fault)
     with suppress(OSError, KeyError, ValueError):

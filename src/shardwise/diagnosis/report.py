@@ -43,18 +43,5 @@ class Report:
         return f"rank {self.rank} (process {self.pid} on {self.host})"
 
 
-def name_ranks(ranks: list[int]) -> str:
-    """As in "ranks 0-6, 8-4095", and never long."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:6])
-    more = sum(last - first + 1 for first, last in runs[6:])
-    return f"rank{'s' * (len(ranks) > 1)} {listed}" + (f" and {more} more" if more else "")
-
-
 def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from shardwise.diagnosis.report import Report, capitalized, name_ranks
+from shardwise.diagnosis.report import Report, capitalized
+from shardwise.layout.ranks import name_ranks
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n?)*)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)

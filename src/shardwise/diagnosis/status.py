@@ -4,11 +4,10 @@ import asyncio
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from shardwise.diagnosis import stacks
 from shardwise.diagnosis.local_socket import Listener, ask_job, ask_reports, listeners
-from shardwise.diagnosis.process import examine
+from shardwise.diagnosis.process import examine, state_and_parent
 from shardwise.diagnosis.report import SILENT, Report
 from shardwise.diagnosis.slow import Lag, lags
 from shardwise.errors import ShardwiseError
@@ -31,10 +30,9 @@ def find_listeners(pid: int | None) -> list[Listener]:
 
 
 def _lineage(pid: int) -> Iterator[int]:
-    with suppress(OSError):
-        while pid:
-            yield pid
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    while pid:
+        yield pid
+        _, pid = state_and_parent(pid)
 
 
 def read_jobs(found: Sequence[Listener], *, with_stacks: bool) -> list[list[Report]]:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwise.diagnosis import stacks
-from shardwise.diagnosis.report import ENDED, EXITED, SILENT, Report, capitalized, name_ranks
+from shardwise.diagnosis.report import ENDED, EXITED, SILENT, Report, capitalized
+from shardwise.layout.ranks import name_ranks
 
 _MOST_WAITS = 3
 _FRAMES = 20

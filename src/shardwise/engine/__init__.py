@@ -45,7 +45,7 @@ from shardwise.engine.init.validation import as_list
 from shardwise.engine.model.changes import take_in_changes
 from shardwise.engine.model.integrity import has_corrupt_shard, seal_shards
 from shardwise.engine.model.lookup import is_ignored, sharded_params_in, sync_point
-from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, is_per_block, shard_state, state_segments
+from shardwise.engine.model.optimizer_state import as_sharded, is_per_block, shard_state, state_segments
 from shardwise.engine.model.per_tensor import packing
 from shardwise.engine.model.per_tensor.counters import Counters
 from shardwise.engine.model.per_tensor.exchange import Item, run_on_owners
@@ -68,6 +68,7 @@ from shardwise.engine.modules.saving import sharded_tensors_in
 from shardwise.engine.modules.tiling import feed_forward_layers
 from shardwise.engine.spec.optimizers import (
     COUNTERS,
+    by_saved_id,
     innermost,
     is_per_tensor,
     library_of,
@@ -85,13 +86,11 @@ from shardwise.engine.tensor.sharded import ShardedTensor, local, local_device, 
 from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.weights.location import Weights
 from shardwise.weights.quantized.choice import quantized_parameters
-from shardwise.weights.quantized.nf4 import QUANTIZED_BYTES
 from shardwise.weights.wrappers import unwrap
 
 __all__ = [
     "COUNTERS",
     "EMA",
-    "QUANTIZED_BYTES",
     "Counters",
     "Item",
     "Kind",
@@ -101,7 +100,6 @@ __all__ = [
     "Piece",
     "Precision",
     "PreparedUpdate",
-    "SegmentedState",
     "ShardedParam",
     "ShardedState",
     "ShardedTensor",
@@ -116,6 +114,7 @@ __all__ = [
     "averages",
     "await_gradients",
     "before_collective",
+    "by_saved_id",
     "clip_grad_norm_",
     "comparing_addresses",
     "compute_dtype",

@@ -1,1 +1,1 @@
-__all__: list[str] = []
+"""Who holds which ranges of which tensors, and the copies between two such layouts. It has only pure functions."""

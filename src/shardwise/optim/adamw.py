@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT, StateDict
 
-from shardwise.engine import ShardedTensor, joined_state, read_full, sharded_param_of
+from shardwise.engine import ShardedTensor, by_saved_id, joined_state, read_full, sharded_param_of
 from shardwise.errors import ShardwiseError
 from shardwise.optim.coded_state import CODED, Share, convert
 from shardwise.optim.eight_bit import check_options, step_group
@@ -33,8 +33,13 @@ from shardwise.optim.state import (
 )
 from shardwise.optim.update import update
 
-# Making an optimizer wraps its class's `step` in the hooks, so `super().step()` might fire them a second time.
-_step_without_hooks = unwrap(torch.optim.AdamW.step, stop=lambda step: not getattr(step, "hooked", False))
+
+def without_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Making an optimizer wraps its class's `step` in the hooks, so `super().step()` might fire them a second time."""
+    return unwrap(step, stop=lambda inner: not getattr(inner, "hooked", False))
+
+
+_torch_step = without_hooks(torch.optim.AdamW.step)
 
 
 class AdamW(torch.optim.AdamW):
@@ -132,7 +137,7 @@ class AdamW(torch.optim.AdamW):
         elif getattr(self, "grad_scale", None) is not None:
             raise ShardwiseError("grad_scale needs AdamW's fused kernel. Leave out foreach= and fused=False.")
         else:
-            _step_without_hooks(self)
+            _torch_step(self)
         return loss
 
     @torch.compiler.disable
@@ -260,7 +265,7 @@ class AdamW(torch.optim.AdamW):
     def _place_saved_moments(self, _: Optimizer, saved: StateDict) -> StateDict | None:
         if [len(g["params"]) for g in saved["param_groups"]] != [len(g["params"]) for g in self.param_groups]:
             return None  # torch says what is wrong.
-        params, states = _by_saved_id(self, saved), dict(saved["state"])
+        params, states = by_saved_id(self, saved), dict(saved["state"])
         for group in saved["param_groups"] if self.moment_bits == 8 else ():
             check_options(group)
         for key in [key for key in states if key in params]:
@@ -289,7 +294,7 @@ def _unwrap_moments(optimizer: Optimizer) -> None:
 
 
 def _join_moments(optimizer: Optimizer, saved: StateDict) -> None:
-    for key, parameter in _by_saved_id(optimizer, saved).items():
+    for key, parameter in by_saved_id(optimizer, saved).items():
         for name, value in saved["state"].get(key, {}).items():
             if isinstance(value, Split):
                 whole, placement = value.joined(), MomentPlacement(parameter)
@@ -300,11 +305,6 @@ def _join_moments(optimizer: Optimizer, saved: StateDict) -> None:
                     else joined_state(optimizer, parameter, name, whole)
                 )
                 saved["state"][key] = saved["state"][key] | {name: moment}
-
-
-def _by_saved_id(optimizer: Optimizer, saved: StateDict) -> dict[Any, Tensor]:
-    pairs = zip(saved["param_groups"], optimizer.param_groups, strict=True)
-    return {key: parameter for old, new in pairs for key, parameter in zip(old["params"], new["params"], strict=True)}
 
 
 def _is_trained(parameter: Tensor) -> bool:
@@ -330,15 +330,8 @@ def _spans(
     placement: MomentPlacement, grad: Tensor, state: dict[str, Any], group: Group
 ) -> Iterator[tuple[Span, bool]]:
     """One for each segment of the moments, with whether that is away from the weight."""
-    whole = Span(
-        placement.weight,
-        placement.param.residual if placement.param else None,
-        grad,
-        (),
-        state["step"],
-        0,
-        placement.numel,
-    )
+    residual = placement.param.residual if placement.param else None
+    whole = Span(placement.weight, residual, grad, (), state["step"], 0, placement.numel)
     start = 0
     for moments in zip(*(segments_of(state[name]) for name in _moment_names(group)), strict=True):
         stop = start + moments[0].numel()

@@ -11,7 +11,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.layout.flat import BLOCK, LARGE, blocks_in
 from shardwise.optim.codes import CODES, SCALE_DTYPE
 from shardwise.optim.spans import chunk_size
-from shardwise.optim.state import Split
+from shardwise.optim.state import Split, elements_of
 
 State = dict[str, Any]
 
@@ -48,7 +48,7 @@ class Share:
     def values(self, state: State, name: str) -> Tensor:
         """This rank's part of `state[name]`, plain and 1-D. The entry is replaced if it is not in its proper form."""
         state[name] = self.put(name, state[name])
-        return _elements(state[name])
+        return elements_of(state[name])
 
     def put(self, name: str, value: Tensor | Split) -> Tensor:
         """`value`, or a copy in the proper form."""
@@ -58,13 +58,13 @@ class Share:
         if isinstance(value, Tensor) and is_alike and is_right_kind and value.is_contiguous():
             return value
         placed = self._empty(name)
-        _elements(placed).copy_(values)
+        elements_of(placed).copy_(values)
         return placed
 
     def _own_part(self, name: str, value: Tensor | Split) -> Tensor:
         """`value` may be whole: from before `shard`, or from a plain model's optimizer."""
         start, numel, total = self._extent(name)
-        values = value.joined() if isinstance(value, Split) else _elements(value)
+        values = value.joined() if isinstance(value, Split) else elements_of(value)
         if isinstance(value, ShardedTensor):
             fits = self.is_sharded and (value._spec.numel, len(values)) == (total, numel)
             fits = fits and (not numel or value._spec.ranges[0][0] == start)
@@ -87,7 +87,7 @@ class Share:
         for moment, code in CODES.items():
             values = self._own_part(moment, state[moment])
             coded = {name: self._empty(name) for name in (f"{moment}_codes", f"{moment}_scales")}
-            codes, scales = map(_elements, coded.values())
+            codes, scales = map(elements_of, coded.values())
             for elements, blocks in self.chunks():
                 rows, scales[blocks] = code.encode(as_rows([values[elements]]).to(step.device, torch.float32), step)
                 codes[elements] = rows.view(-1)[: elements.stop - elements.start]
@@ -101,7 +101,7 @@ class Share:
             state[moment] = self._empty(moment)
             for elements, blocks in self.chunks():
                 rows = code.decode(as_rows([codes[elements]]), scales[blocks])
-                _elements(state[moment])[elements] = rows.view(-1)[: elements.stop - elements.start]
+                elements_of(state[moment])[elements] = rows.view(-1)[: elements.stop - elements.start]
             del state[f"{moment}_codes"], state[f"{moment}_scales"]
 
     def chunks(self) -> Iterator[tuple[slice, slice]]:
@@ -133,7 +133,3 @@ def convert(parameter: Tensor, state: State, bits: int) -> None:
         Share(parameter).decode(state)
     elif bits == 8 and "exp_avg" in state and (share := Share(parameter)).is_large:
         share.encode(state)
-
-
-def _elements(tensor: Tensor) -> Tensor:
-    return tensor._local if isinstance(tensor, ShardedTensor) else tensor.reshape(-1)

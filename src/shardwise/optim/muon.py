@@ -7,7 +7,6 @@ update travels to the matrix's owner and back, in bf16.
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from inspect import unwrap
 from typing import Any
 
 import torch
@@ -30,17 +29,17 @@ from shardwise.engine import (
     split_master,
 )
 from shardwise.errors import ShardwiseError
-from shardwise.optim.adamw import AdamW
+from shardwise.optim.adamw import AdamW, without_hooks
 from shardwise.optim.matrices import muon_parameters, orthogonalize
 from shardwise.optim.spans import Group
+from shardwise.optim.state import elements_of
 
 _SCALES: dict[str, Callable[[int, int], float]] = {
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
 }
 _MOMENTUM = "momentum_buffer"
-# Making an optimizer wraps its class's `step` in the hooks, so `super().step()` might fire them a second time.
-_adamw_step = unwrap(AdamW.step, stop=lambda step: not getattr(step, "hooked", False))
+_adamw_step = without_hooks(AdamW.step)
 
 
 class Muon(AdamW):
@@ -165,7 +164,7 @@ class _Matrix:
     def __init__(self, optimizer: Muon, group: Group, parameter: Tensor) -> None:
         self.group, self._parameter, self._states = group, parameter, optimizer.state
         self._param: ShardedParam | None = sharded_param_of(parameter)
-        self._weight, self._grad = _elements(parameter), _elements(_gradient(parameter))
+        self._weight, self._grad = elements_of(parameter), elements_of(_gradient(parameter))
         self._dtype = master_dtype(self._weight.dtype) if self._param else self._weight.dtype
         self._scale: Tensor | None = getattr(optimizer, "grad_scale", None)
 
@@ -181,12 +180,14 @@ class _Matrix:
         """What is to be orthogonalized. It changes no state, as the step may yet be given up."""
         grad, decay = self._unscaled_grad(region), self.group["momentum"]
         old = self._states.get(self._parameter, {}).get(_MOMENTUM)
-        momentum = (torch.zeros_like(grad) if old is None else _elements(old)[region]).lerp(grad, 1 - decay)
+        momentum = (torch.zeros_like(grad) if old is None else elements_of(old)[region]).lerp(grad, 1 - decay)
         return (grad.lerp(momentum, decay) if self.group["nesterov"] else momentum).bfloat16()
 
     def update(self, region: slice, orthogonal: Tensor) -> None:
         group, weight, parameter = self.group, self._weight[region], self._parameter
-        _elements(self._states[parameter][_MOMENTUM])[region].lerp_(self._unscaled_grad(region), 1 - group["momentum"])
+        elements_of(self._states[parameter][_MOMENTUM])[region].lerp_(
+            self._unscaled_grad(region), 1 - group["momentum"]
+        )
         residual = None if self._param is None or self._param.residual is None else self._param.residual[region]
         master, lr = weight if residual is None else join_master(weight, residual), float(group["lr"])
         master.mul_(1 - lr * group["weight_decay"])
@@ -251,8 +252,3 @@ def _items(param: ShardedParam) -> Iterator[Item]:
 
 def _gradient(parameter: Tensor) -> Any:
     return param.grad if (param := sharded_param_of(parameter)) else parameter.grad
-
-
-def _elements(tensor: Tensor) -> Tensor:
-    """This rank's, plain and 1-D. For a weight with a residual, they are the high halves."""
-    return tensor._local.detach() if isinstance(tensor, ShardedTensor) else tensor.detach().reshape(-1)

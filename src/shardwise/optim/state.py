@@ -27,6 +27,11 @@ class Split(NamedTuple):
         return torch.cat([self.host.cpu(), self.device.cpu()])
 
 
+def elements_of(tensor: Tensor) -> Tensor:
+    """This rank's, plain and 1-D. For a weight with a residual, they are the high halves."""
+    return tensor._local.detach() if isinstance(tensor, ShardedTensor) else tensor.detach().reshape(-1)
+
+
 def segments_of(moment: Tensor | Split) -> tuple[Tensor, ...]:
     """This rank's elements, in order, as plain 1-D tensors."""
     return moment.segments() if isinstance(moment, Split) else (own_part(moment).reshape(-1),)
@@ -152,9 +157,8 @@ def plan_placements(params: Iterable[Tensor], host_share: float) -> dict[Tensor,
 
 def _needs_placement(parameter: Tensor, host_share: float) -> bool:
     param = sharded_param_of(parameter)
-    awaits_master = (
-        param is not None and master_dtype(param.flat.master_dtype) != param.flat.master_dtype
-    )  # Frozen, in 16 bits.
+    # A frozen 16-bit weight has no master yet, and gets one when it is unfrozen.
+    awaits_master = param is not None and master_dtype(param.flat.master_dtype) != param.flat.master_dtype
     return awaits_master or is_narrow(parameter) or (host_share > 0 and _can_offload(parameter))
 
 

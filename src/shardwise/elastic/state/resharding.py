@@ -1,5 +1,7 @@
 """Putting the state back into models that have been resharded over new ranks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -71,14 +73,10 @@ class ShardLoader:
         optimizers = self._tracked.optimizers
         for param, field, values in self._arrived:
             if field.kind == OPTIMIZER:
-                moment, placement = (
-                    as_sharded(values, param.parameter, per_block=field.per_block),
-                    self._placements[field.owner].get(param.parameter),
-                )
-                is_placed = placement is not None and field.name in MOMENTS
-                optimizers[field.owner].state[param.parameter][field.name] = (
-                    placement.put(moment) if placement and is_placed else moment
-                )
+                moment: Any = as_sharded(values, param.parameter, per_block=field.per_block)
+                if field.name in MOMENTS and (placement := self._placements[field.owner].get(param.parameter)):
+                    moment = placement.put(moment)
+                optimizers[field.owner].state[param.parameter][field.name] = moment
             elif field.kind == EMA_SHADOW:
                 self._shadows[field.owner][param] = values
             else:

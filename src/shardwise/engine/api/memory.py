@@ -1,6 +1,5 @@
 """Making room: for a while, or for good."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -21,6 +20,7 @@ from shardwise.engine.model.lookup import (
     sync_point_over,
 )
 from shardwise.engine.model.sharded_model import ShardedModel, models_of
+from shardwise.engine.spec.optimizers import live_optimizers
 from shardwise.engine.storage.context import refuse_freed
 from shardwise.engine.storage.flat import set_data
 from shardwise.engine.tensor.sharded import ShardedTensor, local_device, own_part
@@ -132,8 +132,7 @@ def free(model: Models) -> None:
         tensors += [param.grad for param in each.params]
         each.end("free")
     tensors += [parameter.grad for parameter in parameters]
-    # Optimizers do not tell a parameter that they hold it. By type, since isinstance would wake lazy proxies.
-    for optimizer in (each for each in gc.get_objects() if issubclass(type(each), Optimizer)):
+    for optimizer in live_optimizers():
         for parameter in parameters & vars(optimizer).get("state", {}).keys():
             tensors += _tensors_in(optimizer.state.pop(parameter))
     for tensor in tensors:

@@ -5,7 +5,6 @@ travels. Any other parameter gets a new one. Its master, gradient and optimizer 
 the user has made keep the old layout, and stay right, as any two tensors of different layouts do.
 """
 
-import gc
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
@@ -15,12 +14,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from shardwise.comm import HostGroup, PlaceholderMesh
 from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, lines_up
 from shardwise.engine.model.publishing import publish
 from shardwise.engine.model.sharded_model import ShardedModel
+from shardwise.engine.spec.optimizers import live_optimizers
 from shardwise.engine.spec.precision import master_dtype
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
 from shardwise.engine.tensor.retyping import retype
@@ -117,8 +116,7 @@ class Handover:
 
     def _move_optimizer_state(self) -> None:
         found = []
-        # Optimizers do not tell a parameter that they hold it. By type, since isinstance would wake lazy proxies.
-        for optimizer in (each for each in gc.get_objects() if issubclass(type(each), Optimizer)):
+        for optimizer in live_optimizers():
             if entries := self._entries_of(vars(optimizer).get("state", {})):
                 listing = [(old.name, name, float(state.get("step", 0))) for state, name, old in entries]
                 rates = [str(group.get("lr")) for group in optimizer.param_groups]
@@ -145,17 +143,12 @@ class Handover:
 
 def _recut(values: Tensor, old: ShardedParam, new: ShardedParam, *, per_block: bool = False) -> Tensor:
     """This rank's range in `new`'s layout, of a tensor of which each has `values` in `old`'s. Collective."""
-    mesh = old.flat.mesh
     if old.spec.key == new.spec.key:
         return values
     before, after = (each.spec.per_block() if per_block else each.spec for each in (old, new))
-    if isinstance(mesh, PlaceholderMesh):
+    if isinstance(old.flat.mesh, PlaceholderMesh):
         return values.new_zeros(len(range(*after.ranges[0])))
-    full = torch.zeros(before.numel, dtype=values.dtype, device=mesh.device)
-    before.parts_of(full)[0].copy_(values)
-    if full.numel():  # One rank has each byte and the others have zeros, so the maximum is exact in every dtype.
-        mesh.combine(full.view(torch.uint8), f"to shard {old.name} anew", maximum=True)
-    return after.parts_of(full)[0]
+    return after.parts_of(before.gather(values, [before.numel], f"to shard {old.name} anew"))[0]
 
 
 def _placed(values: Tensor, param: ShardedParam, dtype: torch.dtype) -> Tensor:

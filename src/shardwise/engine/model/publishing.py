@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise.engine.model.optimizer_state import SegmentedState, as_sharded, is_per_block, lines_up, state_segments
 from shardwise.engine.model.per_tensor.ownership import ownership_of
-from shardwise.engine.spec.optimizers import stepped_by
+from shardwise.engine.spec.optimizers import by_saved_id, stepped_by
 from shardwise.engine.storage.flat import ShardedParam, ShardSpec
 from shardwise.engine.storage.journal import Journal
 from shardwise.engine.storage.values import Memory, Record, Value
@@ -116,8 +116,8 @@ def loading_shards(load: Callable[..., None]) -> Callable[..., None]:
 
 
 def _keep_own_parts(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    keys, states = [key for group in saved["param_groups"] for key in group["params"]], dict(saved["state"])
-    for key, parameter in zip(keys, stepped_by(optimizer), strict=False):  # torch reports groups that do not match.
+    states = dict(saved["state"])
+    for key, parameter in by_saved_id(optimizer, saved).items():
         if (param := sharded_param_of(parameter)) and isinstance(state := states.get(key), dict):
             plain = {name: value for name, value in state.items() if type(value) is Tensor}
             parts = {name: state_segments(parameter, name, value) for name, value in plain.items()}

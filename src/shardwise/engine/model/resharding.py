@@ -60,7 +60,7 @@ def relayout(
     """
     for model, row in zip(models, rows, strict=True):
         shards = row if row and host_group.size % row == 0 else host_group.size
-        grid = Grid(tuple(host_group.ranks[at : at + shards] for at in range(0, host_group.size, shards)), nccl)
+        grid = Grid((host_group.ranks,), nccl).in_replicas(host_group.size // shards)
         model.on_host = model.options.offload or parked
         with torch.inference_mode(False):
             model.lay_out(Mesh(grid if model.options.gathers else grid.unsharded(), host_group, model.device))

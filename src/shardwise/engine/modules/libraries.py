@@ -25,9 +25,8 @@ def reading_exactly(name: str, method: Callable[..., Any]) -> Callable[..., Any]
     """
     if name == "save_pretrained":
         return _taking_any_tensors(method)
-    if (
-        name == "_cast_adapter_dtype"
-    ):  # PEFT would replace a 16-bit adapter that it loads into. It is shown the masters.
+    if name == "_cast_adapter_dtype":
+        # PEFT would replace a 16-bit adapter that it loads into, so it is shown the fp32 masters.
         return scoped(method, Caller.USER)
     if (chosen := _EXACT_READERS.get(name)) is None:
         return method

@@ -10,8 +10,8 @@ from collections import defaultdict
 from weakref import WeakSet
 
 from shardwise.comm import HostGroup
-from shardwise.comm.monitoring import name_ranks
 from shardwise.engine.storage.samples import Finding, Samples, Seen
+from shardwise.layout.ranks import name_ranks
 
 _logger = logging.getLogger("shardwise")
 _PLACES = {
@@ -84,5 +84,5 @@ class FiniteWatch:
         place = _PLACES[own[first].seen].format(own[first].name)
         if others and len(own) == len(ranks) and len({(each.seen, each.name) for each in own.values()}) == 1:
             return f"It arose on every rank, {place}. So suspect what they share: the weights, the rate or the loss."
-        also = f" It also arose on {name_ranks(sorted(ranks[rank] for rank in others))}." if others else ""
+        also = f" It also arose on {name_ranks([ranks[rank] for rank in others])}." if others else ""
         return f"It arose on rank {ranks[first]} (host {hosts[first]}), {place}.{also}"

@@ -1,8 +1,9 @@
 """What holds for any optimizer, sharded or not, and which kind of update each class makes."""
 
+import gc
 from collections.abc import Iterable
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from torch import Tensor
@@ -36,6 +37,17 @@ _vouched: WeakSet[Optimizer] = WeakSet()
 
 def stepped_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def by_saved_id(optimizer: Optimizer, saved: dict[str, Any]) -> dict[Any, Tensor]:
+    """Its parameters, by their keys in the `state_dict` `saved`. Groups that do not match are for torch to report."""
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    return dict(zip(keys, stepped_by(optimizer), strict=False))
+
+
+def live_optimizers() -> list[Optimizer]:
+    """All in this process, as a parameter is not told who holds it. By type, since isinstance wakes lazy proxies."""
+    return [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:

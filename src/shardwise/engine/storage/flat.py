@@ -92,6 +92,17 @@ class ShardSpec:
         rows = full.reshape(self.numel, -1 if self.numel else 1)
         return [rows[start:stop].reshape(-1) for start, stop in self.ranges]
 
+    def gather(self, own: Tensor, shape: Sequence[int], what: str) -> Tensor:
+        """Collective. The full tensor, of which each rank has its ranges in `own`, on the mesh's device."""
+        mesh = self.param.flat.mesh
+        full = torch.zeros(shape, dtype=own.dtype, device=mesh.device)
+        parts = self.parts_of(full)
+        for part, values in zip(parts, own.split([len(part) for part in parts]), strict=True):
+            part.copy_(values)
+        if full.numel():  # One rank has each byte and the others have zeros, so the maximum is exact in every dtype.
+            mesh.combine(full.view(-1).view(torch.uint8), what, maximum=True)
+        return full
+
 
 class ShardedParam:
     """One parameter, however many names it has."""

@@ -73,9 +73,8 @@ def _on_shards(op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any], t
     if op.kind is OpKind.VIEW and first is tensors[0]:
         with torch.inference_mode(first.is_inference()):  # A view shares its base's version counter, if that has one.
             return _view(op, func, first, args[1:])
-    if (
-        op.kind is OpKind.RANDOM and first is tensors[-1]
-    ):  # Every rank draws what one process would, and keeps its part.
+    if op.kind is OpKind.RANDOM and first is tensors[-1]:
+        # Every rank draws what one process would, and keeps its part.
         drawn = func(torch.empty(first.shape, dtype=first._dtype, device=first.device), *args[1:], **kwargs)
         setattr(drawn, DRAWN, True)
         return (first if op.written else torch.empty_like(first, dtype=drawn.dtype)).copy_(drawn)

@@ -2,10 +2,7 @@
 
 from shardwise.engine.spec.precision import master_dtype
 from shardwise.engine.storage.flat import FlatParam, ShardedParam, set_data
-from shardwise.engine.tensor.sharded import (
-    ShardedTensor,
-    make_wrapper,
-)
+from shardwise.engine.tensor.sharded import ShardedTensor, make_wrapper
 
 
 def promote(flat: FlatParam) -> None:

@@ -272,14 +272,8 @@ def full_copy(tensor: ShardedTensor) -> Tensor:
     """A plain copy of the full tensor: by a collective if all ranks are making it, and otherwise alone."""
     if not meet_for("a full copy", [tensor]):
         return read_full(tensor, doing="This operation").to(tensor.device)
-    mesh = tensor._spec.param.flat.mesh
-    full = torch.zeros(tensor._shape, dtype=(own := tensor.elements()).dtype, device=mesh.device)
-    parts = tensor._spec.parts_of(full)
-    for part, values in zip(parts, own.split([len(part) for part in parts]), strict=True):
-        part.copy_(values)
-    if full.numel():  # One rank has each byte and the others have zeros, so the maximum is exact in every dtype.
-        mesh.combine(full.view(-1).view(torch.uint8), f"for all of {tensor._spec.param.name}", maximum=True)
-    return full.to(tensor.device)
+    spec = tensor._spec
+    return spec.gather(tensor.elements(), tensor._shape, f"for all of {spec.param.name}").to(tensor.device)
 
 
 def assign_to_plain(tensor: ShardedTensor) -> None:

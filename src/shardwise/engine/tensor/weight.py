@@ -13,13 +13,7 @@ from shardwise.engine.storage.values import Record
 from shardwise.engine.tensor.ops import Function, classify_function, instances_in, written_by
 from shardwise.engine.tensor.retyping import promote
 from shardwise.engine.tensor.scope import Caller, scope
-from shardwise.engine.tensor.sharded import (
-    NeedsFullTensorError,
-    Role,
-    ShardedTensor,
-    make_wrapper,
-    refuse,
-)
+from shardwise.engine.tensor.sharded import NeedsFullTensorError, Role, ShardedTensor, make_wrapper, refuse
 from shardwise.engine.tensor.state_dict import StateTensor
 from shardwise.engine.tensor.views import guard_views
 from shardwise.errors import ShardwiseError

@@ -108,7 +108,7 @@ class _Transfer:
                 slot.copy_(tensor)
         inbox, inbox_sizes, slots = _pack(model, expected)
         self._tensors = [next(own) if slot is None else slot for slot in slots]
-        op = mesh.exchange(inbox, inbox_sizes, outbox, sizes, "for the tensors of an optimizer's step")
+        op = mesh.trade(inbox, inbox_sizes, outbox, sizes, "for the tensors of an optimizer's step")
         self._pending = model.reduce_stream.submit(op, keep=[outbox])
 
     def received(self) -> list[Tensor]:

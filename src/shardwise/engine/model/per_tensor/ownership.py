@@ -17,7 +17,7 @@ from shardwise.comm import Grid, Mesh, ShardServer, written_event
 from shardwise.engine.model.per_tensor.counters import Place
 from shardwise.engine.model.per_tensor.exchange import Item
 from shardwise.engine.model.per_tensor.packing import PackedState, allocate, contents, describe, trusted_libraries
-from shardwise.engine.spec.optimizers import innermost, is_known, is_per_tensor, stepped_by
+from shardwise.engine.spec.optimizers import by_saved_id, innermost, is_known, is_per_tensor, stepped_by
 from shardwise.engine.storage.flat import ShardedParam
 from shardwise.engine.storage.values import Memory, require_host_memory
 from shardwise.engine.tensor.sharded import ShardedTensor, read_full
@@ -145,8 +145,7 @@ class Ownership:
 
     def without_other_ranks_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """A hook before `load_state_dict`, which would put all the state on the device."""
-        numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        parameters = dict(zip(numbers, stepped_by(optimizer), strict=False))  # torch reports groups that do not match.
+        parameters = by_saved_id(optimizer, saved)
         with_state = (each for number, each in parameters.items() if saved["state"].get(number))
         self.assign(filter(None, map(sharded_param_of, with_state)))
         theirs = {number for number, each in parameters.items() if self.is_elsewhere(each)}
@@ -248,8 +247,8 @@ def _all_state(optimizer: Optimizer) -> dict[Any, Any]:
 
 
 def _add_other_ranks_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    states, numbers = _all_state(optimizer), [number for group in saved["param_groups"] for number in group["params"]]
-    numbered = {n: states[each] for n, each in zip(numbers, stepped_by(optimizer), strict=True) if each in states}
+    states = _all_state(optimizer)
+    numbered = {number: states[each] for number, each in by_saved_id(optimizer, saved).items() if each in states}
     saved["state"] = numbered | {key: value for key, value in states.items() if not isinstance(key, Tensor)}
 
 
