@@ -49,7 +49,7 @@ lint: $(VENV)/has-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/has-bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # With the PYTHON that was asked for, or else the venv's if there is one.
 gpu:

@@ -8,7 +8,6 @@ With s3fs's default cache a load is far slower, as each seek back fetches 50 MiB
 """
 
 import os
-import shutil
 from collections.abc import Iterator
 from statistics import median
 from typing import Any
@@ -18,8 +17,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
-from benchmarks.checkpoint import Dcp, Native, fingerprint
-from benchmarks.meters import Stopwatch, slowest
+from benchmarks.checkpoint import Dcp, Native, fingerprint, take_turns
+from benchmarks.meters import Stopwatch
 from benchmarks.processes import BenchmarkError, run_ranks
 from benchmarks.settings import Settings, batch, build_model
 from benchmarks.table import Table, ratio, seconds
@@ -34,7 +33,7 @@ class DcpThroughS3fs(Dcp):
 
     def save(self, path: Any) -> None:
         writer = FsspecWriter(path, sync_files=False, thread_count=self.threads)
-        dcp.save(self._state(), storage_writer=writer, planner=dcp.DefaultSavePlanner(enable_plan_caching=True))
+        dcp.save(self.state(), storage_writer=writer, planner=dcp.DefaultSavePlanner(enable_plan_caching=True))
 
     def reader(self, path: Any) -> dcp.StorageReader:
         return FsspecReader(path, default_cache_type=self.cache, default_block_size=16 << 20)
@@ -48,21 +47,18 @@ SAVERS: dict[str, type[Native | Dcp]] = {"shardwise": Native, "dcp": DcpThroughS
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    if not shutil.which("weed"):
-        raise BenchmarkError("It needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs.")
-    times: dict[str, dict[str, list[float]]] = {name: {} for name in SAVERS}
-    for turn in range(settings.rounds):
-        for name in reversed(times) if turn % 2 else times:
-            with s3_servers.seaweedfs(settings.folder) as port:
-                by_rank = run_ranks(f"{name} in a bucket", _cycle, settings, name, s3_servers.variables(port))
-            for job in by_rank[0]:
-                times[name].setdefault(job, []).extend(slowest([each[job][settings.warmup :] for each in by_rank]))
+    def cycle(name: str) -> list[dict[str, list[float]]]:
+        with s3_servers.seaweedfs(settings.folder) as port:
+            return run_ranks(f"{name} in a bucket", _cycle, settings, name, s3_servers.variables(port))
 
-    table = Table("Checkpoints in a bucket", ["", "FSDP2 + DCP + s3fs", "Shardwise", "Ratio"], samples=dict(times))
-    for job in ("save", "load"):
-        ours, *theirs = (median(times[name][job]) for name in SAVERS)
-        compared = ratio(ours, min(theirs), _LIMIT if settings.has_limits else None)
-        table.rows.append([job.capitalize(), seconds(min(theirs)), seconds(ours), compared])
+    times = take_turns(settings, list(SAVERS), cycle)
+    table = Table("Checkpoints in a bucket", ["", "FSDP2 + DCP + s3fs", "Shardwise", "Ratio"], samples=times)
+    for job, what in (("save", "Saving to a bucket"), ("load", "Loading from a bucket")):
+        ours, *peers = (median(times[name][job]) for name in SAVERS)
+        theirs = min(peers)
+        table.rows.append([job.capitalize(), seconds(theirs), seconds(ours), ratio(ours, theirs)])
+        table.limit(what, ours, theirs, _LIMIT)
+        table.headline(what, "checkpoints-in-a-bucket", table.columns[1], ours, theirs)
     table.notes.append("Every load gave back the saved weights and optimizer state, bit for bit.")
     yield table
 
@@ -70,7 +66,7 @@ def run(settings: Settings) -> Iterator[Table]:
 def _cycle(settings: Settings, device: torch.device, name: str, variables: dict[str, str]) -> dict[str, list[float]]:
     os.environ.update(variables)
     saver: Any = SAVERS[name](build_model(settings), device)
-    watch, inputs = Stopwatch(device), batch(min(settings.tokens), 0, dist.get_rank(), device)
+    watch, inputs = Stopwatch(device), batch(settings.tokens[0], 0, dist.get_rank(), device)
     saver.step(inputs)
     saved = fingerprint(saver)
     for cycle in range(settings.warmup + settings.steps):

@@ -1,49 +1,55 @@
 """Which benchmarks there are. Each is a module of that name with a `run(settings)`, and none is imported here."""
 
+import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
+from typing import Any
+
+SMOLLM2_SHAPE = "benchmarks/smollm2-135m"
+"""A folder with only a config."""
+_TRAINING = ("transformers", "accelerate", "chardet", "xopen", "matplotlib", "pyarrow", "tqdm")
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    seconds: int
-    """Its budget under `python -m tests.gpu`."""
-    alone: bool = True
-    """Whether other work on the GPU would spoil its figures."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Where the settings of its published figures differ from those of `Settings`."""
     needs: tuple[str, ...] = ("transformers",)
+    needs_weed: bool = False
 
+    def why_unavailable(self) -> str:
+        if self.needs_weed and not shutil.which("weed"):
+            return "needs SeaweedFS's `weed` on the PATH. conda-forge has it, as seaweedfs"
+        return lacking(self.needs)
 
-_TRAINING = ("transformers", "accelerate", "filelock", "matplotlib", "pyarrow", "tqdm")
 
 BENCHMARKS = {
-    "step": Benchmark(50),
-    "host": Benchmark(25),
-    "strategies": Benchmark(30),
-    "traffic": Benchmark(30),
-    "checkpoint": Benchmark(35),
-    "recovery": Benchmark(75),
-    "rollout": Benchmark(30),
-    "memory": Benchmark(160, alone=False),
-    "state": Benchmark(160, alone=False),
-    "offload": Benchmark(40),
-    "train": Benchmark(50, needs=_TRAINING),
-    "kernel": Benchmark(20),
-    "optimizers": Benchmark(40),
-    "growth": Benchmark(160, alone=False, needs=_TRAINING),
-    "scale": Benchmark(160, alone=False),
-    "convergence": Benchmark(160, alone=False, needs=_TRAINING),
+    "step": Benchmark({"tokens": (256, 32), "rounds": 3, "steps": 2}),
+    "strategies": Benchmark({"tokens": (32,), "rounds": 3, "steps": 2}),
+    "lockstep": Benchmark({"tokens": (32,), "pairs": 60}),
+    "host": Benchmark({"steps": 3}),
+    "traffic": Benchmark({"model": SMOLLM2_SHAPE, "random_weights": True, "tokens": (2,), "warmup": 1, "steps": 1}),
+    "train": Benchmark({"steps": 4}, _TRAINING),
+    "context": Benchmark({"tokens": (8192,), "layers": 6, "steps": 2}),
+    "parallel": Benchmark({"rounds": 3}),
+    "checkpoint": Benchmark({"tokens": (32,)}),
+    "bucket": Benchmark({"tokens": (32,), "warmup": 1, "steps": 3}, ("transformers", "obstore", "s3fs"), True),
+    "memory": Benchmark(),
+    "recovery": Benchmark({"steps": 3}),
+    "goodput": Benchmark({"tokens": (32,)}),
+    "diagnosis": Benchmark({"tokens": (32,)}),
+    "rollout": Benchmark(),
+    "servers": Benchmark({"tokens": (32,)}, ("transformers", "vllm")),
+    "optimizers": Benchmark({"steps": 3, "depths": (1, 4)}),
+    "moments": Benchmark({"steps": 3}, _TRAINING),
+    "kernel": Benchmark(),
+    "state": Benchmark(),
+    "offload": Benchmark(),
+    "scale": Benchmark(),
+    "parallel_scale": Benchmark(),
+    "growth": Benchmark(needs=_TRAINING),
 }
-BY_NAME_ONLY = {
-    "goodput": Benchmark(0),
-    "context": Benchmark(0),
-    "parallel": Benchmark(0),
-    "parallel_scale": Benchmark(0),
-    "diagnosis": Benchmark(0),
-    "servers": Benchmark(0, needs=("transformers", "vllm")),
-    "bucket": Benchmark(0, needs=("transformers", "obstore", "s3fs")),
-}
-"""These are long, or need a server that pip does not install. Neither `all` nor `python -m tests.gpu` runs them."""
 
 
 def lacking(modules: Iterable[str]) -> str:

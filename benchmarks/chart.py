@@ -8,15 +8,15 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def headlines() -> list[tuple[str, str, float]]:
+def headlines(page: str) -> list[tuple[str, str, float]]:
     """What was measured, the peer, and Shardwise's share of the peer's figure."""
-    section = (DOCS / "benchmarks.md").read_text().split("## At a glance")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| \[(.+?)\]\(.+?\) \| (.+?) \| ([\d.]+)\u00d7 \|$", section, re.MULTILINE)
+    section = page.split("## At a glance")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| \[(.+?)\]\(.+?\) \| (.+?) \| (-?[\d.]+)\u00d7 \|$", section, re.MULTILINE)
     return [(what, peer, float(share)) for what, peer, share in rows]
 
 
 def main() -> None:
-    rows = headlines()[::-1]
+    rows = headlines((DOCS / "benchmarks.md").read_text())[::-1]
     figure = Figure(figsize=(8, 0.4 * len(rows) + 0.9), layout="constrained")
     axes = figure.subplots()
     labels = [what for what, _, _ in rows]

@@ -12,13 +12,13 @@ a figure is the median, over the cycles after the warm-up, of the slowest rank's
 4. Gather every weight on every rank, one at a time. Afterwards, untimed, the gathered weights are checked.
 
 DCP gets cached plans and a process group of its own for the background. It runs twice: with `async_save`'s default
-stager, which the limit refers to, and with one that reuses its memory and overlaps the copy as Shardwise does.
+stager, which the limits refer to, and with one that reuses its memory and overlaps the copy as Shardwise does.
 """
 
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from statistics import median
@@ -30,27 +30,27 @@ import torch.distributed.checkpoint as dcp
 import xxhash
 from torch import Tensor, nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
 
 import shardwise as sw
-from benchmarks.contenders import CONTENDERS, Fsdp2, Shardwise
+from benchmarks.contenders import Fsdp2, Shardwise
 from benchmarks.meters import Stopwatch, slowest
 from benchmarks.processes import BenchmarkError, run_ranks
 from benchmarks.settings import Settings, batch, build_model
 from benchmarks.table import Table, ratio, seconds
 from shardwise.engine import models_of, sharded_params_in
 
-# What is timed, against which peer, and the limit.
+# What is timed, and against which peer.
 ROWS = {
-    "Save": ("save", "dcp", 0.7),
-    "Load": ("load", "dcp", 0.4),
-    "Caller held up by a background save": ("held", "dcp", 0.25),
-    "Gather every weight": ("gather", "dcp", 0.5),
-    "Background save with the next step": ("overlapped", "dcp", None),
-    "Held up, DCP's stager overlapping": ("held", "dcp-overlapping", None),
-    "With the next step, DCP's stager overlapping": ("overlapped", "dcp-overlapping", None),
+    "Save": ("save", "dcp"),
+    "Load": ("load", "dcp"),
+    "Caller held up by a background save": ("held", "dcp"),
+    "Caller held up, with DCP's overlapping stager": ("held", "dcp-overlapping"),
+    "A background save and the next step": ("overlapped", "dcp"),
+    "A background save and the next step, with DCP's overlapping stager": ("overlapped", "dcp-overlapping"),
+    "Gather every weight (`full_tensors` with `reuse`)": ("gather", "dcp"),
 }
+_LIMITS = {"save": 0.7, "load": 0.4, "held": 0.25, "gather": 0.5}
 # In torch 2.11 a stager closes itself after one use, and fails on the next.
 _STAGER_IS_REUSABLE = torch.__version__ >= "2.13"
 
@@ -84,16 +84,13 @@ class Dcp(Fsdp2):
         super().__init__(model, device)
         self.background_group = dist.new_group(backend="gloo")
 
-    def _state(self) -> dict[str, Any]:
-        return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer), strict=True))
-
     def save(self, path: Path) -> None:
         writer = dcp.FileSystemWriter(path, sync_files=True)
-        dcp.save(self._state(), storage_writer=writer, planner=dcp.DefaultSavePlanner(enable_plan_caching=True))
+        dcp.save(self.state(), storage_writer=writer, planner=dcp.DefaultSavePlanner(enable_plan_caching=True))
 
     def start_save(self, path: Path) -> Any:
         return dcp.async_save(
-            self._state(),
+            self.state(),
             storage_writer=dcp.FileSystemWriter(path, sync_files=True),
             async_stager=self.stager,
             planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
@@ -107,9 +104,9 @@ class Dcp(Fsdp2):
         return dcp.FileSystemReader(path)
 
     def load(self, path: Path) -> None:
-        state = self._state()
+        state = self.state()
         dcp.load(state, storage_reader=self.reader(path))
-        set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        self.set_state(state)
 
     def gather(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in self.model.state_dict().items():
@@ -138,23 +135,33 @@ class OverlappingDcp(Dcp):
 SAVERS: dict[str, type[Native | Dcp]] = {"shardwise": Native, "dcp": Dcp, "dcp-overlapping": OverlappingDcp}
 
 
-def run(settings: Settings) -> Iterator[Table]:
-    chosen = tuple(CONTENDERS[name] for name in settings.contenders)
-    times: dict[str, dict[str, list[float]]] = {name: {} for name, saver in SAVERS.items() if issubclass(saver, chosen)}
-    if not times:
-        raise BenchmarkError("Only shardwise and fsdp2 save checkpoints. Name one of them in --contenders.")
+def take_turns(
+    settings: Settings, names: Sequence[str], cycle: Callable[[str], list[dict[str, list[float]]]]
+) -> dict[str, dict[str, list[float]]]:
+    """Each contender's seconds for each job, over all rounds. `cycle(name)` gives one round's, by rank."""
+    times: dict[str, dict[str, list[float]]] = {name: {} for name in names}
     for turn in range(settings.rounds):
-        for name in reversed(times) if turn % 2 else times:
-            with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
-                by_rank = run_ranks(f"checkpoints of {name}", _cycle, settings, name, Path(folder))
+        for name in reversed(names) if turn % 2 else names:
+            by_rank = cycle(name)
             for job in by_rank[0]:
                 times[name].setdefault(job, []).extend(slowest([each[job][settings.warmup :] for each in by_rank]))
+    return times
 
-    table = Table("Checkpoints", ["", "FSDP2 + DCP", "Shardwise", "Ratio"], samples=dict(times))
-    for label, (job, peer, limit) in ROWS.items():
-        theirs, ours = (median(times[name][job]) if name in times else None for name in (peer, "shardwise"))
-        compared = ratio(ours, theirs, limit if settings.has_limits else None)
-        table.rows.append([label, seconds(theirs), seconds(ours), compared])
+
+def run(settings: Settings) -> Iterator[Table]:
+    def cycle(name: str) -> list[dict[str, list[float]]]:
+        with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
+            return run_ranks(f"checkpoints of {name}", _cycle, settings, name, Path(folder))
+
+    times = take_turns(settings, list(SAVERS), cycle)
+    table = Table("Checkpoints", ["", "FSDP2 + DCP", "Shardwise", "Ratio"], samples=times)
+    for label, (job, peer) in ROWS.items():
+        theirs, ours = (median(times[name][job]) for name in (peer, "shardwise"))
+        table.rows.append([label, seconds(theirs), seconds(ours), ratio(ours, theirs)])
+        if peer == "dcp" and job in _LIMITS:
+            table.limit(label, ours, theirs, _LIMITS[job])
+        if what := {"save": "Saving a checkpoint", "load": "Loading a checkpoint"}.get(job):
+            table.headline(what, "checkpoints", table.columns[1], ours, theirs)
     table.notes.append("Every load gave back the saved weights and optimizer state, bit for bit.")
     if not _STAGER_IS_REUSABLE:
         table.notes.append("Before torch 2.13, DCP's overlapping stager is made anew for each save, with new memory.")
@@ -163,7 +170,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 def _cycle(settings: Settings, device: torch.device, name: str, folder: Path) -> dict[str, list[float]]:
     saver, watch = SAVERS[name](build_model(settings), device), Stopwatch(device)
-    inputs = batch(min(settings.tokens), 0, dist.get_rank(), device)
+    inputs = batch(settings.tokens[0], 0, dist.get_rank(), device)
     saver.step(inputs)
     saved = fingerprint(saver)
     for cycle in range(settings.warmup + settings.steps):

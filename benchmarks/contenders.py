@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -74,23 +75,18 @@ class Shardwise(Contender):
         sw.clip_grad_norm_(self.model, MAX_NORM)
 
 
-class Lockstep(Shardwise):
-    label = "Shardwise, `lockstep=True`"
-    options: ClassVar[dict[str, Any]] = {"lockstep": True}
-
-
 class ShardedGrads(Shardwise):
-    label = 'Shardwise, `"grads"`'
+    label = '`"grads"`'
     options: ClassVar[dict[str, Any]] = {"strategy": "grads"}
 
 
 class ShardedOptimizer(Shardwise):
-    label = 'Shardwise, `"optimizer"`'
+    label = '`"optimizer"`'
     options: ClassVar[dict[str, Any]] = {"strategy": "optimizer"}
 
 
 class Unsharded(Shardwise):
-    label = 'Shardwise, `"none"`'
+    label = '`"none"`'
     options: ClassVar[dict[str, Any]] = {"strategy": "none"}
 
 
@@ -111,11 +107,15 @@ class Fsdp2(Contender):
     options: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-        for block in blocks(model):
-            fully_shard(block, mesh=mesh, **self.options)
-        self.model = fully_shard(model, mesh=mesh, **self.options)
+        self.model = shard_with_fsdp2(model, device, **self.options)
         self.optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+
+    def state(self) -> dict[str, Any]:
+        """What DCP saves, and loads into."""
+        return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer), strict=True))
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
 
 class Fsdp2Unsharded(Fsdp2):
@@ -214,9 +214,15 @@ def blocks(model: Any) -> Iterable[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
 
 
+def shard_with_fsdp2(model: nn.Module, device: torch.device, **options: Any) -> nn.Module:
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for module in (*blocks(model), model):
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
 CONTENDERS: dict[str, type[Contender]] = {
     "shardwise": Shardwise,
-    "lockstep": Lockstep,
     "fsdp2": Fsdp2,
     "fsdp2-no-reshard": Fsdp2Unsharded,
     "deepspeed": DeepSpeed,

@@ -1,8 +1,8 @@
 """One long sequence on one rank, and split over 2 and 4.
 
-The model is cut to `--layers`, 6 by default, and takes its own loss on 8,192 tokens, or on the most of `--tokens` if
-that is more. A step is forward, backward and AdamW. Its time is the slower rank's median over `--steps`, after one of
-warm-up, which also has the probe. It is left out where ranks would have to share cores.
+The model is cut to `--layers`, and takes its own loss on `--tokens`. A step is forward, backward and AdamW. Its time is
+the slower rank's median over `--steps`, after one of warm-up, which also has the probe. Ranks that have to share cores
+or GPUs give their memory and no time.
 
 Activations are the bytes that autograd holds when forward ends, on the rank that has most. The peak is a rank's
 memory during the timed steps, above its level between steps. So that also counts gathered weights and gradients.
@@ -19,30 +19,28 @@ import torch
 import shardwise as sw
 from benchmarks.meters import PeakMemory, Stopwatch, highest, slowest
 from benchmarks.processes import run_ranks
-from benchmarks.settings import TINY, Settings, batch, build_model
+from benchmarks.settings import Settings, batch, build_model
 from benchmarks.step import check_losses
 from benchmarks.table import Table, mebibytes, ratio, seconds
-
-_TOKENS, _LAYERS = 8192, 6
 
 
 class Way(NamedTuple):
     ranks: int
     options: dict[str, Any]
-    time_limit: float | None = None
-    memory_limit: float | None = None
+    limits: tuple[float, ...] = ()
+    """Of activations and of time, against one rank's."""
 
 
 WAYS = {
     "One rank": Way(1, {}),
-    "`context=2`": Way(2, {}, 0.65, 0.55),
-    "`context=4`": Way(4, {}, None, 0.30),
+    "`context=2`": Way(2, {}, (0.55, 0.65)),
+    "`context=4`": Way(4, {}, (0.30,)),
     "One rank, `tile_tokens=1024`": Way(1, {"tile_tokens": 1024}),
 }
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    tokens = max(settings.tokens if settings.model == TINY else [*settings.tokens, _TOKENS])
+    tokens = settings.tokens[0]
     table = Table(
         f"One sequence of {tokens:,} tokens",
         ["", "Time", "Against one rank", "Activations", "Against one rank", "Peak", "Against one rank"],
@@ -50,16 +48,15 @@ def run(settings: Settings) -> Iterator[Table]:
     devices = torch.cuda.device_count() if settings.device == "cuda" else os.cpu_count() or 1
     losses, first = [], None
     for label, way in WAYS.items():
-        if settings.device == "cuda" and way.ranks > devices:
-            continue
         results = run_ranks(label, _measure, replace(settings, ranks=way.ranks), tokens, way.options)
         times, saved, peaks, own_losses = zip(*results, strict=True)
         time = statistics.median(slowest(list(times))) if way.ranks <= devices else None
         figures = time, max(saved), highest(list(peaks))
         first = first or figures
-        limits = (way.time_limit, way.memory_limit, None) if settings.has_limits else [None] * 3
-        cells = zip((seconds, mebibytes, mebibytes), figures, first, limits, strict=True)
+        cells = zip((seconds, mebibytes, mebibytes), figures, first, strict=True)
         table.rows.append([label, *(text for show, *own in cells for text in (show(own[0]), ratio(*own)))])
+        for what, index, limit in zip(("memory for activations", "time"), (1, 0), way.limits, strict=False):
+            table.limit(f"With {label}, the {what}", figures[index], first[index], limit)
         table.samples[label] = results
         losses.append((label, own_losses[0]))
     check_losses(table, losses)
@@ -68,7 +65,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 def _measure(settings: Settings, device: torch.device, tokens: int, options: dict[str, Any]) -> tuple[Any, ...]:
     model: Any = build_model(settings)
-    del model.model.layers[settings.layers or _LAYERS :]
+    del model.model.layers[settings.layers :]
     sw.shard(model, parallel=sw.Parallel(context=settings.ranks), device=device, **options)
     optimizer, stopwatch = sw.AdamW(model.parameters(), lr=1e-5), Stopwatch(device)
     storages: dict[int, int] = {}

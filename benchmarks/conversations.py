@@ -1,4 +1,4 @@
-"""Made-up chat data, and a tokenizer for it."""
+"""What the benchmarks of `shardwise train` share: made-up chat data, a tokenizer for it, and the logs."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 import tokenizers
 import transformers
 
+from benchmarks.settings import TINY, Settings, build_model
 from shardwise.train.settings import Settings as Run
 
 _WORDS = ["the", "a", "of", "and", "to", "in", "is", "it", "that", "for", "on", "with", "as", "at", "by", "from"]
@@ -33,6 +34,19 @@ def save_tokenizer(folder: Path) -> None:
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
+
+
+def model_folder(settings: Settings, folder: Path) -> str:
+    """Made-up weights come with a made-up tokenizer, so that nothing but a config has to be fetched."""
+    if settings.model != TINY and not settings.random_weights:
+        return settings.model
+    build_model(settings).save_pretrained(folder)
+    save_tokenizer(folder)
+    return str(folder)
+
+
+def column(log: Path, name: str) -> list[float]:
+    return [json.loads(row)[name] for row in log.read_text().splitlines()]
 
 
 def use_own_cache(ours: Run) -> None:

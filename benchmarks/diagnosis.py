@@ -1,4 +1,4 @@
-"""What it costs to watch for stuck and slow ranks and for NaNs: one job takes its steps with and without, by turns.
+"""What it costs to watch for stuck and slow ranks and for NaNs: one job takes `step`'s step with and without, by turns.
 
 Only one step in seven is timed by the diagnosis, so a sample is the sum of seven steps of a kind. The figure is the
 median, over `pairs` such samples, of the slowest rank's time with it over that without. While it is off, the engine
@@ -31,10 +31,10 @@ def run(settings: Settings) -> Iterator[Table]:
         for steps in times.values()
     )
     costs = [ours / theirs - 1 for ours, theirs in zip(on, off, strict=True)]
-    cost = f"{median(costs):+.2%}"
-    if settings.has_limits:
-        cost += f" (limit {_LIMIT:.0%}: {'met' if median(costs) <= _LIMIT else 'MISSED'})"
-    table = Table("Cost of the diagnosis", ["Step without", "Step with", "Cost", "Range of samples"], samples=times)
+    cost = f"{median(costs):+.1%}"
+    table = Table("Cost of the diagnosis", ["Step without", "Step with", "Cost", "Range of the samples"])
+    table.samples = times
+    table.limit("The step with the diagnosis", 1 + median(costs), 1, 1 + _LIMIT)
     table.rows.append([seconds(median(off)), seconds(median(on)), cost, f"{min(costs):+.1%} to {max(costs):+.1%}"])
     yield table
 
@@ -46,7 +46,7 @@ def _take_turns(settings: Settings, device: torch.device) -> dict[str, list[floa
     context = sharded_param_of(next(contender.model.parameters())).context
     timeline, samples = None, context.samples
     for turn in range(settings.warmup + TIMED_EVERY * settings.pairs):
-        tokens = batch(min(settings.tokens), turn, dist.get_rank(), device)
+        tokens = batch(settings.tokens[0], turn, dist.get_rank(), device)
         for kind in ("off", "on") if turn % 2 else ("on", "off"):
             recorder.is_on, context.samples = kind == "on", samples if kind == "on" else None
             activity.timeline = timeline if recorder.is_on else None  # A step's timing is set up by the step before.

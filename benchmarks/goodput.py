@@ -1,9 +1,10 @@
 """Useful time under one kill a minute: `Elastic` with respawns, against torchrun restarting FSDP2 from DCP.
 
-Each job runs for three minutes from the end of its first step. The last rank gets SIGKILL after 30, 90 and 150 seconds,
-wherever it is. Useful time is the steps that the job has to show at the end, times its own median step on all its
-ranks, as a share of those three minutes. The peer saves every 12 seconds, which is about the best interval for a save
-of 1.3 s and a fault a minute (the square root of twice their product), and its saves do not count in its median step.
+The step is that of `step`. Each job runs for three minutes from the end of its first step. The last rank gets SIGKILL
+after 30, 90 and 150 seconds, wherever it is. Useful time is the steps that the job has to show at the end, times its
+own median step on all its ranks, as a share of those three minutes. The peer saves every 12 seconds, which is about the
+best interval for a save of 1.3 s and a fault a minute (the square root of twice their product), and its saves do not
+count in its median step.
 """
 
 import json
@@ -26,13 +27,13 @@ import torch.distributed.checkpoint as dcp
 import shardwise as sw
 from benchmarks.contenders import Shardwise
 from benchmarks.processes import BenchmarkError
-from benchmarks.recovery import LAUNCHERS, fsdp2_state, gradients, launch, start_fsdp2
+from benchmarks.recovery import LAUNCHERS, PEER, fsdp2_state, gradients, launch, start_fsdp2
 from benchmarks.settings import Settings, build_model
 from benchmarks.table import Table, seconds
 from shardwise.elastic import Step
 
 _KILLS_AT, _SECONDS, _SAVE_SECONDS = (30, 90, 150), 180, 12
-_LABELS = {"shardwise": "`Elastic` with `--respawn`", "fsdp2": "torchrun, FSDP2 and DCP"}
+_LABELS = {"shardwise": "`Elastic` with `--respawn`", "fsdp2": PEER}
 
 
 def run(settings: Settings) -> Iterator[Table]:

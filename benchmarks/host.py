@@ -22,7 +22,7 @@ from benchmarks.contenders import ADAMW, Contender, Fsdp2, Shardwise
 from benchmarks.meters import Stopwatch
 from benchmarks.processes import run_ranks
 from benchmarks.settings import TINY, Settings, batch, llama_config
-from benchmarks.table import Table, ratio
+from benchmarks.table import Table, ratio, seconds
 
 LIMIT = 0.70
 
@@ -48,8 +48,10 @@ def run(settings: Settings) -> Iterator[Table]:
     table = Table("Host time of a step", ["", "Time", "Against FSDP2"], samples=times)
     for label, own in times.items():
         share = median(ours / theirs for ours, theirs in zip(own, times[Fsdp2.label], strict=True))
-        limit = LIMIT if label == Shardwise.label and settings.model != TINY else None
-        table.rows.append([label, f"{1000 * median(own):.1f} ms", ratio(share, 1, limit)])
+        table.rows.append([label, seconds(median(own)), ratio(share, 1)])
+        if label == Shardwise.label:
+            table.limit("Shardwise's time", share, 1, LIMIT)
+            table.headline("Host time of a step", "host-time", Fsdp2.label, share, 1)
     yield table
 
 

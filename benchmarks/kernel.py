@@ -36,13 +36,14 @@ def run(settings: Settings) -> Iterator[Table]:
     depth, width = _size(settings)
     table = Table(
         f"One AdamW step on {depth * width**2:,} parameters",
-        ["", "Shardwise", "torch, fused fp32", "Ratio"],
+        ["Option", "Shardwise", "torch", "Ratio"],
         samples=results,
     )
     for name, result in results.items():
         ours, theirs = median(result["shardwise"]), median(result["torch"])
-        has_limit = settings.device == "cpu" and settings.model != TINY and not CONTENDERS[name][1]
-        table.rows.append([name, seconds(ours), seconds(theirs), ratio(ours, theirs, CPU_LIMIT if has_limit else None)])
+        table.rows.append([name, seconds(ours), seconds(theirs), ratio(ours, theirs)])
+        if not CONTENDERS[name][1]:
+            table.limit(f"With {name}, the time", ours, theirs, CPU_LIMIT)
         if not result["agrees"]:
             table.failures.append(f"With {name}, the masters differ from torch's.")
     if not has_kernel:

@@ -37,17 +37,12 @@ def run(settings: Settings) -> Iterator[Table]:
             folder = Path(name)
             peaks = run_ranks(f"export of {depth} layers", _save_and_export, settings, depth, folder)
             figures["Size of the checkpoint"].append(_size(folder / "saved"))
-            figures["Size of the export"].append(_size(folder / "exported"))
             figures["`export`"].append(highest(peaks))
             for label, arguments in _commands(folder).items():
                 figures[f"`checkpoint {label}`"] += run_ranks(f"{label} of {depth} layers", _command, alone, arguments)
 
-    table = Table(
-        "Peak memory by depth", ["", *(f"{depth} layers" for depth in depths), "Growth"], samples=dict(figures)
-    )
-    for label, values in figures.items():
-        growth = None if values[0] is None or values[-1] is None else values[-1] - values[0]
-        table.rows.append([label, *map(mebibytes, values), mebibytes(growth)])
+    table = Table("Peak memory by depth", ["", *(f"{depth} layers" for depth in depths)], samples=dict(figures))
+    table.rows = [[label, *map(mebibytes, values)] for label, values in figures.items()]
     yield table
 
 

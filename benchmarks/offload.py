@@ -15,16 +15,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy
 
 import shardwise as sw
-from benchmarks.contenders import ADAMW, blocks
+from benchmarks.contenders import ADAMW, shard_with_fsdp2
 from benchmarks.meters import PeakMemory, Stopwatch, highest, slowest
 from benchmarks.processes import run_ranks
 from benchmarks.settings import Settings, batch, build_model
 from benchmarks.step import check_losses
-from benchmarks.table import Table, mebibytes, ratio, seconds
+from benchmarks.table import Table, beside
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 
@@ -35,10 +34,7 @@ def _shardwise(model: nn.Module, device: torch.device, *, offload: bool = False,
 
 
 def _fsdp2(model: nn.Module, device: torch.device) -> MakeOptimizer:
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    policy = CPUOffloadPolicy(pin_memory=device.type == "cuda")
-    for module in (*blocks(model), model):
-        fully_shard(module, mesh=mesh, offload_policy=policy)
+    shard_with_fsdp2(model, device, offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda"))
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
     return torch.optim.AdamW
@@ -59,7 +55,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 
 def _compare(settings: Settings, *, training: bool) -> Table:
-    title = f"Offloaded {'training' if training else 'inference'}, {max(settings.tokens)} tokens per rank"
+    title = f"Offloaded {'training' if training else 'inference'}, {settings.tokens[0]} tokens per rank"
     table = Table(title, ["", "Time", "Against FSDP2", "Peak memory", "Against FSDP2"])
     figures, curves = {}, []
     for label in (label for label in _CONTENDERS if training or label != _STATE):
@@ -67,9 +63,7 @@ def _compare(settings: Settings, *, training: bool) -> Table:
         table.samples[label] = slowest(list(times))
         figures[label] = median(table.samples[label]), highest(list(peaks))
         curves.append((label, [fmean(step) for step in zip(*losses, strict=True)]))
-    peer_time, peer_peak = figures[_PEER]
-    for label, (time, peak) in figures.items():
-        table.rows.append([label, seconds(time), ratio(time, peer_time), mebibytes(peak), ratio(peak, peer_peak)])
+    table.rows = [[label, *beside(cost, figures[_PEER])] for label, cost in figures.items()]
     check_losses(table, curves)
     if settings.device == "cpu":
         table.notes.append("On the CPU nothing crosses to a device, so these figures say nothing about offloading.")
@@ -85,7 +79,7 @@ def _measure(
     optimizer = make_optimizer(model.parameters(), **ADAMW) if training else None
     memory.restart()
     for step in range(settings.warmup + settings.steps):
-        tokens = batch(max(settings.tokens), step, dist.get_rank(), device)
+        tokens = batch(settings.tokens[0], step, dist.get_rank(), device)
         with watch.time("step"), torch.set_grad_enabled(training):
             loss = model(input_ids=tokens, labels=tokens).loss
             if optimizer:

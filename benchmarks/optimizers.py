@@ -1,4 +1,4 @@
-"""The optimizer's step alone: Muon beside `torch.optim.Muon` on FSDP2, and AdamW with 8-bit moments beside fp32 ones.
+"""The optimizer's step alone: Muon beside `torch.optim.Muon` on FSDP2.
 
 Every contender steps a random model from the same fixed gradients. Muon takes the blocks' matrices, and AdamW the rest.
 Times are medians of the slowest rank's. Collectives are counted in one more step, and again for each of `--depths`
@@ -26,12 +26,11 @@ import shardwise as sw
 from benchmarks.contenders import Fsdp2
 from benchmarks.meters import Stopwatch, slowest
 from benchmarks.processes import run_ranks
-from benchmarks.settings import TINY, Settings, model_config
+from benchmarks.settings import Settings, model_config
 from benchmarks.table import Table, ratio, seconds
 from shardwise.comm.communicators import Communicator
-from shardwise.engine import own_part
 
-MUON_LIMIT, BYTES_LIMIT = 0.6, 2.1
+MUON_LIMIT = 0.6
 TOLERANCE = 1e-4
 OPTIONS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.1}
 
@@ -59,53 +58,31 @@ MUONS: dict[str, Callable[[nn.Module], list[Optimizer]]] = {
 
 def run(settings: Settings) -> Iterator[Table]:
     settings = replace(settings, layers=settings.layers or model_config(settings).num_hidden_layers)
-    yield _compare_muons(settings)
-    yield _compare_moments(settings)
-
-
-def _has_limits(settings: Settings) -> bool:
-    return settings.has_limits and settings.layers == model_config(settings).num_hidden_layers
-
-
-def _compare_muons(settings: Settings) -> Table:
     samples = {name: run_ranks(name, _measure_muon, settings, name) for name in MUONS}
     times = {name: median(slowest([each["seconds"] for each in by_rank])) for name, by_rank in samples.items()}
-    depths = ", ".join(map(str, samples[PEER][0]["collectives"]))
-    columns = ["", "Time", "Against FSDP2", f"Collectives at {depths} layers", "Update's distance from one process's"]
+    depths = " and ".join(", ".join(map(str, samples[PEER][0]["collectives"])).rsplit(", ", 1))
+    columns = ["", "Time", "Against FSDP2", f"Collectives at {depths} layers"]
+    columns.append("The update's distance from one process's")
     table = Table(f"A step of Muon and AdamW, {settings.layers} layers", columns, samples=samples)
     for name, (first, *_) in samples.items():
-        against = ratio(times[name], times[PEER], MUON_LIMIT if name == OURS and _has_limits(settings) else None)
         counts = ", ".join(f"{count:,}" for count in first["collectives"].values())
-        table.rows.append([name, seconds(times[name]), against, counts, f"{first['error']:.2%}"])
+        table.rows.append(
+            [name, seconds(times[name]), ratio(times[name], times[PEER]), counts, f"{first['error']:.2%}"]
+        )
         if name != PEER and not first["error"] <= TOLERANCE:
             table.failures.append(f"The update of {name} is {first['error']:.2%} from one process's.")
-    return table
+    table.limit(f"The time of {OURS}", times[OURS], times[PEER], MUON_LIMIT)
+    yield table
 
 
-def _compare_moments(settings: Settings) -> Table:
-    by_rank = run_ranks("AdamW's moments", _measure_moments, settings)
-    table = Table(
-        f"A step of `sw.AdamW`, {settings.layers} layers",
-        ["", "State, in bytes a parameter", "Time", "Against 32 bits"],
-        samples={str(bits): [each[bits] for each in by_rank] for bits in by_rank[0]},
-    )
-    times = {bits: median(slowest([each["seconds"] for each in found])) for bits, found in table.samples.items()}
-    for bits, found in table.samples.items():
-        size = sum(each["bytes"] for each in found)
-        limit = f" (limit {BYTES_LIMIT}: {'met' if size <= BYTES_LIMIT else 'MISSED'})"
-        text = f"{size:.3f}" + limit * (bits == "8" and settings.model != TINY)
-        table.rows.append([f"`moment_bits={bits}`", text, seconds(times[bits]), ratio(times[bits], times["32"])])
-    return table
-
-
-def _build(settings: Settings, layers: int | None) -> Any:
+def random_model(settings: Settings, layers: int | None) -> Any:
     config = model_config(settings)
-    config.num_hidden_layers = layers
+    config.num_hidden_layers = layers or config.num_hidden_layers
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
-def _give_gradients(model: nn.Module) -> None:
+def give_gradients(model: nn.Module) -> None:
     """A parameter's depends on its position alone, so the first block's are the same at any depth."""
     for index, param in enumerate(model.parameters()):
         grad = torch.randn(param.shape, generator=torch.Generator().manual_seed(index)).to(param.device)
@@ -139,10 +116,10 @@ def _first_block(model: nn.Module) -> list[Tensor]:
 
 def _error(settings: Settings, device: torch.device, before: list[Tensor], after: list[Tensor], steps: int) -> float:
     """The distance from one process's change to the first block, as a share of that change."""
-    plain = _build(settings, 1).to(device)
+    plain = random_model(settings, 1).to(device)
     for param, weight in zip(_blocks(plain)[0].parameters(), before, strict=True):
         param.detach().copy_(weight)
-    _give_gradients(plain)
+    give_gradients(plain)
     optimizers = _stock(plain)
     for _ in range(steps):
         _step(optimizers)
@@ -153,9 +130,9 @@ def _error(settings: Settings, device: torch.device, before: list[Tensor], after
 def _measure_muon(settings: Settings, device: torch.device, name: str) -> dict[str, Any]:
     watch, collectives, error = Stopwatch(device), {}, None
     for layers in sorted({*(depth for depth in settings.depths if depth < settings.layers), settings.layers}):
-        model = _build(settings, layers)
+        model = random_model(settings, layers)
         model = Fsdp2(model, device).model if name == PEER else sw.shard(model, device=device)
-        _give_gradients(model)
+        give_gradients(model)
         before, step = _first_block(model), partial(_step, MUONS[name](model))
         step()
         collectives[layers] = _count_collectives(name, step)
@@ -169,20 +146,3 @@ def _measure_muon(settings: Settings, device: torch.device, name: str) -> dict[s
         del model, step
         gc.collect()
     return {"seconds": watch.seconds["step"], "collectives": collectives, "error": error}
-
-
-def _measure_moments(settings: Settings, device: torch.device) -> dict[int, dict[str, Any]]:
-    """The two take turns on one model. Bytes are of every storage that this rank's state views."""
-    model, watch = sw.shard(_build(settings, settings.layers), device=device), Stopwatch(device)
-    _give_gradients(model)
-    optimizers = {bits: sw.AdamW(model.parameters(), moment_bits=bits, **OPTIONS) for bits in (32, 8)}
-    for _ in range(settings.warmup + settings.steps):
-        for bits, optimizer in optimizers.items():
-            with watch.time(str(bits)):
-                optimizer.step()
-    results = {}
-    for bits, optimizer in optimizers.items():
-        storages = {own_part(each).untyped_storage() for state in optimizer.state.values() for each in state.values()}
-        size = sum(storage.nbytes() for storage in storages) / model.num_parameters()
-        results[bits] = {"bytes": size, "seconds": watch.seconds[str(bits)][settings.warmup :]}
-    return results

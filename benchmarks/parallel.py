@@ -2,7 +2,7 @@
 
 The dense model has SmolLM2-135M's widths and 12 blocks, but 8 heads and 4 key heads, since transformers needs those to
 divide. The mixture has 6 such blocks with 16 experts each, of which a token takes 2. All start from one saved model,
-compute in fp32, and take its own loss. A step is forward, backward and AdamW, on the most of `--tokens` for each rank.
+compute in fp32, and take its own loss. A step is forward, backward and AdamW, on `--tokens` for each rank.
 The peer gets torch's fused AdamW, and no clipping is timed, as stock clipping fails on its mixed tensors.
 
 Time is the slower rank's median over `--steps`, in `--rounds` that take turns. Memory is the most that a rank has had
@@ -28,9 +28,9 @@ from benchmarks.meters import PeakMemory, Stopwatch, bytes_written, highest, slo
 from benchmarks.processes import run_ranks
 from benchmarks.settings import TINY, Settings, batch
 from benchmarks.step import check_losses
-from benchmarks.table import Table, mebibytes, ratio, seconds
+from benchmarks.table import Table, beside, megabytes
 
-_TIME_LIMIT = 0.8
+_LIMITS = 0.8, 1.0  # Of time and of memory.
 _WIDTHS = {"vocab_size": 49152, "hidden_size": 576, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 72}
 _TINY = {"vocab_size": 128, "hidden_size": 32, "head_dim": 8, "num_hidden_layers": 1}
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
@@ -63,7 +63,7 @@ def _measure(settings: Settings, device: torch.device, make: Callable[..., Any],
     memory, stopwatch = PeakMemory(device), Stopwatch(device)
     model, optimizer = make(folder, device)
     model.train()
-    tokens, losses = max(settings.tokens), []
+    tokens, losses = settings.tokens[0], []
     own = range(settings.ranks) if kind == "tensor" else [dist.get_rank()]
     for number in range(settings.warmup + settings.steps):
         ids, written = torch.cat([batch(tokens, number, rank, device) for rank in own]), bytes_written()
@@ -75,34 +75,35 @@ def _measure(settings: Settings, device: torch.device, make: Callable[..., Any],
     return stopwatch.seconds["step"][settings.warmup :], memory.peak(), bytes_written() - written, losses
 
 
-def _compare(settings: Settings, kind: str, folder: str) -> Table:
+def _add_rows(table: Table, settings: Settings, kind: str, folder: str) -> None:
     family, sizes = MODELS[kind]
     config = AutoConfig.for_model(family, **_WIDTHS | sizes | (_TINY if settings.model == TINY else {}))
     config.tie_word_embeddings = True
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    contenders = {OURS: partial(_shardwise, kind=kind), PEER: partial(_transformers, kind=kind)}
-    contenders |= {PLAIN: partial(_shardwise, kind=None)} if kind == "expert" else {}
-    table = Table(
-        f"`{kind}={settings.ranks}`, {max(settings.tokens):,} tokens for each rank",
-        ["", "Time", "Against transformers", "Memory", "Against transformers", "Sent by a rank"],
-    )
+    plain = {PLAIN: partial(_shardwise, kind=None)} if kind == "expert" else {}
+    contenders = {OURS: partial(_shardwise, kind=kind), **plain, PEER: partial(_transformers, kind=kind)}
+    samples = table.samples[kind] = {name: [] for name in contenders}
     for name, make in [*contenders.items()] * settings.rounds:
-        table.samples.setdefault(name, []).append(run_ranks(f"{kind}, {name}", _measure, settings, make, folder, kind))
-    figures = {}
-    for name, rounds in table.samples.items():
+        samples[name].append(run_ranks(f"{kind}, {name}", _measure, settings, make, folder, kind))
+    costs, layout = {}, f"`{kind}={settings.ranks}`"
+    for name, rounds in samples.items():
         time = statistics.median(each for ranks in rounds for each in slowest([own[0] for own in ranks]))
-        figures[name] = time, highest([own[1] for ranks in rounds for own in ranks]), max(own[2] for own in rounds[0])
-    for name, (time, peak, sent) in figures.items():
-        limits = (_TIME_LIMIT, 1.0) if name == OURS and settings.has_limits else (None, None)
-        time_ratio, peak_ratio = map(ratio, (time, peak), figures[PEER], limits)
-        sent_text = f"{sent / 1e6:,.1f} MB" if sent and settings.device == "cpu" else "-"
-        table.rows.append([name, seconds(time), time_ratio, mebibytes(peak), peak_ratio, sent_text])
-    check_losses(table, [(name, rounds[0][0][3]) for name, rounds in table.samples.items()])
-    return table
+        costs[name] = time, highest([own[1] for ranks in rounds for own in ranks])
+    for name, cost in costs.items():
+        sent = max(own[2] for own in samples[name][0]) if settings.device == "cpu" else 0
+        table.rows.append([layout * (name == OURS), name, *beside(cost, costs[PEER]), megabytes(sent)])
+    for what, *figures in zip(("time", "memory"), costs[OURS], costs[PEER], _LIMITS, strict=True):
+        table.limit(f"With {layout}, the {what}", *figures)
+    check_losses(table, [(name, rounds[0][0][3]) for name, rounds in samples.items()])
 
 
 def run(settings: Settings) -> Iterator[Table]:
+    table = Table(
+        f"Tensor and expert parallelism, {settings.tokens[0]:,} tokens for each rank",
+        ["Layout", "", "Time", "Against transformers", "Memory", "Against transformers", "Sent by a rank"],
+    )
     for kind in MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            yield _compare(settings, kind, folder)
+            _add_rows(table, settings, kind, folder)
+    yield table

@@ -4,22 +4,18 @@ The models are transformers' own, with their own plans, on the meta device. Each
 bf16, and the router is taken to choose all experts equally often.
 """
 
-import gc
-import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardwise as sw
-from benchmarks.processes import run_ranks
+from benchmarks.processes import run_alone
 from benchmarks.settings import TINY, Settings
 from benchmarks.simulation import META, Device, simulated
-from benchmarks.table import Table, ratio, seconds
+from benchmarks.table import Table, gigabytes, ratio
 from shardwise.train.packing import one_sample_per_row
 
 TOKENS, SIZES = 4096, (512, 4096)
@@ -48,9 +44,8 @@ def measure_step(options: dict[str, Any], ranks: int, sizes: dict[str, int]) -> 
         mock.patch("shardwise.model_parallel.dispatch._download", balanced),
         mock.patch("shardwise.model_parallel.regions.DividedRegion._check", lambda *args: None),
     ):
-        began = time.perf_counter()
         sw.shard(model, parallel=sw.Parallel(**sizes), precision=sw.Precision(compute=torch.bfloat16))
-        setup, device = time.perf_counter() - began, Device(counts)
+        device = Device(counts)
         ids = torch.zeros(sizes.get("tensor", 1), TOKENS, dtype=torch.int64, device=META)
         for _ in range(2):
             counts.clear()
@@ -61,32 +56,24 @@ def measure_step(options: dict[str, Any], ranks: int, sizes: dict[str, int]) -> 
         by_block: dict[str, int] = {}
         for unit in model.lm_head.weight._spec.param.context.units_in_training:
             by_block[unit.name] = by_block.get(unit.name, 0) + unit.nbytes
-        return {**counts, "setup": setup, "gathered": max(by_block.values())}
-
-
-def _measure(settings: Settings, device: torch.device, *args: Any) -> dict[str, float]:
-    dist.destroy_process_group()
-    gc.freeze()
-    found = measure_step(*args)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return found
+        return {**counts, "gathered": max(by_block.values())}
 
 
 def run(settings: Settings) -> Iterator[Table]:
     columns = ["Model", "Ranks", "Layout", "Largest gathered block", "Sent by a rank", "Against plain sharding"]
-    table = Table("Scale: tensor and expert parallelism", [*columns, "Between hosts", "Collectives", "Sharding"])
+    table = Table("Scale: tensor and expert parallelism, in GB", [*columns, "Between hosts", "Collectives"])
     shallow = {"num_hidden_layers": 4} if settings.model == TINY else {}
     for name, options in MODELS.items():
         for ranks in SIZES[:1] if shallow else SIZES:
             plain = None
             for sizes in LAYOUTS[name]:
                 layout = ", ".join(f"`{kind}={size}`" for kind, size in sizes.items()) or "Plain sharding"
-                label, alone = f"{name} on {ranks}, {layout}", replace(settings, ranks=1, device="cpu")
-                (found,) = table.samples[label] = run_ranks(label, _measure, alone, options | shallow, ranks, sizes)
+                label = f"{name} on {ranks}, {layout}"
+                found = table.samples[label] = run_alone(label, measure_step, options | shallow, ranks, sizes)
                 plain = plain or found["bytes"]
                 gathered, sent, between = (
-                    f"{found[key] / 1e9:,.1f} GB" for key in ("gathered", "bytes", "bytes_between_hosts")
+                    gigabytes(found[key]) for key in ("gathered", "bytes", "bytes_between_hosts")
                 )
-                last = between, f"{found['collectives']:,}", seconds(found["setup"])
-                table.rows.append([name, f"{ranks:,}", layout, gathered, sent, ratio(found["bytes"], plain), *last])
+                last = ratio(found["bytes"], plain), between, f"{found['collectives']:,}"
+                table.rows.append([name, f"{ranks:,}", layout, gathered, sent, *last])
     yield table

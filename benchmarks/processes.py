@@ -1,5 +1,6 @@
 """Fresh processes for each measurement. They meet through a file and talk over the loopback interface."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -40,6 +41,19 @@ def run_ranks(label: str, function: Callable[..., Any], settings: Settings, *arg
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(settings.ranks)]
 
 
+def run_alone(label: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function(*args)` in a new process on the CPU, with no process group."""
+    return run_ranks(label, _without_a_group, Settings(ranks=1), function, args)[0]
+
+
+def _without_a_group(settings: Settings, device: torch.device, function: Callable[..., Any], args: tuple) -> Any:
+    dist.destroy_process_group()
+    gc.freeze()  # No collection then spends time on the imports.
+    result = function(*args)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return result
+
+
 def _rank_main(rank: int, folder: Path, function: Callable[..., Any], settings: Settings, args: tuple) -> None:
     os.dup2(2, 1)  # Standard output is for the tables.
     size = str(settings.ranks)
@@ -47,7 +61,8 @@ def _rank_main(rank: int, folder: Path, function: Callable[..., Any], settings: 
     logging.disable_progress_bar()
     torch.set_num_threads(1)
     if settings.device == "cuda":
-        device, backend = torch.device("cuda", rank), "nccl"
+        gpus = torch.cuda.device_count()  # NCCL refuses two ranks on one GPU.
+        device, backend = torch.device("cuda", rank % gpus), "nccl" if settings.ranks <= gpus else "gloo"
         torch.cuda.set_device(device)
     else:
         device, backend = torch.device("cpu"), "gloo"

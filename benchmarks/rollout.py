@@ -19,15 +19,15 @@ from benchmarks.contenders import Fsdp2
 from benchmarks.meters import PeakMemory, Stopwatch, highest, slowest
 from benchmarks.processes import run_ranks
 from benchmarks.settings import Settings, build_model
-from benchmarks.table import Table, mebibytes, ratio, seconds
+from benchmarks.table import Table, beside, seconds
 from shardwise.rollout import Engine, probe
 
-_OURS, _VERIFIED, _PEER = "Shardwise, `verify=False`", "Shardwise, verified", "FSDP2, full state dict"
-_TIME_LIMIT, _MEMORY_LIMIT = 0.6, 0.5
+_OURS, _VERIFIED, _PEER = "`Rollout(verify=False)`", "`Rollout`", "FSDP2's full state dict"
+_LIMITS = 0.6, 0.5  # Of time and of memory.
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    table = Table("Weight sync", ["", "Time", "Against FSDP2", "Extra peak memory", "Against FSDP2"])
+    table = Table("Weight sync", ["", "Time", "Ratio", "Extra peak memory", "Ratio"])
     figures, digests = {}, {}
     for label in (_OURS, _VERIFIED, _PEER):
         by_rank = run_ranks(f"weight sync: {label}", _measure, settings, label)
@@ -36,11 +36,11 @@ def run(settings: Settings) -> Iterator[Table]:
         figures[label] = median(table.samples[label]) + max(probes) / probe.PERIOD, highest(list(peaks))
         if label == _VERIFIED:
             table.notes.append(f"A probe takes {seconds(max(probes))}.")
-    peer_time, peer_peak = figures[_PEER]
-    for label, (time, peak) in figures.items():
-        limits = (_TIME_LIMIT, _MEMORY_LIMIT) if settings.has_limits and label != _PEER else (None, None)
-        against = ratio(time, peer_time, limits[0]), ratio(peak, peer_peak, limits[1])
-        table.rows.append([label, seconds(time), against[0], mebibytes(peak), against[1]])
+    for what, *compared in zip(("time", "memory"), figures[_VERIFIED], figures[_PEER], _LIMITS, strict=True):
+        table.limit(f"A verified sync's {what}", *compared)
+    table.headline("Weight sync, verified", "weight-sync", _PEER, figures[_VERIFIED][0], figures[_PEER][0])
+    for label, cost in figures.items():
+        table.rows.append([label, *beside(cost, figures[_PEER])])
         if digests[label] != digests[_PEER]:
             table.failures.append(f"{label} left the engine with other weights than FSDP2 did.")
     yield table

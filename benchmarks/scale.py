@@ -16,10 +16,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import shardwise as sw
-from benchmarks.processes import run_ranks
+from benchmarks.processes import run_alone
 from benchmarks.settings import TINY, Settings
 from benchmarks.simulation import META, RANKS_PER_HOST, Device, Layer, Shape, llama, simulated
-from benchmarks.table import Table, ratio, seconds
+from benchmarks.table import Table, gigabytes, ratio, seconds
 from shardwise.checkpoint.formats.native import manifest
 from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Key, Metadata, Spec
 from shardwise.layout.flat import Placement, lay_out
@@ -33,8 +33,8 @@ SIZES = (8, 16, 512, 4096)
 _TIMED_STEPS = 3
 
 
-def _shardwise(model: nn.Module) -> Callable[[], Any]:
-    sw.shard(model, units=[Layer], precision=sw.Precision(compute=torch.bfloat16))
+def _shardwise(model: nn.Module, **options: Any) -> Callable[[], Any]:
+    sw.shard(model, units=[Layer], precision=sw.Precision(compute=torch.bfloat16), **options)
     return lambda: sw.clip_grad_norm_(model, 1.0)
 
 
@@ -48,12 +48,14 @@ def _fsdp2(model: nn.Module) -> Callable[[], Any]:
 CONTENDERS = {"shardwise": _shardwise, "fsdp2": _fsdp2}
 
 
-def measure_step(contender: str, shape: Shape, ranks: int, steps: int = _TIMED_STEPS) -> dict[str, float]:
+def measure_step(
+    contender: str, shape: Shape, ranks: int, steps: int = _TIMED_STEPS, **options: Any
+) -> dict[str, float]:
     """The counts of one step, after a first that learns the schedule, and the median of its seconds."""
     model = llama(shape)
     with simulated(ranks) as counts:
         began = time.perf_counter()
-        clip = CONTENDERS[contender](model)
+        clip = CONTENDERS[contender](model, **options)
         setup, samples = time.perf_counter() - began, []
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         device = Device(counts)
@@ -127,55 +129,55 @@ def _locations(hosts: list[int]) -> list[ShardLocation]:
     ]
 
 
-def _timed(function: Callable[..., list[Any]], *args: Any) -> tuple[float, int]:
+def _timed(function: Callable[..., Any], *args: Any) -> float:
     gc.collect()
     began = time.perf_counter()
-    copies = function(*args)
-    return time.perf_counter() - began, len(copies)
+    function(*args)
+    return time.perf_counter() - began
 
 
-def _measure(settings: Settings, device: torch.device, shape: Shape, ranks: int) -> dict[str, Any]:
-    dist.destroy_process_group()
-    gc.freeze()
+def _measure(shape: Shape, ranks: int) -> dict[str, Any]:
     results: dict[str, Any] = {name: dict(measure_step(name, shape, ranks)) for name in CONTENDERS}
+    results["lockstep"] = dict(measure_step("shardwise", shape, ranks, 1, lockstep=True))
     old, new = placements(shape, ranks), placements(shape, ranks - 1)
     document = manifest_for(old, ranks)
-    results |= {"tensors": len(old), "manifest": len(document)}
-    results |= {"load": _timed(plan_load, document, new, ranks // 2)}
-    results |= {"recovery": _timed(plan_recovery, flat_sizes(shape), ranks, ranks // 2)}
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return results
+    load = _timed(plan_load, document, new, ranks // 2)
+    recovery = _timed(plan_recovery, flat_sizes(shape), ranks, ranks // 2)
+    return results | {"tensors": len(old), "manifest": len(document), "load": load, "recovery": recovery}
 
 
-def _bytes_sent(counts: dict[str, int]) -> tuple[int, int, int]:
-    """In all, within a host, and between hosts."""
-    between = counts.get("bytes_between_hosts", 0)
-    return counts["bytes"], counts["bytes"] - between, between
+def _traffic_cells(both: list[dict[str, int]]) -> list[str]:
+    sent, between = ([each.get(key, 0) for each in both] for key in ("bytes", "bytes_between_hosts"))
+    within = [total - leaving for total, leaving in zip(sent, between, strict=True)]
+    collectives = [f"{each['collectives']:,}" for each in both]
+    return [*collectives, *map(gigabytes, sent), ratio(*sent), *map(gigabytes, within + between)]
 
 
 def run(settings: Settings) -> Iterator[Table]:
     shapes, sizes = ({TINY: replace(SHAPES["70B"], depth=2)}, (8,)) if settings.model == TINY else (SHAPES, SIZES)
-    job = ["Model", "Ranks"]
-    sending = [
-        title for where in ("Sent by a rank", "Within its host", "Between hosts") for title in (where, "FSDP2's")
-    ]
-    traffic = Table("Scale: traffic of a step", [*job, "Collectives", "FSDP2's", *sending])
-    host = Table("Scale: host time", [*job, "Step", "FSDP2's", "Ratio", "Operations", "FSDP2's", "Sharding", "FSDP2's"])
-    agreement = Table("Scale: agreement in a step", [*job, "Exchanges", "Messages sent by a rank", "Bytes"])
-    state = Table("Scale: checkpoint and recovery", [*job, "Tensors", "Manifest", "Plan a load", "Plan a recovery"])
+    job, peer = ["Model", "Ranks"], "FSDP2's"
+    traffic = Table(
+        "Scale: what a rank sends in a step, in GB",
+        [*job, "Collectives", peer, "Sent", peer, "Ratio", "Within its host", peer, "Between hosts", peer],
+    )
+    host = Table("Scale: a step on the host", [*job, "Host time", peer, "Ratio", "Operations", peer])
+    once = Table(
+        "Scale: what happens once", [*job, "`shard`", "`fully_shard`", "Manifest", "Plan a load", "Plan a recovery"]
+    )
+    agreement = Table("Scale: agreement", ["Ranks", "Rounds in a step", "With `lockstep=True`"])
     for name, shape in shapes.items():
         for ranks in sizes:
             label, row = f"{name} on {ranks}", [name, f"{ranks:,}"]
-            (found,) = run_ranks(f"scale, {label}", _measure, replace(settings, ranks=1, device="cpu"), shape, ranks)
+            found = host.samples[label] = run_alone(f"scale, {label}", _measure, shape, ranks)
             ours, both = found["shardwise"], [found[contender] for contender in CONTENDERS]
-            host.samples[label] = found
-            sent = [f"{count / 1e9:,.1f} GB" for pair in zip(*map(_bytes_sent, both), strict=True) for count in pair]
-            traffic.rows.append([*row, *(f"{each['collectives']:,}" for each in both), *sent])
+            traffic.rows.append([*row, *_traffic_cells(both)])
             steps, operations = [each["seconds"] for each in both], [f"{each['operations']:,}" for each in both]
-            setups = [seconds(each["setup"]) for each in both]
-            host.rows.append([*row, *map(seconds, steps), ratio(*steps), *operations, *setups])
-            exchanges = ours["messages"] // (ranks - 1).bit_length()
-            agreement.rows.append([*row, str(exchanges), str(ours["messages"]), f"{ours['message_bytes']:,}"])
-            plans = [seconds(found[kind][0]) for kind in ("load", "recovery")]
-            state.rows.append([*row, f"{found['tensors']:,}", f"{found['manifest'] / 1e6:.2f} MB", *plans])
-    yield from (traffic, host, agreement, state)
+            host.rows.append([*row, *map(seconds, steps), ratio(*steps), *operations])
+            setups, plans = [each["setup"] for each in both], [found["load"], found["recovery"]]
+            once.rows.append([*row, *map(seconds, setups), f"{found['manifest'] / 1e6:.2f} MB", *map(seconds, plans)])
+            rounds = [f"{ranks:,}", str(ours["messages"]), str(found["lockstep"]["messages"])]
+            if rounds not in agreement.rows:  # The depth makes no difference.
+                agreement.rows.append(rounds)
+        once.notes.append(f"The checkpoint of {name} has {found['tensors']:,} tensors.")
+    agreement.notes.append(f"A round's message has {ours['message_bytes'] // ours['messages']} bytes.")
+    yield from (traffic, host, once, agreement)

@@ -35,11 +35,10 @@ def run(settings: Settings) -> Iterator[Table]:
     table = Table("Weight sync to a server", ["", "Bytes", "Of the model's", "Server's pause", "Against a reload"])
     table.samples.update(samples)
     pause, reload, sync = (median(samples[key][settings.warmup :]) for key in ("pause", "reload", "sync"))
-    sent, limit = max(samples["MiB"]), _BYTES_LIMIT if settings.has_limits else None
-    table.rows.append(["Shardwise", mebibytes(sent), ratio(sent, whole, limit), seconds(pause), ratio(pause, reload)])
-    table.rows.append(
-        ["vLLM's full reload", mebibytes(whole), ratio(whole, whole), seconds(reload), ratio(reload, reload)]
-    )
+    sent = max(samples["MiB"])
+    for label, size, took in (("`Rollout(model, url, via=...)`", sent, pause), ("vLLM's full reload", whole, reload)):
+        table.rows.append([label, mebibytes(size), ratio(size, whole), seconds(took), ratio(took, reload)])
+    table.limit("The size of a sync", sent, whole, _BYTES_LIMIT)
     table.notes.append(f"The bytes are the largest sync's. The trainer waits {seconds(sync)} for a whole sync.")
     yield table
 
@@ -57,7 +56,7 @@ def _follow(settings: Settings, device: torch.device, url: str, via: str) -> dic
     rollout.sync()
     sizes, pauses = [], []
     for step in range(settings.warmup + settings.steps):
-        tokens = batch(min(settings.tokens), step, torch.distributed.get_rank(), device)
+        tokens = batch(settings.tokens[0], step, torch.distributed.get_rank(), device)
         model(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -17,20 +17,15 @@ class Settings:
     random_weights: bool = False
     device: str = "cpu"
     ranks: int = 2
-    contenders: Sequence[str] = ("shardwise", "lockstep", "fsdp2", "deepspeed", "no-communication")
-    tokens: Sequence[int] = (256, 32)
+    contenders: Sequence[str] | None = None
+    tokens: Sequence[int] = (256,)
     warmup: int = 2
     steps: int = 5
     rounds: int = 1
-    pairs: int = 20
+    pairs: int = 5
     depths: Sequence[int] = (4, 16)
     layers: int | None = None
     folder: str | None = None
-
-    @property
-    def has_limits(self) -> bool:
-        """The required ratios hold for one workload only."""
-        return (self.model, self.device, self.ranks) == (Settings.model, Settings.device, Settings.ranks)
 
 
 def llama_config(width: int, depth: int) -> Any:

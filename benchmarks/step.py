@@ -14,11 +14,6 @@ their file's mapping, and after sharding, freed memory goes back to the system a
 the peak of torch's allocations over the same steps.
 
 Losses: the mean over ranks must agree among all contenders at every step.
-
-Default against `lockstep=True`: separate runs differ by more than the limit from noise alone. So one model steps with
-and without it in turn, by the switch that the option sets, with the order reversed in every other pair. The figure is
-the median of the pairs' ratios, with a 95% interval from their order statistics. It is taken at the fewest tokens,
-where a cost per step weighs the most.
 """
 
 import math
@@ -33,13 +28,11 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.meters import PeakMemory, Stopwatch, highest, slowest
 from benchmarks.processes import BenchmarkError, run_ranks
 from benchmarks.settings import Settings, batch, build_model
-from benchmarks.table import Table, mebibytes, ratio, seconds
-from shardwise.comm import world
-from shardwise.engine.runtime.coordinator import Coordinator
+from benchmarks.table import Cost, Table, beside
 
-TIME_LIMITS = {256: 0.55, 32: 0.35}
-MEMORY_LIMITS = {256: 0.62, 32: 0.55}
-LOCKSTEP_LIMIT = 1.03
+_NAMES = "shardwise", "fsdp2", "fsdp2-no-reshard", "deepspeed", "no-communication"
+_LIMITS = {256: (0.55, 0.62), 32: (0.35, 0.55)}
+"""Of time and of memory against FSDP2's, by tokens."""
 LOSS_TOLERANCE = 2e-4
 
 
@@ -51,10 +44,21 @@ class Measured:
 
 
 def run(settings: Settings) -> Iterator[Table]:
+    table = Table("A training step", ["Tokens per rank", "", "Time", "Against FSDP2", "Peak memory", "Against FSDP2"])
     for tokens in settings.tokens:
-        yield _compare(settings, tokens)
-    if {"shardwise", "lockstep"} <= set(settings.contenders):
-        yield _compare_lockstep(settings, min(settings.tokens))
+        costs = measure(table, settings, _NAMES, tokens)
+        ours, peer = costs.get("shardwise"), costs.get("fsdp2")
+        table.rows += [[f"{tokens:,}", CONTENDERS[name].label, *beside(cost, peer)] for name, cost in costs.items()]
+        if not (ours and peer):
+            continue
+        for what, *figures in zip(("Time", "Memory"), ours, peer, _LIMITS.get(tokens, ()), strict=False):
+            table.limit(f"{what} at {tokens} tokens", *figures)
+        peers = [name for name in costs if name not in ("shardwise", "no-communication")]
+        for index, what in enumerate(["Step time", "Peak memory"][: 1 + (tokens == max(settings.tokens))]):
+            best = min(peers, key=lambda name, index=index: costs[name][index] or 0)
+            label, figures = CONTENDERS[best].label, [ours[index], costs[best][index]]
+            table.headline(f"{what}, {tokens} tokens", "a-training-step", label, *figures)
+    yield table
 
 
 def _train(
@@ -72,24 +76,10 @@ def _train(
     return watch.seconds["step"][settings.warmup :], memory.peak(), losses
 
 
-def _compare(settings: Settings, tokens: int) -> Table:
-    table = Table(f"Step, {tokens} tokens per rank", ["", "Time", "Against FSDP2", "Peak memory", "Against FSDP2"])
-    figures = measure(table, settings, settings.contenders, tokens)
-    peer_time, peer_peak = figures.get("fsdp2", (None, None))
-    for name, (time, peak) in figures.items():
-        limited = name == "shardwise" and settings.has_limits and tokens in TIME_LIMITS
-        time_ratio = ratio(time, peer_time, TIME_LIMITS[tokens] if limited else None)
-        peak_ratio = ratio(peak, peer_peak, MEMORY_LIMITS[tokens] if limited else None)
-        table.rows.append([CONTENDERS[name].label, seconds(time), time_ratio, mebibytes(peak), peak_ratio])
-    return table
-
-
-def measure(
-    table: Table, settings: Settings, contenders: Sequence[str], tokens: int
-) -> dict[str, tuple[float, float | None]]:
-    """Each contender's time and peak memory. Samples, skips and failures are noted in `table`."""
+def measure(table: Table, settings: Settings, contenders: Sequence[str], tokens: int) -> dict[str, Cost]:
+    """The cost of each contender that `settings` allows. Samples, skips and failures are noted in `table`."""
     results: dict[str, Measured] = {}
-    for name in contenders:
+    for name in (name for name in contenders if name in (settings.contenders or contenders)):
         if CONTENDERS[name].installed():
             results[name] = Measured()
         else:
@@ -111,7 +101,7 @@ def measure(
             results[name].peaks += peaks
             results[name].losses.append([fmean(step) for step in zip(*losses, strict=True)])
 
-    table.samples = {name: vars(result) for name, result in results.items()}
+    table.samples[str(tokens)] = {name: vars(result) for name, result in results.items()}
     check_losses(table, [(name, curve) for name, result in results.items() for curve in result.losses])
     return {name: (median(result.seconds), highest(result.peaks)) for name, result in results.items()}
 
@@ -131,46 +121,3 @@ def check_losses(table: Table, curves: list[tuple[str, list[float]]]) -> None:
     table.failures += wrong
     agreement = f"Losses agree within {LOSS_TOLERANCE:.2%}, from {reference[0]:.4f} to {reference[-1]:.4f}."
     table.notes.append("Losses DISAGREE." if wrong else agreement)
-
-
-def _alternate(settings: Settings, device: torch.device, tokens: int) -> dict[str, list[float]]:
-    contender = CONTENDERS["shardwise"](build_model(settings), device)
-    channel, names, watch = Coordinator.of(world()).channel, ["shardwise", "lockstep"], Stopwatch(device)
-    for step in range(settings.warmup + settings.pairs):
-        inputs = batch(tokens, step, dist.get_rank(), device)
-        for name in names:
-            channel.lockstep = name == "lockstep"
-            with watch.time(name):
-                contender.step(inputs)
-        names.reverse()
-    return {name: samples[settings.warmup :] for name, samples in watch.seconds.items()}
-
-
-def _compare_lockstep(settings: Settings, tokens: int) -> Table:
-    times: dict[str, list[float]] = {"shardwise": [], "lockstep": []}
-    for _ in range(settings.rounds):
-        by_rank = run_ranks("default and lockstep in turn", _alternate, settings, tokens)
-        for name in times:
-            times[name] += slowest([result[name] for result in by_rank])
-    ratios = [default / lockstep for default, lockstep in zip(*times.values(), strict=True)]
-    low, high = median_interval(ratios)
-    figure = f"{median(ratios):.3f}x"
-    if settings.has_limits:
-        verdict = "met" if high <= LOCKSTEP_LIMIT else "MISSED" if low > LOCKSTEP_LIMIT else "unresolved, raise --pairs"
-        figure += f" (limit {LOCKSTEP_LIMIT}x: {verdict})"
-    row = [str(len(ratios)), *(seconds(median(samples)) for samples in times.values()), figure]
-    return Table(
-        f"Default against `lockstep=True`, {tokens} tokens per rank",
-        ["Pairs", "Default", "Lockstep", "Ratio", "95% interval"],
-        [[*row, f"{low:.3f} to {high:.3f}" if math.isfinite(high) else "too few pairs"]],
-        samples=dict(times),
-    )
-
-
-def median_interval(samples: list[float]) -> tuple[float, float]:
-    """Bounds that hold the true median with at least 95% confidence, whatever the distribution (the sign test)."""
-    ordered = [-math.inf, *sorted(samples), math.inf]
-    outside, chance = 0, 0.0
-    while (chance := chance + math.comb(len(samples), outside) / 2 ** len(samples)) <= 0.025:
-        outside += 1
-    return ordered[outside], ordered[-1 - outside]

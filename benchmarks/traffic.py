@@ -1,8 +1,8 @@
-"""Bytes that a rank sends in a step, with bf16 compute and fp32 sums, and the step's time.
+"""Bytes that a rank sends in a step, with bf16 compute and fp32 sums, and on GPUs the step's time.
 
 Bytes are counted at each call to the back end, for the rank that sends the most. A collective counts as a ring would
 send it, which is the least that it can. Gloo's reduce-scatter sends more, so on the CPU this favours FSDP2, and what
-the process really wrote to its sockets is shown too. Only that has the norm's few bytes, and the ranks' agreement.
+the process really wrote to its sockets is among the samples. Only that has the norm's bytes and the agreement.
 
 Time is the median of the steps after the warm-up, in which nothing is counted. With several GPUs it compares the
 all-to-all with NCCL's reduce-scatter. The learning rate is 0, so all must find the same gradient norm in the last step.
@@ -22,18 +22,17 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise as sw
 from benchmarks.collectives import bytes_sent, is_collective
-from benchmarks.contenders import ADAMW, MAX_NORM, blocks
+from benchmarks.contenders import ADAMW, MAX_NORM, shard_with_fsdp2
 from benchmarks.meters import Stopwatch, bytes_written, slowest
 from benchmarks.processes import run_ranks
 from benchmarks.settings import Settings, batch, build_model
-from benchmarks.table import Table, ratio, seconds
+from benchmarks.table import Table, megabytes, ratio, seconds
 from shardwise.comm import world
 from shardwise.comm.communicators import Communicator
 
@@ -57,9 +56,7 @@ def _shardwise(model: nn.Module, device: torch.device, **options: Any) -> Sharde
 def _fsdp2(model: Any, device: torch.device, *, keeps: bool = False) -> Sharded:
     """With `keeps`, it neither reshards nor reduces until the step's last microbatch."""
     options: dict[str, Any] = {"reshard_after_forward": False} if keeps else {}
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    for module in (*blocks(model), model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32), **options)
+    shard_with_fsdp2(model, device, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32), **options)
 
     def announce(is_last: bool) -> None:
         model.set_requires_gradient_sync(is_last or not keeps)
@@ -68,8 +65,8 @@ def _fsdp2(model: Any, device: torch.device, *, keeps: bool = False) -> Sharded:
     return Sharded(lambda: nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).full_tensor(), announce)
 
 
-OURS, OURS_KEEPING = "Shardwise", "Shardwise, room in `keep_bytes`"
-PEER, PEER_KEEPING = "FSDP2", "FSDP2, no resharding or sync until the last"
+OURS, OURS_KEEPING = "Shardwise", "Shardwise, with room in `keep_bytes`"
+PEER, PEER_KEEPING = "FSDP2", "FSDP2, with no resharding, and no sync until the last"
 CONTENDERS: dict[int, dict[str, Callable[..., Sharded]]] = {
     1: {OURS: _shardwise, "Shardwise, `all_to_all=False`": partial(_shardwise, all_to_all=False), PEER: _fsdp2},
     4: {
@@ -132,7 +129,7 @@ def _train(settings: Settings, device: torch.device, microbatches: int, name: st
     model, watch = build_model(settings), Stopwatch(device)
     sharded = CONTENDERS[microbatches][name](model, device)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW | {"lr": 0.0})
-    batches = [batch(min(settings.tokens), index, dist.get_rank(), device) for index in range(microbatches)]
+    batches = [batch(settings.tokens[0], index, dist.get_rank(), device) for index in range(microbatches)]
 
     def step() -> Tensor:
         for tokens in batches:
@@ -159,31 +156,20 @@ def _train_all(settings: Settings, device: torch.device, microbatches: int) -> d
     return results
 
 
-def _megabytes(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count else "-"
-
-
-def _compare(settings: Settings, microbatches: int) -> Table:
-    by_rank = run_ranks(f"traffic of {microbatches} microbatches", _train_all, settings, microbatches)
-    samples = {name: [results[name] for results in by_rank] for name in CONTENDERS[microbatches]}
-    sent = {name: max(each.get("sent", 0) for each in results) for name, results in samples.items()}
-    peers = {
-        name: title for name, title in ((PEER, "Against FSDP2"), (PEER_KEEPING, "Against its best")) if name in sent
-    }
-    title = f"Traffic of a step of {microbatches} microbatch{'es' * (microbatches > 1)}, bf16 compute and fp32 sums"
-    table = Table(title, ["", "Sent by a rank", *peers.values(), "Written to sockets", "Time"], samples=samples)
-    for name, results in samples.items():
-        limits = LIMITS if settings.has_limits else {}
-        ratios = [ratio(sent[name], sent[peer], limits.get((name, peer))) for peer in peers]
-        written = max(each["written"] for each in results) if settings.device == "cpu" else 0
-        time = median(slowest([each["seconds"] for each in results]))
-        table.rows.append([name, _megabytes(sent[name]), *ratios, _megabytes(written), seconds(time)])
-        if not math.isclose(ours := results[0]["norm"], theirs := samples[PEER][0]["norm"], rel_tol=NORM_TOLERANCE):
-            table.failures.append(f"{title}: the gradient norm of {name}, {ours}, is not that of FSDP2, {theirs}")
-    table.notes.append(f"Gradient norms {'DISAGREE' if table.failures else f'agree within {NORM_TOLERANCE:.0%}'}.")
-    return table
-
-
 def run(settings: Settings) -> Iterator[Table]:
-    for microbatches in CONTENDERS:
-        yield _compare(settings, microbatches)
+    is_timed = settings.device == "cuda"
+    table = Table("Bytes sent in a step", ["Microbatches", "", "Sent", "Against FSDP2", *["Time"] * is_timed])
+    for microbatches, contenders in CONTENDERS.items():
+        by_rank = run_ranks(f"traffic of {microbatches} microbatches", _train_all, settings, microbatches)
+        samples = table.samples[str(microbatches)] = {name: [own[name] for own in by_rank] for name in contenders}
+        sent = {name: max(each.get("sent", 0) for each in results) for name, results in samples.items()}
+        for name, results in samples.items():
+            time = [seconds(median(slowest([each["seconds"] for each in results])))] * is_timed
+            table.rows.append([str(microbatches), name, megabytes(sent[name]), ratio(sent[name], sent[PEER]), *time])
+            ours, theirs = results[0]["norm"], samples[PEER][0]["norm"]
+            if not math.isclose(ours, theirs, rel_tol=NORM_TOLERANCE):
+                table.failures.append(f"traffic: the gradient norm of {name}, {ours}, is not that of FSDP2, {theirs}")
+        for (name, peer), limit in LIMITS.items():
+            table.limit(f"{name} against {peer}", sent.get(name), sent.get(peer), limit)
+    table.notes.append(f"Gradient norms {'DISAGREE' if table.failures else f'agree within {NORM_TOLERANCE:.0%}'}.")
+    yield table

@@ -9,7 +9,6 @@ A useful token is one that is not padding. The time to the first step runs from 
 includes reading and tokenizing the data.
 """
 
-import json
 import tempfile
 import time
 from collections.abc import Iterator
@@ -21,10 +20,10 @@ import torch
 import transformers
 from transformers import Trainer, TrainingArguments
 
-from benchmarks.conversations import save_tokenizer, use_own_cache, write_conversations
+from benchmarks.conversations import column, model_folder, use_own_cache, write_conversations
 from benchmarks.meters import PeakMemory, highest
 from benchmarks.processes import run_ranks
-from benchmarks.settings import TINY, Settings, build_model
+from benchmarks.settings import Settings
 from benchmarks.step import check_losses
 from benchmarks.table import Table, mebibytes, ratio, seconds
 from shardwise.train.job import Job
@@ -33,7 +32,7 @@ from shardwise.train.start import run_rank
 from shardwise.train.train_state import TrainState
 
 _OURS = "`shardwise train`"
-_PADDED, _FLATTENED, _SORTED = "Trainer, padded", "Trainer, padding-free", "Trainer, sorted by length"
+_PADDED, _FLATTENED, _SORTED = "Trainer, padded", "Trainer, without padding", "Trainer, sorted by length"
 _TARGET = 1.4
 _SAMPLES_PER_RANK = {"cpu": 4, "cuda": 32}
 
@@ -49,7 +48,7 @@ def run(settings: Settings) -> Iterator[Table]:
     batch_size, steps = _SAMPLES_PER_RANK[settings.device] * settings.ranks, 1 + settings.steps
     with tempfile.TemporaryDirectory() as folder:
         data = write_conversations(Path(folder, "chat.jsonl"), batch_size * steps)
-        model = _model_folder(settings, Path(folder, "model"))
+        model = model_folder(settings, Path(folder, "model"))
         ours = Run(model=model, data=str(data), out=f"{folder}/out", batch_size=batch_size, precision="fp32", keep=0)
         measured = {_OURS: run_ranks(f"Fine-tuning: {_OURS}", _shardwise, settings, ours)}
         batches = run_ranks("Fine-tuning: the batches", _list_batches, settings, ours)[0]
@@ -64,32 +63,24 @@ def _tabulate(settings: Settings, measured: dict[str, list[Measured]], batches: 
     labelled = sum(label != -100 for sample in timed for label in sample["labels"])
     table = Table(
         f"Fine-tuning on chat data, {len(batches[0])} sequences a step",
-        ["", "Useful tokens per second", "Shardwise's speed against it", "Peak memory per rank", "Time to first step"],
+        ["", "Useful tokens a second", "Shardwise's speed-up", "Peak memory", "First step"],
     )
     speeds = {}
     for label, ranks in measured.items():
         table.samples[label] = ends = [max(step) for step in zip(*(rank.ends for rank in ranks), strict=True)]
         speeds[label] = sum(lengths) / (ends[-1] - ends[0])
         against = "" if label == _OURS else ratio(speeds[_OURS], speeds[label])
-        if against and settings.has_limits:
-            against += f" (target {_TARGET}x: {'met' if speeds[_OURS] >= _TARGET * speeds[label] else 'MISSED'})"
         peak = highest([rank.peak for rank in ranks])
         table.rows.append([label, f"{speeds[label]:,.0f}", against, mebibytes(peak), seconds(ends[0])])
+    best = max(_PADDED, _FLATTENED, _SORTED, key=speeds.__getitem__)
+    table.limit(f"The time per token against {best}", speeds[best], speeds[_OURS], 1 / _TARGET)
+    table.headline("Fine-tuning, time per token", "fine-tuning", best, speeds[best], speeds[_OURS])
     table.notes.append(
         f"Timed over {len(batches) - 1} steps after the first: {len(timed)} sequences of {min(lengths)} to "
         f"{max(lengths)} tokens, {sum(lengths):,} in all, of which {labelled / sum(lengths):.0%} have a loss."
     )
     check_losses(table, [(label, ranks[0].losses) for label, ranks in measured.items() if label != _SORTED])
     return table
-
-
-def _model_folder(settings: Settings, folder: Path) -> str:
-    """Made-up weights come with a made-up tokenizer, so that nothing but a config has to be fetched."""
-    if settings.model != TINY and not settings.random_weights:
-        return settings.model
-    build_model(settings).save_pretrained(folder)
-    save_tokenizer(folder)
-    return str(folder)
 
 
 def _list_batches(settings: Settings, device: torch.device, ours: Run) -> list[list[dict]]:
@@ -128,9 +119,7 @@ def _shardwise(settings: Settings, device: torch.device, ours: Run) -> Measured:
 
     TrainState.update = update_and_measure
     run_rank(Job.prepare(ours, quiet=True))
-    meter.measured.losses = [
-        json.loads(row)["loss"] for row in Path(ours.out, "metrics.jsonl").read_text().splitlines()
-    ]
+    meter.measured.losses = column(Path(ours.out, "metrics.jsonl"), "loss")
     return meter.measured
 
 

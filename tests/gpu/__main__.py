@@ -1,6 +1,6 @@
-"""Run all GPU tests and benchmarks in under 10 minutes, on every visible GPU, with no network and nothing to install.
+"""Run the GPU tests and benchmarks on every visible GPU, with no network, in parts of at most 9 minutes each.
 
-Exits with 1 if a part fails or runs out of time, or if none could run.
+Exits with 1 if a job fails or runs out of time, or if none could run.
 """
 
 import argparse
@@ -8,35 +8,22 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.catalogue import BENCHMARKS, lacking
+from benchmarks.catalogue import lacking
 from tests.gpu import budget
-from tests.gpu.budget import Part, Result
+from tests.gpu.budget import Job, Result
+from tests.gpu.parts import PARTS
 
 ROOT = Path(__file__).resolve().parents[2]
-_TEST_SECONDS = 160
-_TESTS_APART = {"habits": ("habits", "overlap"), "features": ("features", "attention")}
-"""On GPUs these files are parts of their own, which run beside the other tests."""
-_FULL_SIZE = "--model benchmarks/smollm2-135m --random-weights --device cuda --tokens 2048 --warmup 2 --steps 3"
-_TOY_SIZE = "--model tiny --device cpu --tokens 8 --warmup 1 --steps 1 --pairs 2 --depths 1"
-# DeepSpeed compiles its collectives for the CPU on first use, which takes minutes.
-_TOY_CONTENDERS = "--contenders shardwise lockstep fsdp2 no-communication"
+_OPTIONAL = "transformers", "accelerate", "peft", "chardet", "xopen", "psutil", "lightning", "torchao", "bitsandbytes"
 
 
-def all_parts(gpus: int, out: Path, stretch: float = 1) -> Iterator[Part]:
+def jobs_of(part: int, gpus: int, out: Path, stretch: float = 1) -> list[Job]:
     """With no GPU, those of a dry run."""
-    chosen = ["-m", "gpu"] if gpus else ["-m", "not gpu", "-k", "cpu and not cpu_alone and not test_parity"]
-    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen]
-    apart = {part: [f"tests/gpu/test_{name}.py" for name in names] for part, names in _TESTS_APART.items() if gpus}
-    rest = ["tests/gpu", *(f"--ignore={file}" for files in apart.values() for file in files)]
-    for name, files in {"tests": rest, **apart}.items():
-        yield Part(name, [*pytest, *files], _TEST_SECONDS * stretch, alone=False, skip=lacking(["pytest"]))
-    size = f"{_FULL_SIZE} --ranks {gpus}" if gpus else f"{_TOY_SIZE} {_TOY_CONTENDERS}"
-    for name, each in BENCHMARKS.items():
-        command = [sys.executable, "-m", "benchmarks", name, *size.split(), "--json", str(out / f"{name}.json")]
-        yield Part(name, command, each.seconds * stretch, each.alone, lacking(each.needs))
+    jobs = (each.job(name, gpus, out) for name, each in PARTS[part].items())
+    return [replace(job, seconds=job.seconds * stretch) for job in jobs]
 
 
 def _environment(dry_run: bool) -> dict[str, str]:
@@ -53,24 +40,38 @@ def _count_gpus() -> int:
 
 def _summary(results: list[Result]) -> str:
     rows = [
-        (each.part.name, each.outcome, *(f"{s:.0f} s" for s in (each.seconds, each.part.seconds, each.allowed)))
+        (each.job.name, each.outcome, *(f"{s:.0f} s" for s in (each.seconds, each.job.seconds, each.allowed)))
         for each in results
     ]
-    header = [("Part", "Outcome", "Took", "Budget", "With earlier parts' leftovers"), ("---",) * 5]
+    header = [("Job", "Outcome", "Took", "Budget", "With earlier jobs' leftovers"), ("---",) * 5]
     return "".join(f"| {' | '.join(row)} |\n" for row in header + rows)
 
 
+def _run(jobs: list[Job], out: Path, dry_run: bool) -> list[Result]:
+    for job in jobs:  # A job that is cut short must not seem to have written an earlier run's samples.
+        for suffix in ("log", "json"):
+            (out / f"{job.name}.{suffix}").unlink(missing_ok=True)
+    results = []
+    for result in budget.run(jobs, out, _environment(dry_run)):
+        results.append(result)
+        output = result.job.skip or (out / f"{result.job.name}.log").read_text(errors="replace")
+        print(f"## {result.job.name}: {result.outcome}\n\n{output.strip()}\n", flush=True)
+    return results
+
+
 def main() -> int:
-    names = ["tests", *_TESTS_APART, *BENCHMARKS]
+    names = [name for jobs in PARTS.values() for name in jobs]
     parser = argparse.ArgumentParser("python -m tests.gpu", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"only these, of: {', '.join(names)}")
-    add("--dry-run", action="store_true", help="on the CPU at toy size, to try the command itself")
+    add("jobs", nargs="*", metavar="JOB", help=f"only these, of: {', '.join(names)}")
+    add("--part", type=int, choices=PARTS, help="only this part (default: all, in order)")
+    add("--dry-run", action="store_true", help="collect the tests, and run the benchmarks on the CPU at toy size")
     add("--stretch", type=float, default=1, metavar="FACTOR", help="multiply every budget, for a slow machine")
     add("--out", type=Path, default=ROOT / "runs/gpu", help="the folder for logs and samples (default: runs/gpu)")
     args = parser.parse_args()
-    if unknown := [name for name in args.parts if name not in names]:
-        parser.error(f"there is no part {unknown[0]!r}. Choose from: {', '.join(names)}")
+    offered = list(PARTS[args.part]) if args.part else names
+    if unknown := [name for name in args.jobs if name not in offered]:
+        parser.error(f"there is no job {unknown[0]!r}. Choose from: {', '.join(offered)}")
     if not 0 < args.stretch < math.inf:
         parser.error("--stretch must be a number above 0.")
     if reason := lacking(["torch", "numpy", "safetensors", "xxhash"]):
@@ -84,22 +85,20 @@ def main() -> int:
     except OSError as error:
         parser.error(f"cannot make the folder {out}: {error.strerror}. Choose another with --out.")
 
-    parts = [part for part in all_parts(gpus, out, args.stretch) if part.name in (args.parts or names)]
-    for part in parts:  # A part that is cut short must not seem to have written an earlier run's samples.
-        for suffix in ("log", "json"):
-            (out / f"{part.name}.{suffix}").unlink(missing_ok=True)
-    where = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "the CPU, as a dry run"
-    print(f"On {where}, for at most {budget.longest(parts):.0f} s. Logs and samples go to {out}\n", flush=True)
     os.chdir(ROOT)
 
-    results = []
-    for result in budget.run(parts, out, _environment(args.dry_run)):
-        results.append(result)
-        output = result.part.skip or (out / f"{result.part.name}.log").read_text(errors="replace")
-        print(f"## {result.part.name}: {result.outcome}\n\n{output.strip()}\n", flush=True)
-    (out / "summary.md").write_text(_summary(results))
-    print(_summary(results), end="")
-    return 0 if {result.outcome for result in results} - {budget.SKIPPED} == {budget.PASSED} else 1
+    where, outcomes = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "the CPU, as a dry run", set()
+    print(f"On {where}. Logs and samples go to {out}\n")
+    for part in PARTS:
+        if jobs := [job for job in jobs_of(part, gpus, out, args.stretch) if job.name in (args.jobs or offered)]:
+            print(f"# Part {part}, for at most {budget.longest(jobs):.0f} s\n", flush=True)
+            results = _run(jobs, out, args.dry_run)
+            (out / f"part-{part}.md").write_text(_summary(results))
+            print(_summary(results), flush=True)
+            outcomes |= {result.outcome for result in results}
+    if reason := lacking(_OPTIONAL):
+        print(f"Some tests skip themselves here. The whole set {reason}")
+    return 0 if outcomes - {budget.SKIPPED} == {budget.PASSED} else 1
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
-class Part:
+class Job:
     name: str
     command: Sequence[str]
     seconds: float
@@ -29,44 +29,44 @@ class Part:
 
 @dataclass(frozen=True)
 class Result:
-    part: Part
+    job: Job
     outcome: str
     seconds: float
     allowed: float
 
 
-def stages(parts: Sequence[Part]) -> list[list[Part]]:
-    """The parts that can share the machine go first and together, and then each of the others."""
-    together = [part for part in parts if not part.alone]
-    return [together] * bool(together) + [[part] for part in parts if part.alone]
+def stages(jobs: Sequence[Job]) -> list[list[Job]]:
+    """The jobs that can share the machine go first and together, and then each of the others."""
+    together = [job for job in jobs if not job.alone]
+    return [together] * bool(together) + [[job] for job in jobs if job.alone]
 
 
-def longest(parts: Sequence[Part]) -> float:
-    """The seconds that `run` takes if no part ever ends."""
-    return sum(max(part.seconds for part in stage) for stage in stages(parts)) + GRACE
+def longest(jobs: Sequence[Job]) -> float:
+    """The seconds that `run` takes if no job ever ends."""
+    return sum(max(job.seconds for job in stage) for stage in stages(jobs)) + GRACE
 
 
-def run(parts: Sequence[Part], logs: Path, environment: Mapping[str, str]) -> Iterator[Result]:
-    """Each part's output goes to `logs/NAME.log`. Time that a stage leaves unused goes to the next."""
+def run(jobs: Sequence[Job], logs: Path, environment: Mapping[str, str]) -> Iterator[Result]:
+    """Each job's output goes to `logs/NAME.log`. Time that a stage leaves unused goes to the next."""
     due = time.monotonic()
-    for stage in stages(parts):
-        yield from (Result(part, SKIPPED, 0, part.seconds) for part in stage if part.skip)
-        yield from _run_together([part for part in stage if not part.skip], due, logs, environment)
-        due += max(part.seconds for part in stage)
+    for stage in stages(jobs):
+        yield from (Result(job, SKIPPED, 0, job.seconds) for job in stage if job.skip)
+        yield from _run_together([job for job in stage if not job.skip], due, logs, environment)
+        due += max(job.seconds for job in stage)
 
 
-def _run_together(parts: list[Part], due: float, logs: Path, environment: Mapping[str, str]) -> Iterator[Result]:
+def _run_together(jobs: list[Job], due: float, logs: Path, environment: Mapping[str, str]) -> Iterator[Result]:
     start, interrupted = time.monotonic(), set()
     with _noting_stop_signals() as signals, ExitStack() as stack:
-        running = {stack.enter_context(_started(part, logs, environment)): part for part in parts}
+        running = {stack.enter_context(_started(job, logs, environment)): job for job in jobs}
         while running and not signals:
             time.sleep(0.05)
-            for process, part in list(running.items()):
-                late = time.monotonic() - due - part.seconds
+            for process, job in list(running.items()):
+                late = time.monotonic() - due - job.seconds
                 if (code := process.poll()) is not None:
                     del running[process]
                     outcome = OUT_OF_TIME if process in interrupted else FAILED if code else PASSED
-                    yield Result(part, outcome, time.monotonic() - start, due + part.seconds - start)
+                    yield Result(job, outcome, time.monotonic() - start, due + job.seconds - start)
                 elif late > GRACE:
                     interrupted.add(process)
                     _signal_group(process, signal.SIGKILL)
@@ -77,9 +77,9 @@ def _run_together(parts: list[Part], due: float, logs: Path, environment: Mappin
 
 @contextmanager
 def _noting_stop_signals() -> Iterator[list[int]]:
-    """Exit after the block if a stop signal came during it. The parts are in sessions that it does not reach.
+    """Exit after the block if a stop signal came during it. The jobs are in sessions that it does not reach.
 
-    A handler that raised could do so between the start of a part and the arrangement to kill it.
+    A handler that raised could do so between the start of a job and the arrangement to kill it.
     """
     signals: list[int] = []
     previous = {number: signal.signal(number, lambda number, _: signals.append(number)) for number in _STOP_SIGNALS}
@@ -93,14 +93,14 @@ def _noting_stop_signals() -> Iterator[list[int]]:
 
 
 @contextmanager
-def _started(part: Part, logs: Path, environment: Mapping[str, str]) -> Iterator[subprocess.Popen]:
+def _started(job: Job, logs: Path, environment: Mapping[str, str]) -> Iterator[subprocess.Popen]:
     """However it ends, neither its ranks nor its temporary checkpoints are left."""
-    print(f"running {part.name}", file=sys.stderr, flush=True)
+    print(f"running {job.name}", file=sys.stderr, flush=True)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-        (logs / f"{part.name}.log").open("wb") as log,
+        (logs / f"{job.name}.log").open("wb") as log,
         subprocess.Popen(
-            part.command,
+            job.command,
             env={**environment, "TMPDIR": scratch},
             stdin=subprocess.DEVNULL,
             stdout=log,

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -42,6 +43,12 @@ def _on_rank(layout, function, args):
         f"processgroup{layout.backend}"
     }
     return result
+
+
+def on_the_cpu(function, *args, **kwargs):
+    """For `ranks.run`: a reference run, which takes this machine for one without GPUs."""
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        return function(*args, **kwargs)
 
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]

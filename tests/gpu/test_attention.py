@@ -6,8 +6,7 @@ import torch
 from tests.gpu.layouts import NEEDS_GPU
 from tests.gpu.operators import Operators
 
-pytest.importorskip("transformers")
-pytest.importorskip("peft")
+pytest.importorskip("tests.train.support")  # It needs the `train` extra.
 
 from tests.cuda.test_attention import check_a_pack, check_the_kernel
 

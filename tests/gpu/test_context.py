@@ -12,6 +12,7 @@ pytest.importorskip("transformers")
 import shardwise as sw
 from tests.context.support import batch, check_pass, split, tiny
 from tests.context.test_attention import check_random_mask
+from tests.context.test_features import check_dropout
 from tests.gpu.operators import Operators
 
 
@@ -41,3 +42,8 @@ def test_the_kernels_give_the_textbook_result(ranks, device):
 def test_a_split_model_gets_the_gradient_of_one_process(ranks, layout):
     layout.run(ranks, 2, partial(split_training, family="mistral", dtype=torch.float16, **LEAN))
     layout.run(ranks, 2, partial(split_training, family="gemma2"))
+
+
+@pytest.mark.parametrize("size", [pytest.param(2, marks=NEEDS_GPU)])
+def test_dropout(gpus, size):
+    gpus.run(size, check_dropout)

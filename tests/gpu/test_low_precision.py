@@ -1,4 +1,4 @@
-"""What has 8-bit, 4-bit or bf16 kernels of its own on a GPU: float8 layers, NF4, 8-bit moments and Muon."""
+"""What has 8-bit, 4-bit or bf16 kernels of its own on a GPU: float8 layers, NF4, and optimizers such as Muon."""
 
 from functools import partial
 
@@ -27,7 +27,20 @@ def test_float8_layers_give_one_processs_gradient(ranks, layout):
     layout.run(ranks, 2, float8_gradients)
 
 
-def same_bits(device, make, slow):
+OPTIMIZERS = {
+    "sw.Muon": (lambda model: sw.Muon(model, lr=0.02), "comm streams"),
+    "8-bit-moments": (lambda model: sw.AdamW(model.parameters(), moment_bits=8), "compute"),
+    "Muon": (per_tensor.OPTIMIZERS["Muon"], "compute"),
+    "Adafactor": (per_tensor.OPTIMIZERS["Adafactor"], "comm streams"),
+    "torchao": (per_tensor.OPTIMIZERS["torchao"], "compute"),
+    "bitsandbytes": (per_tensor.OPTIMIZERS["bitsandbytes"], "comm streams"),
+}
+"""Each with the side that is held back."""
+
+
+def same_bits(device, name):
+    make, slow = OPTIMIZERS[name]
+
     def trained(model):
         optimizer = make(model)
         per_tensor.train(model, optimizer, range(3))
@@ -38,18 +51,12 @@ def same_bits(device, make, slow):
     per_tensor.assert_identical(ours, trained(seeded(per_tensor.build).to(device)))
 
 
-def muon(model):
-    return sw.Muon(model, lr=0.02)
-
-
-def adamw_8bit(model):
-    return sw.AdamW(model.parameters(), moment_bits=8)
-
-
 @every_layout
-@pytest.mark.parametrize(("make", "slow"), [(muon, "comm streams"), (adamw_8bit, "compute")])
-def test_an_optimizer_has_the_bits_of_one_process(ranks, layout, make, slow):
-    layout.run(ranks, 2, same_bits, make, slow)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizer_has_the_bits_of_one_process(ranks, layout, name):
+    if name in ("torchao", "bitsandbytes"):
+        pytest.importorskip(name)
+    layout.run(ranks, 2, same_bits, name)
 
 
 def qlora_alike(device, folder):
@@ -61,8 +68,8 @@ def qlora_alike(device, folder):
 
 @every_layout
 def test_nf4_trains_as_bitsandbytes_does(ranks, layout, tmp_path):
-    for module in ("transformers", "peft", "bitsandbytes"):
-        pytest.importorskip(module)
+    pytest.importorskip("tests.train.support")  # It needs the `train` extra.
+    pytest.importorskip("bitsandbytes")
     from tests.quantization.support import save_base
 
     layout.run(ranks, 2, qlora_alike, save_base(tmp_path))
