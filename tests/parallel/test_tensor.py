@@ -171,7 +171,6 @@ def check_refusals():
     refused("1 experts, which are too few", build("mixtral", num_local_experts=1, num_experts_per_tok=1), expert=2)
     dora = peft.get_peft_model(build("llama"), peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=True))
     refused("q_proj is no plain linear layer", dora)
-    refused("q_proj is no plain linear layer", build("llama", head_dim=64).requires_grad_(False), quantize="nf4")
     model = build("llama")
     refused("model.norm.weight is ignored", model, ignore=[model.model.norm])
 

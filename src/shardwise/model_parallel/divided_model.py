@@ -63,7 +63,7 @@ class DividedModel:
             if not region.is_paired and (first.width < size or (is_vocabulary and not divides_vocabulary)):
                 continue
             division = self._division(region, size)
-            own = {layer.base.weight: division.partition(layer) for layer in region.layers}
+            own = {layer.weight: division.partition(layer) for layer in region.layers}
             if any(partitions.setdefault(weight, each) != each for weight, each in own.items()):
                 if region.is_paired:
                     raise CannotDivideError(

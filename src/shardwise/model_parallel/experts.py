@@ -6,6 +6,7 @@ The router runs as it is, on the rank's own batch, so its logits and any balanci
 import inspect
 from collections.abc import Callable, Container
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -19,7 +20,7 @@ from shardwise.layout.parts import Partition
 from shardwise.model_parallel.dispatch import dispatch
 from shardwise.model_parallel.layer import Layer, Mode, having, with_whole_tensors
 from shardwise.model_parallel.plan import CannotDivideError
-from shardwise.weights.quantized.format import quantized_in
+from shardwise.weights.quantized.format import QUANTIZED, QuantizedWeight, own_parts, quantized_in
 from shardwise.weights.wrappers import is_a
 
 
@@ -54,20 +55,24 @@ class ExpertLayer(Layer):
     def __init__(self, name: str, module: nn.Module, mode: Mode, size: int) -> None:
         *self._adapters, self._base = _wrappers(module)
         self.count: int = self._base.num_experts
-        weights = [each for each in self._base.parameters() if each.ndim > 1] if size > 1 else []
+        parts = dict.fromkeys(own_parts(self._base))
+        plain = [each for each in self._base.parameters() if each.ndim > 1 and each not in parts]
         if size > 1:
-            self._require_dividable(label(name, self._base), weights, size)
-        super().__init__(name, module, weights, EXPERT, mode)
+            self._require_dividable(label(name, self._base), plain, size)
+        super().__init__(name, module, [*plain, *parts] if size > 1 else [], EXPERT, mode)
         self._load: Tensor | None = None
         """How often this rank's tokens have chosen each expert in training."""
 
-    def _require_dividable(self, name: str, weights: list[nn.Parameter], size: int) -> None:
+    def _require_dividable(self, name: str, plain: list[nn.Parameter], size: int) -> None:
         if self.count < size:
             cause = f"{name} has {self.count} experts, which are too few for {size} ranks"
             raise CannotDivideError(EXPERT, cause, "Choose a smaller expert size")
-        if quantized_in(self._base) or not any(each.ndim == 3 and each.is_floating_point() for each in weights):
-            raise CannotDivideError(EXPERT, f"the weights of {name} are quantized, or not stacked by expert")
-        if any(len(each) != self.count for each in weights):
+        formats = [each.format for each in quantized_in(self._base).values()]
+        if not all(each.is_stack for each in formats):
+            raise CannotDivideError(EXPERT, f"the weights of {name} are quantized in blocks that span two experts")
+        if not formats and not any(each.ndim == 3 and each.is_floating_point() for each in plain):
+            raise CannotDivideError(EXPERT, f"the weights of {name} are not stacked by expert")
+        if any(each.shape[0] != self.count for each in (*plain, *formats)):
             raise CannotDivideError(EXPERT, f"{name} has weights that are not one for each of its {self.count} experts")
 
     def take_load(self, device: torch.device) -> Tensor:
@@ -78,7 +83,11 @@ class ExpertLayer(Layer):
         self._spans = tuple(range(*ends) for ends in pairwise(even_bounds(self.count, size)))
         self._own = slice(self._spans[rank].start, self._spans[rank].stop)
         self._load = None
-        self.partitions = {weight: Partition(tuple(weight.shape), 0, self._spans) for weight in self.weights}
+        self.partitions = {weight: self._partition(weight) for weight in self.weights}
+
+    def _partition(self, weight: nn.Parameter) -> Partition:
+        rows = len(weight) // self.count  # The packed bytes and the scales of a quantized weight have many for each.
+        return Partition(tuple(weight.shape), 0, tuple(range(own.start * rows, own.stop * rows) for own in self._spans))
 
     @torch.compiler.disable
     def route(self, run: Run, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -121,7 +130,14 @@ class ExpertLayer(Layer):
         return self.on_parts(run, forward, args, kwargs) if self.group else run(forward, args, kwargs)
 
     def adjust(self, stack: ExitStack) -> None:
-        stack.enter_context(having(self._base, "num_experts", self._own.stop - self._own.start))
+        count = self._own.stop - self._own.start
+        stack.enter_context(having(self._base, "num_experts", count))
+        if quantized := quantized_in(self._base):
+            own = {
+                name: QuantizedWeight(replace(format, shape=torch.Size((count, *format.shape[1:]))), keys)
+                for name, (format, keys) in quantized.items()
+            }
+            stack.enter_context(having(self._base, QUANTIZED, own))
         for adapter in self._adapters:
             for name in filter(partial(hasattr, adapter), ("get_delta_factors", "get_delta_weight")):
                 stack.enter_context(having(adapter, name, partial(_of_experts, self._own, getattr(adapter, name))))

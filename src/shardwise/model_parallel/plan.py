@@ -41,6 +41,7 @@ _STYLES = {
 }
 # These ask for a whole weight whose gradient is added up over the group, which every weight gets anyway.
 _WHOLE = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "sequence_parallel", "local_params")
+_LORA = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
 _LEAVE_WHOLE = "Give those layers the style 'replicate' in tp_plan, or leave out tensor parallelism"
 
 
@@ -53,6 +54,12 @@ class Planned:
     """With LoRA, the wrapper around `base`."""
     base: Any
     style: Style
+
+    @property
+    def weight(self) -> nn.Parameter:
+        """The parameter, or of a quantized weight its packed bytes."""
+        quantized = quantized_in(self.base).get("weight")
+        return self.base._parameters[quantized.keys[0] if quantized else "weight"]
 
     @property
     def dim(self) -> int:
@@ -102,9 +109,7 @@ def read_plan(
             unknown.append((name, f"its plan gives {name} the style {word!r}, which Shardwise does not have"))
         elif (layer := _planned(name, modules[name], _STYLES[word])) is None:
             if _STYLES[word].is_paired:
-                unknown.append(
-                    (name, f"{name} is no plain linear layer, or is quantized, or has an adapter other than LoRA")
-                )
+                unknown.append((name, f"{name} {_why_not_planned(modules[name])}"))
         elif layer.style.is_paired:
             paired.append(layer)
         else:
@@ -151,9 +156,12 @@ def _matching(names: dict[str, str], pattern: str) -> list[str]:
 
 
 def _planned(name: str, module: Any, style: Style) -> Planned | None:
-    has_lora = is_a(module, "peft.tuners.lora.layer", "Linear") and not module.lora_variant
+    has_lora = any(is_a(module, *kind) for kind in _LORA) and not module.lora_variant
     base = module.base_layer if has_lora else module
-    if "weight" not in base._parameters or quantized_in(base):
+    if quantized := quantized_in(base).get("weight"):
+        is_dividable = isinstance(base, nn.Linear) and style.is_paired and not quantized.format.quantizes_inputs
+        return Planned(name, module, base, style) if is_dividable else None
+    if "weight" not in base._parameters:
         return None
     if isinstance(base, nn.Embedding):
         is_plain = base.max_norm is None and not base.scale_grad_by_freq and style.packs == 1 and _only_looks_up(base)
@@ -161,6 +169,12 @@ def _planned(name: str, module: Any, style: Style) -> Planned | None:
     # A region's first forward is compared with the whole one's. That of an unpaired layer must be known to be plain.
     is_plain = _forward_of(base) is nn.Linear.forward
     return Planned(name, module, base, style) if isinstance(base, nn.Linear) and (style.is_paired or is_plain) else None
+
+
+def _why_not_planned(module: nn.Module) -> str:
+    if any(weight.format.quantizes_inputs for each in module.modules() for weight in quantized_in(each).values()):
+        return "quantizes its inputs too, as LLM.int8() does, by scales that depend on all their features"
+    return "is no plain linear layer, or has an adapter other than plain LoRA, such as DoRA"
 
 
 def _only_looks_up(embedding: nn.Module) -> bool:

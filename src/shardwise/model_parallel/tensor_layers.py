@@ -26,6 +26,7 @@ from shardwise.context_parallel import (
 from shardwise.model_parallel.division import Division
 from shardwise.model_parallel.layer import Layer, Mode, having, with_whole_tensors
 from shardwise.model_parallel.plan import Planned
+from shardwise.weights.quantized.format import QUANTIZED, QuantizedWeight, Slice, quantized_in
 
 TENSOR = "tensor"
 
@@ -58,13 +59,18 @@ class Draws:
 
 
 class TensorLayer(Layer):
+    """A quantized weight is gathered whole, since its blocks do not line up with the parts. Its product is divided."""
+
     def __init__(self, planned: Planned, mode: Mode, draws: Draws, *, is_head: bool, splits_sequence: bool) -> None:
-        super().__init__(planned.name, planned.module, [planned.base.weight], TENSOR, mode)
+        self._quantized = quantized_in(planned.base).get("weight")
+        super().__init__(planned.name, planned.module, [] if self._quantized else [planned.weight], TENSOR, mode)
         self.planned, self._draws, self._is_head, self._splits_sequence = planned, draws, is_head, splits_sequence
         self._is_embedding = isinstance(planned.base, nn.Embedding)
 
     def divide(self, division: Division, rank: int) -> None:
-        partition = self.partitions[self.weights[0]] = division.partition(self.planned)
+        partition = division.partition(self.planned)
+        self.partitions = dict.fromkeys(self.weights, partition)
+        self._shape = torch.Size(partition.shape_of(rank))
         self._span, self._bounds = partition.spans[rank], (0, *(span.stop for span in partition.spans))
         self._part = partial(division.part, self.name, rank, packs=partition.packs)
         self._rank, self._spread = rank, partial(division.spread, self.name, rank)
@@ -101,6 +107,10 @@ class TensorLayer(Layer):
                 own = base.padding_idx - self._span.start if base.padding_idx in self._span else None
                 stack.enter_context(having(base, "padding_idx", own))
             return
+        if self._quantized:
+            whole, keys = self._quantized
+            part = Slice(self._shape, whole.dtype, whole, partial(self._part, dim=self.planned.dim))
+            stack.enter_context(having(base, QUANTIZED, quantized_in(base) | {"weight": QuantizedWeight(part, keys)}))
         first, second = (list(getattr(self.module, name, {}).values()) for name in ("lora_A", "lora_B"))
         for inner in second if by_output else first:
             stack.enter_context(having(inner, "weight", self._part(inner.weight, int(not by_output))))

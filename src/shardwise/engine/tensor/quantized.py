@@ -135,14 +135,13 @@ class DequantizedWeight(Tensor):
     def _expert(self, index: int) -> "DequantizedWeight | None":
         """One of a stack, without dequantizing the others."""
         steps, format = self.shown.steps, self.shown.format
-        if any(func is not _aten._to_copy.default for func, _, _ in steps):
+        if not format.is_stack or any(func is not _aten._to_copy.default for func, _, _ in steps):
             return None
-        if (selected := format.select(self.parts, range(len(self))[index])) is None:
-            return None
-        shown = View.of(selected[0])
+        format, parts = format.select(self.parts, range(len(self))[index])
+        shown = View.of(format)
         for step in steps:
             shown = shown.then(*step)
-        return DequantizedWeight(shown, selected[1])
+        return DequantizedWeight(shown, parts)
 
 
 def refuse_change() -> NoReturn:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,9 @@ class Format(ABC):
     dtype: torch.dtype
     """That of the dequantized weight."""
 
+    quantizes_inputs = False
+    """Whether `linear` rounds its input too, and so is more than a product with the dequantized weight."""
+
     @abstractmethod
     def dequantize(self, parts: Parts) -> Tensor: ...
 
@@ -40,9 +43,15 @@ class Format(ABC):
         """What a linear layer casts its input and bias to, and its output, if at all."""
         return x.dtype, None
 
-    def select(self, parts: Parts, index: int) -> tuple["Format", Parts] | None:
-        """`weight[index]` as a quantized weight, if that needs no copy."""
-        return None
+    @property
+    def is_stack(self) -> bool:
+        """Whether the weight is a stack of matrices, each of which has an equal run of the rows of every part."""
+        return False
+
+    def select(self, parts: Parts, index: int) -> tuple["Format", Parts]:
+        """Of a stack, `weight[index]` as a quantized weight."""
+        own = [part.narrow(0, index * (size := len(part) // self.shape[0]), size) for part in parts]
+        return replace(self, shape=self.shape[1:]), own
 
     def as_parts(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
         """A `state_dict` that the library's own layer may have given, with the parts as they are kept here."""
@@ -60,6 +69,23 @@ class Format(ABC):
     def saves_as_loaded(self) -> bool:
         """Whether the parts have the `state_dict` keys that `from_pretrained` reads."""
         return False
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Format):
+    """Some rows or columns of a quantized matrix. Blocks need not line up with them, as all of it is dequantized."""
+
+    whole: Format
+    take: Callable[[Tensor], Tensor]
+
+    def dequantize(self, parts: Parts) -> Tensor:
+        return self.take(self.whole.dequantize(parts))
+
+    def linear(self, x: Tensor, parts: Parts, bias: Tensor | None, *, training: bool) -> Tensor:
+        return nn.functional.linear(x, self.dequantize(parts).to(x.dtype), bias)
+
+    def dtypes(self, layer: Any, x: Tensor) -> tuple[torch.dtype, torch.dtype | None]:
+        return self.whole.dtypes(layer, x)
 
 
 class QuantizedWeight(NamedTuple):

@@ -114,6 +114,7 @@ class EightBits(Format):
     """LLM.int8(), with a scale for each row."""
 
     threshold: float
+    quantizes_inputs = True
 
     def _scaled(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         return parts[0].to(dtype).mul_(parts[1].unsqueeze(1).mul(1.0 / 127.0))

@@ -21,7 +21,7 @@ def quantizes_inputs(weight: Tensor) -> bool:
 
 def take_apart(weight: Tensor, name: str) -> tuple[Format, dict[str, Tensor]]:
     parts: dict[str, Tensor] = {}
-    return Subclass(weight.shape, weight.dtype, _flatten(weight, name, parts)), parts
+    return Subclass(weight.shape, weight.dtype, _flatten(weight, name, parts), quantizes_inputs(weight)), parts
 
 
 class _Leaf(NamedTuple):
@@ -71,6 +71,7 @@ def _on(device: torch.device, value: Any) -> Any:
 @dataclass(frozen=True, eq=False)
 class Subclass(Format):
     tree: _Node | _Leaf
+    quantizes_inputs: bool = False
 
     def dequantize(self, parts: Parts) -> Tensor:
         weight: Any = _unflatten(self.tree, iter(parts))

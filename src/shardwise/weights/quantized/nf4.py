@@ -1,6 +1,6 @@
 """NF4 from ordinary weights. Blocks are independent, so any range of a part is made from that range of the weight."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -61,11 +61,9 @@ class NF4(Format):
         kind = x.device.type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype, None
 
-    def select(self, parts: Parts, index: int) -> tuple[Format, Parts] | None:
-        if len(self.shape) < 3 or self.shape[1:].numel() % BLOCK:
-            return None
-        own = [part.narrow(0, index * (size := len(part) // self.shape[0]), size) for part in parts]
-        return replace(self, shape=self.shape[1:]), own
+    @property
+    def is_stack(self) -> bool:
+        return len(self.shape) > 2 and self.shape[1:].numel() % BLOCK == 0
 
 
 class _Part(TensorSource):
