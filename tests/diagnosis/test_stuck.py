@@ -197,6 +197,12 @@ def test_compiled_code_that_runs_is_not_compiling():
     assert stacks.long_task([*frames, "/x/torch/_inductor/compile_fx.py:1 in compile_fx"])
 
 
+def test_a_rank_that_waits_for_a_rollout_server_is_not_stuck():
+    from shardwise.rollout.remote import fleet
+
+    assert stacks.long_task([f"{fleet.__file__}:1 in run", "/x/concurrent/futures/_base.py:1 in result"])
+
+
 def test_a_data_set_that_reads_a_file_is_not_loading_a_checkpoint():
     frames = ["/x/torch/utils/data/_utils/fetch.py:1 in fetch", "/x/torch/serialization.py:1 in load"]
     assert stacks.long_task(frames[1:]) and not stacks.long_task(frames)

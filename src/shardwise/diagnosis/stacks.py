@@ -17,6 +17,7 @@ _COMPILING = re.compile(
 _SAVING = re.compile(
     r"/torch/serialization\.py|/safetensors/|/(shardwise|torch/distributed)/checkpoint/| in (save|from)_pretrained$"
 )
+_AWAITING_SERVERS = re.compile(r"/shardwise/rollout/remote/fleet\.py:")
 _LOADER = re.compile(r"/torch/utils/data/")
 _COLLECTIVE = re.compile(r"/torch/distributed/(?:distributed_c10d|c10d_logger)\.py:\S+ in (\w+)$")
 _MODULE_CALL = re.compile(r"/torch/nn/modules/module\.py:\S+ in _call_impl$")
@@ -46,6 +47,8 @@ def long_task(stack: Sequence[str]) -> str:
         return ""
     if any(map(_COMPILING.search, stack)):
         return "compiling"
+    if any(map(_AWAITING_SERVERS.search, stack)):  # That wait has warnings and a timeout of its own.
+        return "waiting for a rollout server"
     return "saving or loading" if any(map(_SAVING.search, stack)) else ""
 
 
