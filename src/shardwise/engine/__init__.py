@@ -62,7 +62,7 @@ from shardwise.engine.model.stepping import (
     prepared_updates,
     sync_point_for_step,
 )
-from shardwise.engine.modules.libraries import comparing_addresses, with_address
+from shardwise.engine.modules.libraries import comparing_addresses, require_loadable, with_address
 from shardwise.engine.modules.quantized import hold_weight
 from shardwise.engine.modules.saving import sharded_tensors_in
 from shardwise.engine.modules.tiling import feed_forward_layers
@@ -173,6 +173,7 @@ __all__ = [
     "relayout",
     "release_buffers",
     "require_host_memory",
+    "require_loadable",
     "run_on_owners",
     "seal_shards",
     "set_data",

@@ -33,10 +33,12 @@ from shardwise.engine import (
     stepped_by,
     with_address,
 )
+from shardwise.errors import ShardwiseError
 from shardwise.hf.context_groups import deal_to_groups, once_per_group, with_whole_tensors
 from shardwise.hf.sharding import has_plain, has_shards, keep_own_buffers, options_for, shard_for
 from shardwise.hf.uneven import UnevenLoop, overriding_even_batches
 from shardwise.hf.wrapper import ShardedDataParallel
+from shardwise.object_store import is_url
 from shardwise.weights.wrappers import unwrap
 
 
@@ -223,9 +225,21 @@ class ShardedAccelerator(Accelerator):
             obj.update({name: with_address(value) for name, value in obj.items()})
         super().save(obj, f, safe_serialization)
 
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if is_url(output_dir or ""):
+            raise ShardwiseError(not_a_url("The folder of Accelerate's save_state"))
+        return super().save_state(output_dir, *args, **kwargs)
+
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """Accelerate would read each file onto the GPU, whole."""
         super().load_state(*args, **kwargs | {"map_location": "cpu"})
+
+
+def not_a_url(what: str) -> str:
+    return (
+        f"{what} cannot be in a bucket: the files would go to a local folder that is named after the URL. Give a "
+        "folder. To keep checkpoints in a bucket, call shardwise.save(url, model, optimizer)."
+    )
 
 
 def _as_method(model: nn.Module) -> MethodType:

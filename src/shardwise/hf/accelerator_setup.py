@@ -13,10 +13,11 @@ from accelerate.utils import DDPCommunicationHookType, DynamoBackend
 from shardwise.comm import init
 from shardwise.engine import arrange, is_sharded, shard
 from shardwise.errors import ShardwiseError
-from shardwise.hf.accelerator import adapt
+from shardwise.hf.accelerator import adapt, not_a_url
 from shardwise.hf.diffusers_ema import patch_ema_model
 from shardwise.hf.imports import when_imported
 from shardwise.hf.sharding import has_shards
+from shardwise.object_store import is_url
 
 _OPTIONS = tuple(signature(shard).parameters)[1:]
 _RIVALS = {"fsdp": "FSDP", "deepspeed": "DeepSpeed", "megatron_lm": "Megatron-LM"}
@@ -92,6 +93,8 @@ def _problems(accelerator: Any, options: dict[str, Any]) -> Iterator[str]:
         )
     if len(arrange(options.get("mesh"), options.get("parallel"))[0].ranks) != ranks:
         yield "Accelerate deals its samples to all ranks, so `mesh` must hold them all."
+    if is_url(accelerator.project_dir or ""):
+        yield not_a_url("Accelerate's project_dir")
     if accelerator.ddp_handler and accelerator.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
         yield (
             "Remove `comm_hook` from DistributedDataParallelKwargs. To reduce gradients in 16 bits, use "

@@ -8,9 +8,11 @@ import transformers
 
 from shardwise.engine import arrange
 from shardwise.errors import ShardwiseError
+from shardwise.hf.accelerator import not_a_url
 from shardwise.hf.accelerator_setup import OTHER_PARALLELISM
 from shardwise.hf.optimizers import optimizer_problems
 from shardwise.hf.trainer import ShardedTrainer
+from shardwise.object_store import is_url
 
 _ARGUMENTS = {
     "fsdp": "Shardwise takes the place of FSDP",
@@ -53,6 +55,8 @@ def _problems(trainer: Any, options: dict[str, Any]) -> Iterator[str]:
         yield "The model is already spread over devices. Load it without `device_map` or `distributed_config`."
     if accelerator.mixed_precision == "fp8":
         yield "Shardwise does not train in fp8. Use `bf16`."
+    if is_url(args.output_dir):
+        yield not_a_url("The Trainer's output_dir")
     if trainer.model_wrapped is not trainer.model:
         yield "This trainer has already wrapped its model. Call enable straight after making the trainer."
     if args.world_size != ranks:

@@ -21,6 +21,7 @@ from shardwise.engine import (
     shard,
 )
 from shardwise.model_parallel import why_undividable
+from shardwise.weights.quantized.format import is_packed
 from shardwise.weights.wrappers import ignored_by_ddp
 
 _logger = logging.getLogger("shardwise")
@@ -79,6 +80,8 @@ def _fitting(model: nn.Module, parallel: Parallel, plan: Any) -> Parallel:
     if parallel.context > 1 and (refusal := why_unsplittable(model)):
         warn("a context", refusal)
         parallel = replace(parallel, context=1, tensor=1)
+    if any(map(is_packed, model.parameters())):  # Their shapes are known only once `shard` has taken them apart.
+        return parallel
     if parallel.tensor > 1 and (refusal := why_undividable(model, tensor=parallel.tensor, plan=plan)):
         warn("a tensor", refusal)
         parallel = replace(parallel, context=1, tensor=1)

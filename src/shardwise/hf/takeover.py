@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.checkpoint.live import require_equal_ignored
 from shardwise.comm import init, world
-from shardwise.engine import ShardedTensor, data_rank, join, options_of, read_full, sharded_state
+from shardwise.engine import ShardedTensor, data_rank, join, options_of, read_full, require_loadable, sharded_state
 from shardwise.errors import ShardwiseError
 from shardwise.hf.accelerator import adapt
 from shardwise.hf.accelerator_setup import check_options
@@ -19,7 +19,7 @@ from shardwise.hf.preemption import SaveOnSignal
 from shardwise.hf.refusals import check_class, check_setup
 from shardwise.hf.sharding import has_shards, shard_for, values_for
 from shardwise.hf.trainer import NEEDS_ONE_FOLDER, ShardedTrainer, moving_reference, needs_sidecar
-from shardwise.weights.wrappers import unwrap
+from shardwise.weights.wrappers import is_transformers_model, unwrap
 
 
 def take_over(trainer: Any, options: dict[str, Any]) -> None:
@@ -104,6 +104,8 @@ def _check_saving(trainer: Any) -> str | None:
     why = "The Trainer saves one model for all. Leave it out of ignore=, or use save_strategy='no' and shardwise.save."
     try:
         require_equal_ignored(world(), [sharded_state(trainer.model)], why, frozen=world().size > 1)
+        if is_transformers_model(model := unwrap(trainer.model)):
+            require_loadable(model)
     except ShardwiseError as error:
         if saves:
             raise

@@ -25,11 +25,22 @@ from shardwise.engine import (
 )
 from shardwise.errors import ShardwiseError
 from shardwise.optim import AdamW
+from shardwise.weights.wrappers import is_a
 
 _LOST_WITH_ITS_RANK = (
     "That would be lost with its rank, so Elastic takes only ignored tensors that are frozen and equal on all ranks. "
     "Leave it out of ignore=, or train without Elastic."
 )
+
+
+def _framework_of(item: object) -> str | None:
+    """The library that has set up this model or optimizer for a loop of its own."""
+    if vars(item).get("_is_accelerate_prepared") or is_a(item, "accelerate.optimizer", "AcceleratedOptimizer"):
+        return "Accelerate or transformers' Trainer"
+    if any(is_a(item, "lightning.fabric.wrappers", name) for name in ("_FabricModule", "_FabricOptimizer")):
+        return "Lightning Fabric"
+    is_attached = is_a(item, "lightning.pytorch.core.module", "LightningModule") and vars(item)["_trainer"]
+    return "Lightning's Trainer" if is_attached else None
 
 
 class TrackedState:
@@ -71,6 +82,11 @@ class TrackedState:
             raise ShardwiseError("Elastic takes a sharded model. Call shardwise.shard first, even in a single process.")
         if not self.stepped:
             raise ShardwiseError("Elastic steps the optimizer, so it needs one. Pass it as the second argument.")
+        if framework := next(filter(None, map(_framework_of, (*_listed(self.model), *self.stepped))), None):
+            raise ShardwiseError(
+                f"Elastic cannot run under {framework}, whose loaders and whose idea of rank 0 would not follow a "
+                "change of ranks. Use its own checkpoints with a restart, or give Elastic a model from shardwise.shard."
+            )
         if any(isinstance(each, ReduceLROnPlateau) for each in self.schedulers):
             raise ShardwiseError(
                 "ReduceLROnPlateau needs a metric, so Elastic cannot step it. Pass it in state={'plateau': scheduler}, "

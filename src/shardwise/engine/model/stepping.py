@@ -179,7 +179,8 @@ def _check_can_update(optimizer: Optimizer, flat: FlatParam) -> None:
         option = "grad=torch.bfloat16" if flat.residual is None else "residual=True"
         raise ShardwiseError(
             f"{type(optimizer).__name__} cannot update the masters of a model with Precision({option}). Use "
-            "shardwise.AdamW, or leave that option out."
+            "shardwise.AdamW, or leave that option out. Or pass the optimizer to shardwise.per_tensor, which sends it "
+            "fp32 masters in each step."
         )
 
 

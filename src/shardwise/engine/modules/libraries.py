@@ -8,6 +8,7 @@ from functools import cache, wraps
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from shardwise.engine.tensor.scope import Caller, running_as, scope, scoped
 from shardwise.engine.tensor.sharded import Role, ShardedTensor
@@ -60,8 +61,7 @@ def _taking_any_tensors(save: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(save)
     def saved(*args: Any, **kwargs: Any) -> Any:
-        if not is_a(args[0], "peft", "PeftModel") and not getattr(args[0], "_hf_peft_config_loaded", False):
-            _require_loadable(args[0])
+        require_loadable(args[0])
         if given := kwargs.get("state_dict"):
             kwargs["state_dict"] = {name: with_address(value) for name, value in given.items()}
         return save(*args, **kwargs)
@@ -69,11 +69,15 @@ def _taking_any_tensors(save: Callable[..., Any]) -> Callable[..., Any]:
     return saved
 
 
-def _require_loadable(model: nn.Module) -> None:
+def require_loadable(model: nn.Module) -> None:
+    """Raise if `save_pretrained` would write what `from_pretrained` cannot read."""
+    if is_a(model, "peft", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False):
+        return
     if any(not weight.format.saves_as_loaded for each in model.modules() for weight in quantized_in(each).values()):
         raise ShardwiseError(
             "save_pretrained would write quantized weights that from_pretrained could not read. Call "
-            "shardwise.export(path, model) for dequantized ones, or shardwise.save(path, model) for a checkpoint."
+            "shardwise.export(path, model) for dequantized ones, or shardwise.save(path, model) for a checkpoint. A "
+            "Trainer saves that way too, so give its model LoRA, or give it save_strategy='no'."
         )
 
 
@@ -97,11 +101,22 @@ def patch_peft() -> None:
     """After a merge, PEFT compares the addresses of the embedding and the head, to see if they are still tied."""
     if (tuner := getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", None)) is not None:
         _patch_tuner(tuner)
+        _patch_parametrize()
 
 
 @cache
 def _patch_tuner(tuner: Any) -> None:
     tuner._unload_and_optionally_merge = comparing_addresses()(tuner._unload_and_optionally_merge)
+
+
+@cache
+def _patch_parametrize() -> None:
+    """LoRA on experts registers a parametrization in each forward, and torch then sets the weight to itself.
+
+    Under torch.compile a gathered weight is a plain tensor, whose version counter would show that as an edit.
+    """
+    inner = parametrize._maybe_set
+    parametrize._maybe_set = lambda dest, src: None if dest is src else inner(dest, src)
 
 
 @contextmanager
