@@ -99,10 +99,12 @@ def sharded_trainer(strategy=None, plugins=(), **options):
     return plain_trainer(strategy=strategy, plugins=[Pool(), *plugins], **options)
 
 
-def sharded_fabric(strategy=None, **options):
+def sharded_fabric(strategy=None, accelerator="cpu", **options):
     _hush()
     strategy = ShardwiseStrategy() if strategy is None else strategy
-    fabric = L.Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy, plugins=[Pool()], **options)
+    fabric = L.Fabric(
+        accelerator=accelerator, devices=dist.get_world_size(), strategy=strategy, plugins=[Pool()], **options
+    )
     fabric.launch()
     return fabric
 
