@@ -2,7 +2,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   - {path: examples/sample-chat.jsonl, weight: 3}
-  - {path: examples/sample-faq.csv, columns: {instruction: question, output: answer}}
+  - {path: examples/sample-faq.csv, weight: 1}
 out: runs/config
 steps: 10
 lora-rank: 16
