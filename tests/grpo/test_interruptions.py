@@ -89,6 +89,20 @@ def test_a_resume_on_other_ranks_between_the_updates_of_a_batch(ranks, settings,
     assert_same_run(settings, unbroken)
 
 
+def test_context_and_tensor_groups_resume_each_others_batch(ranks, settings, unbroken):
+    assert grpo_on(ranks, 2, replace(settings, context=2), _signal_in_third_step).code == 143
+    assert "Resuming from step 3" in grpo_on(ranks, 2, replace(settings, tensor=2)).said
+    assert_same_run(settings, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"context": 2, "tp": 2, "recompute": True}, {"context": 2, "tensor": 2}], ids=str)
+def test_groups_on_4_ranks_draw_and_learn_the_same(ranks, settings, unbroken, options):
+    outcome = grpo_on(ranks, 4, replace(settings, **options))
+    assert outcome.code == 0, outcome.error
+    assert_same_run(settings, unbroken)
+
+
 def test_a_saved_batch_is_dropped_if_it_was_drawn_with_other_options(ranks, settings):
     settings = replace(settings, steps=1, eval_data=None, eval_every=None)
     assert grpo_on(ranks, 1, settings).code == 0
@@ -140,6 +154,14 @@ def test_with_copies_a_rank_is_killed(settings, unbroken, case):
     codes = run_sabotaged(replace(settings, copies=2), size, victim, partial(_kill_at, *where), kind=GrpoJob)
     assert codes == [-signal.SIGKILL if rank == victim else 0 for rank in range(size)]
     assert {row["world_size"] for row in rows(settings)} == {size, size - 1}
+    assert_same_run(settings, unbroken)
+
+
+@pytest.mark.slow
+def test_a_context_group_and_its_reference_outlive_a_rank(settings, unbroken):
+    kill = partial(_kill_at, "grpo.policy:Policy.gradients", 2)
+    codes = run_sabotaged(replace(settings, copies=2, context=2), 4, 1, kill, kind=GrpoJob)
+    assert codes == [0, -signal.SIGKILL, 0, 0]
     assert_same_run(settings, unbroken)
 
 

@@ -12,10 +12,9 @@ import torch.distributed as dist
 import transformers
 
 import shardwise as sw
-from shardwise.grpo.policy import check_loss_options
 from shardwise.grpo.trajectory import Trajectory
 from tests.cli.commands import SHARDWISE, Command
-from tests.grpo.batches import VOCABULARY, flat, learn, make_batch, start, update
+from tests.grpo.batches import VOCABULARY, Batch, flat, learn, make_batch, start, update
 from tests.quantization.support import slow
 from tests.train.support import load_as_nf4, rows, save_tiny_model
 from tests.train.test_loss import Shapes
@@ -79,6 +78,34 @@ def test_a_model_that_makes_its_own_logits_gets_the_same(ranks, settings):
         runs = (ranks.run(2, way, replace(settings, **options), batches)[0] for way in (learn, _learn_from_all_logits))
         for (figures, gradients), (expected, wanted) in zip(*runs, strict=True):
             assert figures == pytest.approx(expected, rel=1e-4, abs=1e-7)
+            torch.testing.assert_close(flat(gradients, wanted), flat(wanted, wanted))
+
+
+SPLITS = {
+    "context": (3, {"context": 3}, {"micro_batch_tokens": 20}),
+    "context, padded": (2, {"context": 2}, {"packing": False, "lora_rank": 2, "lockstep": True}),
+    "context, all logits": (2, {"context": 2}, {"lora_rank": 2, "lora_targets": "lm_head,k_proj", "packing": False}),
+    "tensor, all logits": (2, {"tensor": 2}, {"lora_rank": 2, "lora_targets": "lm_head,k_proj"}),
+    "experts": (2, {"expert": 2}, {"micro_batch_tokens": 40}),
+    "experts and context": (2, {"expert": 2, "context": 2}, {}),
+}
+
+
+@pytest.mark.parametrize("case", ["context", *slow(*list(SPLITS)[1:])])
+def test_groups_get_the_gradients_and_figures_of_one_rank(ranks, settings, tmp_path, case):
+    """In the last batch, only the last rank of a group has a token with a loss."""
+    size, groups, options = SPLITS[case]
+    settings = replace(settings, **EVERYTHING, **options)
+    if "expert" in groups:
+        save_tiny_model(tmp_path / "model", family="mixtral", num_local_experts=4, num_key_value_heads=2)
+        settings = replace(settings, model=str(tmp_path / "model"))
+    late = Trajectory(np.arange(4, 20), np.arange(16) == 15, [-3.0], False, 1.0)
+    batches = [make_batch(0, tools=True), Batch([late], [1.0])]
+    (alone,) = ranks.run(1, learn, settings, batches)
+    for steps in ranks.run(size, learn, replace(settings, **groups), batches):
+        for (figures, gradients), (expected, wanted) in zip(steps, alone, strict=True):
+            # A loss is a mean of terms near 1 that cancel, so it has their rounding in fp32.
+            assert {name: figures[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=2e-6)
             torch.testing.assert_close(flat(gradients, wanted), flat(wanted, wanted))
 
 
@@ -187,8 +214,8 @@ def test_the_reference_outlives_a_rank_and_reaches_its_replacement(settings, tmp
 def test_importance_weights_are_refused_at_another_temperature(settings, options):
     settings = replace(settings, temperature=0.7, **options)
     with pytest.raises(sw.ShardwiseError, match=r"--(importance mask|max-staleness) .*0\.7.*--importance none"):
-        check_loss_options(settings)
-    check_loss_options(replace(settings, importance="none"))
+        settings.check_pairs()
+    replace(settings, importance="none").check_pairs()
 
 
 def test_a_trajectory_loses_no_bit_as_plain_data():

@@ -53,7 +53,7 @@ class TokenWeights:
         self._engine = column([each.engine_logprobs for each in trajectories]) if is_weighted else None
         self._logprobs = torch.empty_like(self._advantages)
 
-    def __call__(self, rows: slice, logprobs: Tensor) -> Tensor:
+    def __call__(self, rows: slice | Tensor, logprobs: Tensor) -> Tensor:
         self._logprobs[rows] = logprobs
         return self._evaluate(rows)[0] * self._scale
 
@@ -61,7 +61,7 @@ class TokenWeights:
         """Of each of `Terms`, once the microbatch has been run."""
         return torch.stack([term.sum(dtype=torch.float64) for term in self._evaluate(slice(None))[1]])
 
-    def _evaluate(self, rows: slice) -> tuple[Tensor, Terms[Tensor]]:
+    def _evaluate(self, rows: slice | Tensor) -> tuple[Tensor, Terms[Tensor]]:
         """Minus the loss's derivative, and the terms."""
         settings, logprobs, advantages = self._settings, self._logprobs[rows], self._advantages[rows]
         old = logprobs if self._old is None else self._old[rows]  # A batch's only update starts from these weights.

@@ -10,7 +10,7 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.grpo.objective import GrpoObjective
-from shardwise.grpo.policy import Policy, check_loss_options
+from shardwise.grpo.policy import Policy
 from shardwise.grpo.reward import Rewards
 from shardwise.grpo.sampler import Sampler
 from shardwise.grpo.scoring import Scorer
@@ -68,7 +68,6 @@ class GrpoJob(BaseJob):
     @classmethod
     def _with_data(cls, settings: GrpoSettings, pretrained: Pretrained, seq_len: int | None, today: date) -> Self:
         settings.check_pairs()
-        check_loss_options(settings)
         limit = seq_len or position_limit(pretrained.config)
         if limit and settings.max_new_tokens >= limit:
             raise ShardwiseError(

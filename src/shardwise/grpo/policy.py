@@ -6,8 +6,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from shardwise import comm
-from shardwise.errors import ShardwiseError
 from shardwise.grpo.formula import Terms, TokenWeights
 from shardwise.grpo.reference import reference_of
 from shardwise.grpo.settings import GrpoSettings
@@ -21,7 +19,6 @@ class Policy:
     """Making one is collective. It keeps nothing that a checkpoint or a recovery would have to restore."""
 
     def __init__(self, settings: GrpoSettings, pretrained: Pretrained, train_state: TrainState) -> None:
-        check_loss_options(settings)
         self._settings, self._train_state = settings, train_state
         train_state.model.eval()  # With dropout, the policy that learns would not be the one that was sampled.
         self._reference = reference_of(pretrained, train_state) if settings.kl else None
@@ -74,7 +71,7 @@ class Policy:
         read = train_state.gradients(microbatches)
         zeros = torch.zeros(len(Terms._fields), dtype=torch.float64, device=train_state.device)
         own_sums = train_state.download(sum((each.sums() for each in weightings), zeros))
-        return lambda: read() | self._figures(Terms(*comm.world().sum(own_sums())), counted, run)
+        return lambda: read() | self._figures(Terms(*train_state.sum_over_batches(own_sums())), counted, run)
 
     def _figures(self, sums: Terms[float], counted: int, run: int) -> dict[str, float]:
         figures = {"grpo_loss": sums.loss / counted}
@@ -99,17 +96,6 @@ class Policy:
         """Those that have a gradient. The others are never run."""
         has_kl = bool(self._settings.kl)
         return [index for index, each in enumerate(trajectories) if self._counts(each) and (each.advantage or has_kl)]
-
-
-def check_loss_options(settings: GrpoSettings) -> None:
-    """A probability at another temperature depends on all the logits, and an engine reports only the chosen token's."""
-    if settings.importance_mode != "none" and settings.temperature != 1:
-        asked = f"--importance {settings.importance}" if settings.importance else "--max-staleness"
-        raise ShardwiseError(
-            f"{asked} weighs each token by the engine's log-probability, which is known only at temperature 1, and "
-            f"not at --temperature {settings.temperature:g}. Leave out --temperature, or add --importance none to "
-            "train with no correction."
-        )
 
 
 def _sample(trajectory: Trajectory, weight: float = 1.0) -> Sample:

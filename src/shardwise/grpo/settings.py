@@ -53,10 +53,6 @@ class GrpoSettings(Settings):
             object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
 
     def check_ranks(self, ranks: int) -> None:
-        if self.context > 1:
-            raise ShardwiseError("grpo cannot use --context. For long episodes, try --recompute and --tile-tokens.")
-        if self.tensor > 1:
-            raise ShardwiseError("grpo cannot train with --tensor. To divide the engine that generates, use --tp.")
         super().check_ranks(ranks)
         if ranks % self.tp:
             raise ShardwiseError(f"--tp {self.tp} does not divide the number of ranks, {ranks}.")
@@ -82,6 +78,14 @@ class GrpoSettings(Settings):
             raise ShardwiseError(
                 f"With --max-staleness, --eval-every must be a multiple of --updates, {self.updates}. An evaluation "
                 "within a batch would give the servers one more version, and outdate what they have drawn ahead."
+            )
+        # A probability at another temperature depends on all the logits, and an engine reports only the chosen token's.
+        if self.importance_mode != "none" and self.temperature != 1:
+            asked = f"--importance {self.importance}" if self.importance else "--max-staleness"
+            raise ShardwiseError(
+                f"{asked} weighs each token by the engine's log-probability, which is known only at temperature 1, and "
+                f"not at --temperature {self.temperature:g}. Leave out --temperature, or add --importance none to "
+                "train with no correction."
             )
 
     def as_config(self) -> dict[str, Any]:

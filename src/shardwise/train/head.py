@@ -11,8 +11,8 @@ from shardwise.context_parallel import SplitTensor, sum_over
 
 _FEWEST_ROWS = 128
 
-Weighting = Callable[[slice, Tensor], Tensor]
-"""From a range of the targets and their log-probabilities to their weights, which are constants to autograd.
+Weighting = Callable[[slice | Tensor, Tensor], Tensor]
+"""From some targets' indices and their log-probabilities to their weights, which are constants to autograd.
 
 Any loss that is a sum of functions of single log-probabilities has the gradient of such a weighted loss: a token's
 weight is minus the derivative. So that loss too needs only a few rows of logits at a time.
@@ -27,7 +27,7 @@ class Targets:
     tokens: Tensor
     weights: Tensor
     weighting: Weighting | None = None
-    """If given, it replaces `weights`. It may be asked twice for the same targets."""
+    """If given, it replaces `weights`. It is asked for every target on every rank, perhaps twice."""
 
     def weights_of(self, rows: slice, losses: Tensor) -> Tensor:
         return self.weights[rows] if self.weighting is None else self.weighting(rows, -losses.detach())
@@ -36,11 +36,23 @@ class Targets:
         """`loss_of` these targets, given their rows' hidden states or logits, whose tokens a group may have split."""
         if not isinstance(by_token, SplitTensor) or by_token.cut.dim != 1:
             return loss_of(by_token.flatten(0, -2), self)
-        own, length = by_token.cut.own, by_token.cut.length
+        own, length, group = by_token.cut.own, by_token.cut.length, by_token.cut.group
         rows, columns = self.places // length, self.places % length - own.start
         kept = ((columns >= 0) & (columns < len(own))).nonzero()[:, 0]
         ours = Targets((rows * len(own) + columns)[kept], self.tokens[kept], self.weights[kept])
-        return sum_over(by_token.cut.group, loss_of(by_token.part().flatten(0, -2), ours), "the loss")
+        part = by_token.part().flatten(0, -2)
+        if (weighting := self.weighting) is None or not len(self.tokens):
+            return sum_over(group, loss_of(part, ours), "the loss")
+        logprobs = torch.zeros_like(self.weights)
+
+        def weigh(among_ours: slice | Tensor, values: Tensor) -> Tensor:
+            logprobs[kept[among_ours]] = values
+            return weighting(kept[among_ours], values)
+
+        loss = loss_of(part, replace(ours, weighting=weigh))
+        # A weighting keeps what it is shown, so it is shown the other ranks' targets too.
+        weighting(slice(None), sum_over(group, logprobs, "the log-probabilities"))
+        return sum_over(group, loss, "the loss")
 
 
 @dataclass(frozen=True)

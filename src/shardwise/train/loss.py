@@ -87,7 +87,7 @@ class TokenLoss:
         """Of each target, at the temperature."""
         logprobs = torch.empty_like(microbatch.targets.weights)
 
-        def record(rows: slice, values: torch.Tensor) -> torch.Tensor:
+        def record(rows: slice | torch.Tensor, values: torch.Tensor) -> torch.Tensor:
             logprobs[rows] = values
             return microbatch.targets.weights[rows]
 

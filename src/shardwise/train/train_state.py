@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 import shardwise as sw
 from shardwise import comm
 from shardwise.engine import announce_backwards, quantized_parameters
+from shardwise.rollout.randomness import preserving_generators
 from shardwise.train.balancing import Balancing, load_figures
 from shardwise.train.batches import Microbatch, Splitter
 from shardwise.train.data import NO_LOSS, Sample, Samples
@@ -109,15 +109,21 @@ class TrainState:
     def frozen_start(self, pretrained: Pretrained) -> TokenLoss:
         """Collective. A second model, as the run's was before its first step. It computes alike, and is only run."""
         settings, device = self.settings, self.device
-        with _keeping_random_state(device):
+        with preserving_generators(device):
             model, weights, _ = self._open(pretrained)
             model.requires_grad_(False).eval()
             loss = TokenLoss(model, device, packs=self.packs, temperature=self._temperature)
             if settings.compile:
                 _compile_blocks(model)
             # The other strategies, and kept weights, save gathers in backward, and this model has no backward.
-            only_forward = replace(settings, strategy="full", keep_bytes=0, recompute=False, recompute_units=0)
-            only_forward = replace(only_forward, offload_inputs=False)
+            only_forward = replace(
+                settings,
+                strategy="full",
+                keep_bytes=0,
+                recompute=False,
+                recompute_units=0,
+                offload_inputs=False,
+            )
             sw.shard(model, weights=weights, **_shard_options(only_forward, self.precision))
         return loss
 
@@ -128,9 +134,11 @@ class TrainState:
         for indices in self.split(lengths, batch, rank, world_size):
             yield [samples[index] for index in indices]
 
-    def split(self, lengths: np.ndarray, batch: np.ndarray, rank: int, world_size: int) -> list[Microbatch]:
+    def split(
+        self, lengths: np.ndarray, batch: np.ndarray, rank: int, world_size: int, of: TokenLoss | None = None
+    ) -> list[Microbatch]:
         """As `share`, but gives the indices. The ranks of a context or tensor group get the same."""
-        sharers = self._sharers(world_size)
+        sharers = _sharers((of or self._loss).model, world_size)
         splitter = Splitter(
             ranks=world_size // sharers,
             max_tokens=self.settings.micro_batch_tokens * sharers,
@@ -142,9 +150,11 @@ class TrainState:
         # Lockstep is a promise to run every pass, even on nothing. And other ranks need this one's experts.
         return [microbatch for microbatch in own if microbatch or self.settings.lockstep or self.settings.expert > 1]
 
-    def _sharers(self, world_size: int) -> int:
-        """How many ranks have each sample. A sum over all ranks counts it that often, which cancels in a mean."""
-        return world_size // sw.data_rank(self.model)[1]
+    def sum_over_batches(self, values: Sequence[float]) -> list[float]:
+        """Collective. As a sum over the ranks, but the ranks of a context or tensor group count as one."""
+        host_group = comm.world()
+        sharers = _sharers(self.model, host_group.size)
+        return [total / sharers for total in host_group.sum(values)]
 
     def upload(self, microbatches: Iterable[list[Sample]]) -> list[Uploaded]:
         return list(map(self._loss.upload, microbatches))
@@ -167,7 +177,7 @@ class TrainState:
         timer = self._time_at_peak
         own_seconds = sum(timer(each.lengths, each.labels) for each in microbatches) if timer else math.nan
         tokens, seconds = host_group.sum([count, own_seconds])
-        seconds /= self._sharers(host_group.size)
+        seconds /= _sharers(self.model, host_group.size)
         at_peak = {} if math.isnan(seconds) else {"seconds_at_peak": seconds / host_group.size}
         norm = self._fold_into_update(raw_norm, tokens / host_group.size or 1.0)
         downloaded = self.download(torch.stack([total, norm.double()]))
@@ -252,8 +262,8 @@ class TrainState:
         total, count = self._sum_losses(self._loss.upload(microbatch) for share in shares for microbatch in share)
         sw.join(self.model)
         self.model.train(was_training)
-        loss_sum, token_count = host_group.sum([total.item(), count])
-        return loss_sum / self._sharers(host_group.size), token_count / self._sharers(host_group.size)
+        loss_sum, token_count = self.sum_over_batches([total.item(), count])
+        return loss_sum, token_count
 
     def logprobs(
         self, samples: Sequence[Sample], rank: int, world_size: int, of: TokenLoss | None = None
@@ -264,7 +274,7 @@ class TrainState:
         """
         self._give_back_memory()
         loss = of or self._loss
-        own = self.split(_lengths(samples), np.arange(len(samples)), rank, world_size)
+        own = self.split(_lengths(samples), np.arange(len(samples)), rank, world_size, of)
         with loss.running():
             computed = [loss.logprobs(loss.upload([samples[index] for index in indices])) for indices in own]
         sw.join(loss.model)
@@ -283,7 +293,7 @@ class TrainState:
     def _balancing_factors(self, balancing: Balancing, microbatches: list[Uploaded]) -> torch.Tensor:
         """From one more forward pass, which draws the same dropout and jitter as the pass that follows."""
         counts, tokens = np.zeros(0), 0
-        with self._loss.running(), _keeping_random_state(self.device):
+        with self._loss.running(), preserving_generators(self.device):
             for microbatch in microbatches:
                 counts = self._loss.expert_counts(microbatch) + (counts if counts.size else 0)
                 tokens += microbatch.labels
@@ -308,8 +318,9 @@ class TrainState:
         return total, count
 
 
-def _keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+def _sharers(model: torch.nn.Module, world_size: int) -> int:
+    """How many ranks have each sample. A sum over all ranks counts it that often, which cancels in a mean."""
+    return world_size // sw.data_rank(model)[1]
 
 
 def _lengths(samples: Samples | Sequence[Sample]) -> np.ndarray:
