@@ -1,6 +1,5 @@
 """The memory that a microbatch takes between its forward and its backward."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,8 +17,10 @@ from shardwise.engine import UnitPlan, feed_forward_layers, recomputed_modules
 from shardwise.plan.parts import Parts
 from shardwise.train.balancing import experts_per_token
 from shardwise.train.head import chunked_head, loss_bytes
+from shardwise.train.miniature import without_logging
 from shardwise.train.packing import can_pack, packed_attention, packed_inputs
 
+_LOOPED_TOKENS = 16
 _FULL_LOGITS = 3 * 4  # Bytes each, when backward starts: what the softmax saved and two gradients, in fp32.
 
 
@@ -75,14 +76,17 @@ def measure(
     model: Any, plans: Sequence[UnitPlan], compute: dict[nn.Parameter, torch.dtype], shape: tuple[int, int], packs: bool
 ) -> Sizes:
     """For `shape`, which is sequences by tokens, on one rank. With `packs`, as `train` would pack them if it can."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)  # torch logs a traceback for each operation that fails on such tensors.
     try:
-        return _trace(model, plans, compute, shape, packs)
+        with without_logging():  # torch logs a traceback for each operation that fails on such tensors.
+            return _trace(model, plans, compute, _quick_shape(model, *shape), packs)
     except Exception:  # Any model may fail on tensors without values, in its own way.
         return _from_matrices(model, plans, compute, shape[0] * shape[1])
-    finally:
-        logging.disable(level)
+
+
+def _quick_shape(model: nn.Module, rows: int, length: int) -> tuple[int, int]:
+    """Mamba's first kind of layer loops over a sequence, and keeps as much for each token. So it gets short ones."""
+    loops = any(name.endswith("A_log") and param.ndim > 1 for name, param in model.named_parameters())
+    return (rows * length // _LOOPED_TOKENS, _LOOPED_TOKENS) if loops and length > _LOOPED_TOKENS else (rows, length)
 
 
 def estimate(
@@ -227,7 +231,7 @@ def _from_matrices(
     """Each matrix or chosen expert keeps its input and output, and norms and activations half as much again."""
     table = model.get_input_embeddings().weight
     vocabulary, width = table.shape
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    chosen = experts_per_token(model.config.get_text_config())
 
     def kept(param: nn.Parameter) -> int:
         if param.ndim not in (2, 3) or vocabulary in param.shape:

@@ -103,12 +103,17 @@ def _build(config: Any) -> Any:
 
 
 @contextmanager
-def _unnoticed() -> Iterator[None]:
+def without_logging() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.default_generator.manual_seed(0)
-            yield
+        yield
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def _unnoticed() -> Iterator[None]:
+    with without_logging(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        yield
