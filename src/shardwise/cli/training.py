@@ -274,9 +274,14 @@ def _refuse_idle_options(settings: Settings, *, previews: bool) -> None:
             "--offload-state cannot be used with --optimizer adamw-8bit. Leave out one or the other. --offload keeps "
             "8-bit moments on the host."
         )
-    for name in ("copies_on_host", "min_ranks", "max_evictions", "respawn"):
-        if settings.copies == 1 and getattr(settings, name) != getattr(Settings, name):
-            raise ShardwiseError(f"{_flag(name)} needs --copies 2.")
-    for name in ("lora_alpha", "lora_dropout", "lora_targets", "quantize"):
-        if not settings.lora_rank and getattr(settings, name) != getattr(Settings, name):
-            raise ShardwiseError(f"{_flag(name)} needs --lora-rank.")
+    recovery = ["copies_on_host", "min_ranks", "max_evictions", "respawn"]
+    refuse_idle(settings, recovery, unless=settings.copies > 1, needs="--copies 2")
+    lora = ["lora_alpha", "lora_dropout", "lora_targets", "quantize"]
+    refuse_idle(settings, lora, unless=bool(settings.lora_rank), needs="--lora-rank")
+
+
+def refuse_idle(settings: Settings, names: list[str], *, unless: bool, needs: str) -> None:
+    """Raise if one of these fields differs from its default, though what it `needs` is missing."""
+    for name in names:
+        if not unless and getattr(settings, name) != getattr(type(settings), name):
+            raise ShardwiseError(f"{_flag(name)} needs {needs}.")

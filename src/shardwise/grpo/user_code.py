@@ -4,7 +4,6 @@ import ast
 import asyncio
 import inspect
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -24,7 +23,6 @@ import xxhash
 
 from shardwise.errors import ShardwiseError
 from shardwise.launch.console import describe
-from shardwise.launch.signals import StopRequest
 from shardwise.train.data.rows import listed, quoted
 
 _FOLDERS: set[Path] = set()  # Of the files that have been run.
@@ -172,27 +170,3 @@ def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
 
     threading.Thread(target=serve, name="shardwise-async-functions", daemon=True).start()
     return loop
-
-
-def _hold_sigterm(how: int) -> None:
-    """From before a fork until after it, or a child that is terminated at once would miss the signal."""
-    if _is_sigterm_ours():
-        signal.pthread_sigmask(how, {signal.SIGTERM})
-
-
-def _obey_sigterm() -> None:
-    """Graders keep a time limit by `Process.terminate`, which a child with the rank's handler would ignore."""
-    if _is_sigterm_ours():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-
-
-def _is_sigterm_ours() -> bool:
-    return isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopRequest)
-
-
-os.register_at_fork(
-    before=lambda: _hold_sigterm(signal.SIG_BLOCK),
-    after_in_parent=lambda: _hold_sigterm(signal.SIG_UNBLOCK),
-    after_in_child=_obey_sigterm,
-)

@@ -1,5 +1,6 @@
 """Ctrl-C and its kin as a request to stop, to be met at a moment of the program's choosing."""
 
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -38,3 +39,27 @@ class StopRequest:
             self._on_first()
         elif number == signal.SIGINT and time.monotonic() - self._asked_at > _DUPLICATE_SECONDS:
             self._on_second()
+
+
+def _hold_sigterm(how: int) -> None:
+    """From before a fork until after it, or a child that is terminated at once would miss the signal."""
+    if _is_sigterm_ours():
+        signal.pthread_sigmask(how, {signal.SIGTERM})
+
+
+def _obey_sigterm() -> None:
+    """A forked child, such as a reward function's grader, must not inherit a handler that ignores `terminate`."""
+    if _is_sigterm_ours():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
+def _is_sigterm_ours() -> bool:
+    return isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopRequest)
+
+
+os.register_at_fork(
+    before=lambda: _hold_sigterm(signal.SIG_BLOCK),
+    after_in_parent=lambda: _hold_sigterm(signal.SIG_UNBLOCK),
+    after_in_child=_obey_sigterm,
+)

@@ -1,7 +1,7 @@
 """The random numbers of generation: one stream for each group, apart from the trainer's."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -45,7 +45,7 @@ class SeedStream:
         return cls(**state)
 
 
-def preserving_generators(device: torch.device) -> Any:
+def preserving_generators(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 

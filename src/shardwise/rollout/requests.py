@@ -52,7 +52,7 @@ def checked_urls(given: Any) -> list[str] | None:
     urls = []
     for text in [given] if isinstance(given, str) else given:
         url = _URL.fullmatch(text) if isinstance(text, str) else None
-        if url is None or int(url["port"] or 0) > 65535:  # It is not quoted, as it may hold a password.
+        if url is None or not 0 < int(url["port"] or 80) < 2**16:  # It is not quoted, as it may hold a password.
             raise ShardwiseError(
                 "A server's URL is http://HOST:PORT or https://HOST:PORT, with no credentials or query. "
                 "Its key goes in VLLM_API_KEY. Several URLs go in a list."

@@ -3,9 +3,9 @@
 import argparse
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 from shardwise.cli import training, values
+from shardwise.cli.training import refuse_idle
 from shardwise.errors import ShardwiseError, require_extra
 from shardwise.grpo.settings import IMPORTANCE_MODES, LOCAL_ENGINES, GrpoSettings
 from shardwise.train.locations import checked, refuse_url
@@ -98,51 +98,37 @@ def _check_functions(settings: GrpoSettings) -> None:
     for flag, specs in (("--reward", settings.reward), ("--tool", settings.tools)):
         for spec in specs:
             refuse_url(flag, spec)
-    if (weights := settings.reward_weights) and len(weights) != len(settings.reward):
-        raise ShardwiseError(
-            f"There are {len(settings.reward)} of --reward and {len(weights)} of --reward-weight. Give one weight for "
-            "each function, or none."
-        )
-    if weights and not any(weights):
-        raise ShardwiseError("Every --reward-weight is 0, which leaves nothing to learn from. Raise one.")
-    _refuse_idle(settings, ["max_turns"], unless=bool(settings.tools), needs="--tool")
+    refuse_idle(settings, ["max_turns"], unless=bool(settings.tools), needs="--tool")
 
 
 def _check_engine(settings: GrpoSettings) -> None:
     if settings.engine == "vllm":
         require_extra("vllm", "vllm")
-    for url in settings.urls:
-        _check_server(url)
-    _refuse_idle(settings, ["engine_memory"], unless=settings.engine == "vllm", needs="--engine vllm")
-    _refuse_idle(settings, ["via", "max_staleness"], unless=bool(settings.urls), needs="--engine URL")
-    _refuse_idle(settings, ["tp"], unless=not settings.urls, needs="--engine embedded or vllm. A server has its own")
+    if settings.urls:
+        _check_servers(settings.urls)
+    refuse_idle(settings, ["engine_memory"], unless=settings.engine == "vllm", needs="--engine vllm")
+    refuse_idle(settings, ["via", "max_staleness"], unless=bool(settings.urls), needs="--engine URL")
+    refuse_idle(settings, ["tp"], unless=not settings.urls, needs="--engine embedded or vllm. A server has its own")
     if settings.urls and not checked(settings.via or ""):
         raise ShardwiseError("--engine URL needs --via: a folder or a bucket that the ranks and the servers can reach.")
 
 
-def _check_server(url: str) -> None:
-    """No error quotes it, as it may hold a password."""
+def _check_servers(urls: list[str]) -> None:
+    from shardwise.rollout.requests import checked_urls
+
     try:
-        parts = urlsplit(url)
-        is_server = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        is_server = False
-    if not is_server:
-        raise ShardwiseError("--engine takes embedded, vllm, or the URLs of servers, such as http://127.0.0.1:8000")
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ShardwiseError("--engine takes a URL with no user, password or query. Put the key in VLLM_API_KEY.")
+        checked_urls(urls)
+    except ShardwiseError:
+        raise ShardwiseError(
+            "--engine takes embedded, vllm, or the URLs of servers, such as http://127.0.0.1:8000, with no user, "
+            "password or query. Put the key in VLLM_API_KEY."
+        ) from None
 
 
 def _check_loss(settings: GrpoSettings) -> None:
     if settings.generations < 2:
         raise ShardwiseError("--generations must be at least 2: a completion is judged against the others.")
     clips = ["clip_low", "clip_high"]
-    _refuse_idle(settings, clips, unless=settings.updates > 1, needs="--updates 2 or more. With one, the ratio is 1")
+    refuse_idle(settings, clips, unless=settings.updates > 1, needs="--updates 2 or more. With one, the ratio is 1")
     needs = "--importance truncate or mask"
-    _refuse_idle(settings, ["importance_cap"], unless=settings.importance_mode != "none", needs=needs)
-
-
-def _refuse_idle(settings: GrpoSettings, names: list[str], *, unless: bool, needs: str) -> None:
-    for name in names:
-        if not unless and getattr(settings, name) != getattr(GrpoSettings, name):
-            raise ShardwiseError(f"--{name.replace('_', '-')} needs {needs}.")
+    refuse_idle(settings, ["importance_cap"], unless=settings.importance_mode != "none", needs=needs)

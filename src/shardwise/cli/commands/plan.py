@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from shardwise.cli import values
+from shardwise.cli.training import DTYPE_NAMES
 from shardwise.errors import ShardwiseError, require_extra
 from shardwise.plan.request import Request
 from shardwise.terminal import printable
@@ -34,10 +35,9 @@ def add_parser(subparsers: Any) -> None:
     add("--microbatches", type=number, default=1, metavar="K", help="that a rank runs in a step (default: 1)")
 
     add = parser.add_argument_group("as for `shardwise train`").add_argument
-    dtypes = ("fp32", "bf16", "fp16")
     add("--strategy", type=values.strategy, metavar="NAME", help="plan for this one only (default: all)")
-    add("--precision", choices=dtypes, default="bf16", help="to compute in (default: bf16)")
-    add("--reduce-dtype", choices=dtypes, default="fp32", help="to sum gradients in (default: fp32)")
+    add("--precision", choices=DTYPE_NAMES, default="bf16", help="to compute in (default: bf16)")
+    add("--reduce-dtype", choices=DTYPE_NAMES, default="fp32", help="to sum gradients in (default: fp32)")
     add("--seq-len", type=number, metavar="L", help="tokens in a sequence (default: 2048, or the model's)")
     tokens = Request.micro_batch_tokens
     add("--micro-batch-tokens", type=number, default=tokens, metavar="T", help=f"run at once (default: {tokens})")

@@ -1,10 +1,10 @@
 """Become vLLM's server, with the options that let a `Rollout` update it."""
 
 import argparse
-import ipaddress
 import os
 import sys
 
+from shardwise.comm.loopback import LOOPBACK, is_loopback
 from shardwise.errors import ShardwiseError, require_extra
 
 _OURS = (
@@ -23,11 +23,11 @@ def main() -> None:
         allow_abbrev=False,
     )
     parser.add_argument("model", metavar="MODEL", help="a name on the Hub, or a folder; it comes first")
-    parser.add_argument("--host", default="127.0.0.1", help="where to listen; any but loopback needs VLLM_API_KEY")
+    parser.add_argument("--host", default=LOOPBACK, help="where to listen; any but loopback needs VLLM_API_KEY")
     parser.add_argument("--port", default="8000")
     options, others = parser.parse_known_args()
     has_key = os.environ.get("VLLM_API_KEY") or any(each.replace("_", "-").startswith("--api-key") for each in others)
-    if not has_key and not _is_loopback(options.host):
+    if not has_key and not is_loopback(options.host):
         parser.error(
             f"On {options.host!r}, anyone who can reach this server could replace its weights. Set VLLM_API_KEY to a "
             "secret, here and for the trainer."
@@ -37,16 +37,9 @@ def main() -> None:
     except ShardwiseError as error:
         parser.error(str(error))
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # The update routes exist only with this.
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # Where its own processes listen for one another.
+    os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)  # Where its own processes listen for one another.
     named = ["--model", options.model, "--host", options.host, "--port", options.port]
     os.execv(sys.executable, [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *named, *_OURS, *others])
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 if __name__ == "__main__":

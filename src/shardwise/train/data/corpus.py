@@ -14,7 +14,7 @@ from shardwise.train.data.columns import TRAINING_COLUMNS, Columns
 from shardwise.train.data.examples import Completion, Conversation, Example, examples_of, gains_template
 from shardwise.train.data.held_out import check_held_out, choose_held_out, distinct_names
 from shardwise.train.data.rows import DataWarnings, Origin, counted, printable, quoted
-from shardwise.train.data.sources import RowSource, open_source, without_held_out
+from shardwise.train.data.sources import RowSource, open_sources
 from shardwise.train.data.store import Samples, Summary, TokenizedSource, cache_key, tokenized, tokenizing_recipe
 from shardwise.train.data.tokenizing import Encoder, Lengths, Sequence
 from shardwise.train.data_source import DataSource, Sources, sources_of
@@ -55,11 +55,6 @@ def prepare(
     check_held_out(eval_source, eval_fraction)
     lengths, today = Lengths(seq_len, positions), today or date.today()
     recipe = f"{lengths} {tokenizing_recipe(tokenizer, today)}"
-
-    def store(named: DataSource, opened: RowSource) -> TokenizedSource:
-        return _Job(named, opened, tokenizer, lengths, today).run(recipe)
-
-    # All are found before any is read, so that a mistyped name does not wait for another's tokenizing.
     training, evaluation = sources_of(source), sources_of(eval_source or ())
     for each in training + evaluation:
         if unknown := sorted(each.columns.keys() - TRAINING_COLUMNS):
@@ -67,12 +62,14 @@ def prepare(
                 f"`columns` gives the name {quoted(unknown[0])}, which has no meaning. Write our name first and the "
                 "file's second, as in {prompt: Question, completion: Answer}."
             )
-    opened, opened_held_out = [*map(_open, training)], [_open(each, held_out=True) for each in evaluation]
-    unseen = [without_held_out(each, opened_held_out) for each in opened]
-    stored = [store(named, left or whole) for named, left, whole in zip(training, unseen, opened, strict=True)]
-    stored_held_out = list(map(store, evaluation, opened_held_out))
-    notes = [note for part in stored + stored_held_out for note in part.summary.notes]
-    if None in unseen:
+    opened, overlaps = open_sources(training, evaluation, TRAINING_COLUMNS)
+    parts = [
+        _Job(named, rows, tokenizer, lengths, today).run(recipe)
+        for named, rows in zip(training + evaluation, opened, strict=True)
+    ]
+    stored, stored_held_out = parts[: len(training)], parts[len(training) :]
+    notes = [note for part in parts for note in part.summary.notes]
+    if overlaps:
         notes.append("The held-out data includes the training data, so its loss will not show overfitting.")
 
     pairs = list(zip(training, (part.samples for part in stored), strict=True))
@@ -85,7 +82,7 @@ def prepare(
     every_choice = np.concatenate(chosen)
     if eval_fraction:
         notes.append(f"Held out {every_choice.sum():,} of {counted(len(every_choice), 'sequence')} for evaluation.")
-    content = " ".join(part.digest for part in stored + stored_held_out).encode() + np.packbits(every_choice).tobytes()
+    content = " ".join(part.digest for part in parts).encode() + np.packbits(every_choice).tobytes()
     names = distinct_names(evaluation or training)
     return Corpus(
         train=Samples.joined(train),
@@ -98,11 +95,6 @@ def prepare(
         has_conversations=any(part.summary.has_conversations for part in stored),
         has_prompts=any(part.summary.has_prompts for part in stored),
     )
-
-
-def _open(source: DataSource, *, held_out: bool = False) -> RowSource:
-    columns = Columns(source.columns, TRAINING_COLUMNS)
-    return open_source(source.path, columns=columns, encoding=source.encoding, held_out=held_out)
 
 
 class _Job:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from shardwise.train.data.batching import batched
 from shardwise.train.data.json_reader import DECODER, encoded
 from shardwise.train.data.messages import Message
 from shardwise.train.data.rows import Origin
@@ -94,20 +95,17 @@ def stored_prompts(
 
 
 def _batches(prompts: Iterable[Prompt]) -> Iterator[pa.RecordBatch]:
-    batch, size = [], 0
-    for prompt in prompts:
-        try:
-            row = encoded([prompt.origin, prompt.content, prompt.columns, prompt.options])
-        except RecursionError:
-            raise prompt.origin.error("this row's lists and objects are nested too deeply. Flatten it.") from None
-        tokens = np.concatenate([[len(prompt.ids)], prompt.ids], dtype="<i4")
-        batch.append({"tokens": tokens, "row": row, "outline": _outline(prompt)})
-        size += len(row) + tokens.nbytes
-        if size >= _BATCH_BYTES:
-            yield pa.RecordBatch.from_pylist(batch, _SCHEMA)
-            batch, size = [], 0
-    if batch:
+    for batch in batched(map(_record, prompts), lambda each: len(each["row"]) + each["tokens"].nbytes, _BATCH_BYTES):
         yield pa.RecordBatch.from_pylist(batch, _SCHEMA)
+
+
+def _record(prompt: Prompt) -> dict[str, Any]:
+    try:
+        row = encoded([prompt.origin, prompt.content, prompt.columns, prompt.options])
+    except RecursionError:
+        raise prompt.origin.error("this row's lists and objects are nested too deeply. Flatten it.") from None
+    tokens = np.concatenate([[len(prompt.ids)], prompt.ids], dtype="<i4")
+    return {"tokens": tokens, "row": row, "outline": _outline(prompt)}
 
 
 def _outline(prompt: Prompt) -> int:

@@ -9,12 +9,11 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from shardwise.train.data.columns import Columns
 from shardwise.train.data.examples import Completion, Conversation, prompts_of
 from shardwise.train.data.held_out import check_held_out, choose_held_out, distinct_names
 from shardwise.train.data.prompt_store import Prompt, PromptSummary, StoredPrompts, stored_prompts
 from shardwise.train.data.rows import DataWarnings, Document, Origin, counted, printable
-from shardwise.train.data.sources import RowSource, open_source, without_held_out
+from shardwise.train.data.sources import RowSource, open_sources
 from shardwise.train.data.store import cache_key, tokenizing_recipe
 from shardwise.train.data.tokenizing import Encoder, Lengths
 from shardwise.train.data_source import DataSource, Sources, sources_of
@@ -67,12 +66,10 @@ def read_prompts(
     options, today = _Options(most_tokens, drop_longer, list(tools)), today or date.today()
     recipe = f"prompts {options} {tokenizing_recipe(tokenizer, today)}"
     training, evaluation = sources_of(source), sources_of(eval_source or ())
-    opened, opened_held_out = [*map(_open, training)], [_open(each, held_out=True) for each in evaluation]
-    unseen = [without_held_out(each, opened_held_out) for each in opened]
-    wanted = [left or whole for left, whole in zip(unseen, opened, strict=True)] + opened_held_out
+    opened, overlaps = open_sources(training, evaluation, None)
     stored = [
         _Reading(named, rows, tokenizer, options, today).run(recipe)
-        for named, rows in zip(training + evaluation, wanted, strict=True)
+        for named, rows in zip(training + evaluation, opened, strict=True)
     ]
     summaries = [summary for _, summary in stored]
     spellings = {name: spelling for summary in summaries for name, spelling in summary.spellings.items()}
@@ -92,7 +89,7 @@ def read_prompts(
     fingerprint = _fingerprint(own, held_out, every_choice)
     held_out = held_out or [part[mask] for part, mask in zip(own, chosen, strict=True)]
     notes = [note for summary in summaries for note in summary.notes]
-    if None in unseen:
+    if overlaps:
         notes.append("The held-out prompts include the training prompts, so their reward will not show overfitting.")
     if eval_fraction:
         notes.append(f"Held out {every_choice.sum():,} of {counted(len(every_choice), 'prompt')} for evaluation.")
@@ -108,10 +105,6 @@ def read_prompts(
         stop_tokens=list(dict.fromkeys(token for summary in summaries for token in summary.stop_tokens)),
         has_conversations=any(summary.has_conversations for summary in summaries),
     )
-
-
-def _open(source: DataSource, *, held_out: bool = False) -> RowSource:
-    return open_source(source.path, columns=Columns(source.columns), encoding=source.encoding, held_out=held_out)
 
 
 def _fingerprint(own: list[StoredPrompts], held_out: list[StoredPrompts], chosen: np.ndarray) -> str:

@@ -1,10 +1,11 @@
 """What a DATA argument names: a file or a folder, here or in a bucket, or a data set on the Hugging Face hub."""
 
 import difflib
+import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -18,7 +19,7 @@ from shardwise.train.data.downloads import prefetch, reporting_store_failures, v
 from shardwise.train.data.files import format_by_name, read_file, unreadable
 from shardwise.train.data.hub import Files, folder_files, hub_files
 from shardwise.train.data.rows import DataWarnings, Origin, Reading, Row, quoted
-from shardwise.train.data_source import is_bucket_url
+from shardwise.train.data_source import DataSource, is_bucket_url
 
 # Up to this size in all, files are told apart by content. Past it every rank would spend long reading them at each
 # start, so the file system's change time, which an edit cannot keep or set, stands in.
@@ -111,7 +112,25 @@ class RowSource:
         return bounds.from_, bounds.to
 
 
-def without_held_out(source: RowSource, held_out: list[RowSource]) -> RowSource | None:
+def open_sources(
+    training: Sequence[DataSource], evaluation: Sequence[DataSource], needed: frozenset[str] | None
+) -> tuple[list[RowSource], bool]:
+    """The rows of each of `training` and then of `evaluation`, and whether the latter include one of the former.
+
+    All are found before any is read, so that a mistyped name does not wait for another's tokenizing.
+    """
+
+    def rows(source: DataSource, *, held_out: bool) -> RowSource:
+        columns = Columns(source.columns, needed)
+        return open_source(source.path, columns=columns, encoding=source.encoding, held_out=held_out)
+
+    own = [rows(each, held_out=False) for each in training]
+    held_out = [rows(each, held_out=True) for each in evaluation]
+    unseen = [_without_held_out(each, held_out) for each in own]
+    return [left or whole for left, whole in zip(unseen, own, strict=True)] + held_out, None in unseen
+
+
+def _without_held_out(source: RowSource, held_out: list[RowSource]) -> RowSource | None:
     """`source` less the files that `held_out` reads too; None if that leaves nothing. Slices are taken to be apart."""
     if any(each.parts == source.parts for each in held_out):
         return None
@@ -128,11 +147,8 @@ def _real(path: AnyPath) -> str:
 
 
 def _content_digest(path: Path) -> bytes:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.digest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()
 
 
 def open_source(

@@ -17,6 +17,7 @@ import xxhash
 from huggingface_hub.constants import HF_HOME
 
 from shardwise.checkpoint.storage import exclusively
+from shardwise.train.data.batching import batched
 from shardwise.train.data.rows import Origin, printable
 from shardwise.train.data.token_rows import NO_LOSS
 from shardwise.train.data.tokenizing import Sequence
@@ -119,7 +120,7 @@ def tokenized(key: str, sequences: Iterable[Sequence], summary: Callable[[], Sum
     digests = [xxhash.xxh3_128() for _ in range(3)]
 
     def record_batches() -> Iterator[pa.RecordBatch]:
-        for batch in _batches(sequences):
+        for batch in batched(sequences, lambda sequence: len(sequence.ids), _BATCH_TOKENS):
             offsets = np.cumsum([0, *(len(sequence.ids) for sequence in batch)], dtype="<i4")
             ids = np.fromiter(chain.from_iterable(sequence.ids for sequence in batch), "<i4")
             learned = np.fromiter(chain.from_iterable(sequence.learned for sequence in batch), bool)
@@ -195,19 +196,6 @@ def _write(path: Path, contents: Contents) -> None:
             writer.write_batch(pa.RecordBatch.from_pylist([], schema=contents.schema), custom_metadata=last)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _batches(sequences: Iterable[Sequence]) -> Iterator[list[Sequence]]:
-    batch: list[Sequence] = []
-    tokens = 0
-    for sequence in sequences:
-        batch.append(sequence)
-        tokens += len(sequence.ids)
-        if tokens >= _BATCH_TOKENS:
-            yield batch
-            batch, tokens = [], 0
-    if batch:
-        yield batch
 
 
 def _tokenizer_digest(tokenizer: Any) -> str:

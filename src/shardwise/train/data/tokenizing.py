@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, NamedTuple
 
+from shardwise.train.data.batching import batched
 from shardwise.train.data.chat import ChatFormat
 from shardwise.train.data.examples import Completion, Conversation, Example, Text
 from shardwise.train.data.messages import as_json, has_reasoning
@@ -204,7 +205,7 @@ class Encoder:
         return self._formats[key]
 
     def _encoded(self, events: Iterator[_Event]) -> Iterator[tuple[_Event, list[int]]]:
-        for batch in _batches(events):
+        for batch in batched(events, _chars_in, _BATCH_CHARS):
             pieces = [event for event in batch if isinstance(event, _Piece)]
             contexts = self._encode([piece.context for piece in pieces])
             wholes = self._encode([piece.context + piece.text for piece in pieces])
@@ -262,16 +263,7 @@ def _pieces(parts: Iterable[str]) -> Iterator[str]:
         yield "".join(held)
 
 
-def _batches(events: Iterator[_Event]) -> Iterator[list[_Event]]:
-    batch: list[_Event] = []
-    chars = 0
-    for event in events:
-        batch.append(event)
-        if isinstance(event, _Piece):
-            chars += len(event.text) + len(event.context)
-        else:
-            chars += len(event.ids) if isinstance(event, Tokens) else 1
-        if chars >= _BATCH_CHARS:
-            yield batch
-            batch, chars = [], 0
-    yield batch
+def _chars_in(event: _Event) -> int:
+    if isinstance(event, _Piece):
+        return len(event.text) + len(event.context)
+    return len(event.ids) if isinstance(event, Tokens) else 1
