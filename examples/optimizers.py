@@ -1,4 +1,4 @@
-"""Train the same small sharded model with four optimizers, and compare their losses.
+"""Train the same small sharded model with four optimizers. The rates are not tuned, so the losses rank nothing.
 
 shardwise run --nproc 2 examples/optimizers.py
 """
@@ -13,7 +13,7 @@ STEPS = 20
 OPTIMIZERS = {
     "AdamW": lambda model: sw.AdamW(model.parameters(), lr=3e-3),
     "8-bit AdamW": lambda model: sw.AdamW(model.parameters(), lr=3e-3, moment_bits=8),
-    "Muon": lambda model: sw.Muon(model, lr=3e-3),
+    "Muon": lambda model: sw.Muon(model, lr=2e-2),
     "Adafactor": lambda model: torch.optim.Adafactor(model.parameters(), lr=3e-2),
 }
 
