@@ -8,7 +8,8 @@ from typing import Any
 
 SMOLLM2_SHAPE = "benchmarks/smollm2-135m"
 """A folder with only a config."""
-_TRAINING = ("transformers", "accelerate", "chardet", "xopen", "matplotlib", "pyarrow", "tqdm")
+TRAINING = ("transformers", "accelerate", "peft", "chardet", "xopen", "matplotlib", "pyarrow", "tqdm")
+"""What `shardwise train` imports."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ BENCHMARKS = {
     "lockstep": Benchmark({"tokens": (32,), "pairs": 60}),
     "host": Benchmark({"steps": 3}),
     "traffic": Benchmark({"model": SMOLLM2_SHAPE, "random_weights": True, "tokens": (2,), "warmup": 1, "steps": 1}),
-    "train": Benchmark({"steps": 4}, _TRAINING),
+    "train": Benchmark({"steps": 4}, TRAINING),
     "context": Benchmark({"tokens": (8192,), "layers": 6, "steps": 2}),
     "parallel": Benchmark({"rounds": 3}),
     "checkpoint": Benchmark({"tokens": (32,)}),
@@ -42,13 +43,13 @@ BENCHMARKS = {
     "rollout": Benchmark(),
     "servers": Benchmark({"tokens": (32,)}, ("transformers", "vllm")),
     "optimizers": Benchmark({"steps": 3, "depths": (1, 4)}),
-    "moments": Benchmark({"steps": 3}, _TRAINING),
+    "moments": Benchmark({"steps": 3}, TRAINING),
     "kernel": Benchmark(),
     "state": Benchmark(),
     "offload": Benchmark(),
     "scale": Benchmark(),
     "parallel_scale": Benchmark(),
-    "growth": Benchmark(needs=_TRAINING),
+    "growth": Benchmark(needs=TRAINING),
 }
 
 

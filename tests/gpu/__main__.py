@@ -11,13 +11,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.catalogue import lacking
+from benchmarks.catalogue import TRAINING, lacking
 from tests.gpu import budget
 from tests.gpu.budget import Job, Result
 from tests.gpu.parts import PARTS
 
 ROOT = Path(__file__).resolve().parents[2]
-_OPTIONAL = "transformers", "accelerate", "peft", "chardet", "xopen", "psutil", "lightning", "torchao", "bitsandbytes"
+_OPTIONAL = *TRAINING, "psutil", "lightning", "torchao", "bitsandbytes"
 
 
 def jobs_of(part: int, gpus: int, out: Path, stretch: float = 1) -> list[Job]:

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.catalogue import BENCHMARKS, SMOLLM2_SHAPE, lacking
+from benchmarks.catalogue import BENCHMARKS, SMOLLM2_SHAPE, TRAINING, lacking
 from tests.gpu.budget import Job
 
 _FULL_SIZE = f"--model {SMOLLM2_SHAPE} --random-weights --device cuda --tokens 2048 --warmup 2 --steps 3 --rounds 1"
@@ -24,13 +24,16 @@ class Tests:
     """Of tests/gpu, without `test_` and `.py`."""
     seconds: int
     keyword: str = ""
+    needs: tuple[str, ...] = ()
+    """Without these all its files skip themselves, which pytest reports as a failure."""
 
     def job(self, name: str, gpus: int, out: Path) -> Job:
         """With no GPU it only collects the tests."""
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu"]
         command += ["--continue-on-collection-errors", "-k", self.keyword, *["--collect-only", "-q"] * (not gpus)]
         files = [f"tests/gpu/test_{each}.py" for each in self.files.split()]
-        return Job(name, command + files, self.seconds, alone=False, skip=lacking(["pytest", "pytest_timeout"]))
+        skip = lacking(["pytest", "pytest_timeout", *self.needs])
+        return Job(name, command + files, self.seconds, alone=False, skip=skip)
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ PARTS: dict[int, dict[str, Tests | Benchmark]] = {
         "parity-nccl": Tests("parity", 280, "not ranks_share_a_gpu"),
         "parity-gloo": Tests("parity", 280, "ranks_share_a_gpu"),
         "updates": Tests("optim", 280),
-        "fine-tuning": Tests("attention train", 280),
+        "fine-tuning": Tests("attention train", 280, needs=TRAINING),
         "step": Benchmark(80),
         "traffic": Benchmark(60),  # The step in bf16.
         "host": Benchmark(50),
@@ -62,10 +65,10 @@ PARTS: dict[int, dict[str, Tests | Benchmark]] = {
     },
     2: {
         "low-precision": Tests("low_precision", 260),
-        "layouts": Tests("context parallel", 260),
+        "layouts": Tests("context parallel", 260, needs=("transformers",)),
         "faults": Tests("diagnosis alone recovery", 260),
-        "adapters": Tests("adapters", 260),
-        "rewards": Tests("rollout grpo", 260),
+        "adapters": Tests("adapters", 260, needs=TRAINING),
+        "rewards": Tests("rollout grpo", 260, needs=("transformers",)),
         "train": Benchmark(90),
         "context": Benchmark(80, "--tokens 8192"),
         "optimizers": Benchmark(70),
