@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 from benchmarks.state import STRATEGIES, state_bytes
+from shardwise.comm import BufferPool
 from shardwise.comm.communicators import P2PCommunicator
 from shardwise.engine import kept_for, models_of, own_part, release_buffers, sharded_params_in
 from shardwise.plan.footprint import Choice
@@ -111,6 +112,20 @@ def test_muons_step_borrows_no_more_than_planned(ranks, tmp_path, size):
     arguments = planner.request.settings, planner.skeleton.precision, tmp_path / "saved"
     borrowed = max(ranks.run(size, _muon_in_small_rounds, *arguments))
     assert borrowed <= planner.way(Choice("full")).footprint.updating <= 1.15 * borrowed
+
+
+def _muon_without_a_pool(*arguments):
+    """As on a GPU, whose allocator takes back each buffer that is idle."""
+    with mock.patch.object(BufferPool, "take", lambda _, numel, dtype, **options: torch.empty(numel, dtype=dtype)):
+        return _muon_in_small_rounds(*arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [3, 5])
+def test_nor_do_muons_uneven_rounds(ranks, tmp_path, size):
+    planner = planner_for(tmp_path, config={"num_hidden_layers": 12}, ranks=size, optimizer="muon", precision="fp32")
+    arguments = planner.request.settings, planner.skeleton.precision, tmp_path / "saved"
+    assert max(ranks.run(size, _muon_without_a_pool, *arguments)) <= planner.way(Choice("full")).footprint.updating
 
 
 def _whole_peak(settings, precision, shape):
@@ -298,6 +313,12 @@ def test_activations_are_what_autograd_saves(ranks, tmp_path, family, options):
     for recompute, planned in zip((False, 1, 2, True), planner.activations.saved, strict=True):
         (saved,) = ranks.run(1, _saved, planner.request.settings, planner.skeleton.precision, planner.shape, recompute)
         assert planned == pytest.approx(saved, rel=0.02), recompute
+
+
+def test_short_sequences_stand_for_mambas_long_ones(ranks, tmp_path):
+    planner = planner_for(tmp_path, "mamba", {"num_hidden_layers": 2}, seq_len=64, precision="fp32")
+    (saved,) = ranks.run(1, _saved, planner.request.settings, planner.skeleton.precision, planner.shape, False)
+    assert planner.activations.traced and saved <= planner.activations.saved[0] <= 1.05 * saved
 
 
 @pytest.mark.parametrize(("context", "tile_tokens"), [(2, 0), (4, 0), (1, 16), (2, 16)])

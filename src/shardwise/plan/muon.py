@@ -7,6 +7,7 @@ from torch import Tensor
 
 _BF16_BYTES = 2
 _BUFFERS = 6  # Three rounds are under way at once, and each sends and receives.
+_OVERSHOOTS = 2  # A round may be one matrix too large. Rounds are evened out, so not all three are.
 _PRODUCTS = 15  # Three in each of Newton-Schulz's five iterations.
 
 
@@ -33,9 +34,10 @@ class Matrices:
 
     def step(self, shards: int) -> MuonStep:
         held = self._elements // shards
-        in_round = held // self._units + self._largest  # A rank takes matrices until it has passed its part of a unit.
+        in_round = max(held // self._units, self._largest)  # A rank's part of a unit, but at least one matrix.
+        buffers = _BUFFERS * in_round + _OVERSHOOTS * self._largest
         return MuonStep(
-            working=_BF16_BYTES * (_BUFFERS * in_round + self._temporaries),
+            working=_BF16_BYTES * (buffers + self._temporaries),
             network=_BF16_BYTES * (held + max(held, self._largest)) * (shards > 1),
             host_link=2 * _BF16_BYTES * held,
             operations=self._operations / shards,
