@@ -127,7 +127,8 @@ def expert_load(model: Models) -> dict[str, list[int]]:
     sync_point_over(params := sharded_params_in(parameters_of(model, "shardwise.expert_load")), "expert_load")
     loads: dict[str, list[int]] = {}
     for each in models_of(params):
-        if layers := [layer for layer in (each.divided.experts if each.divided else ()) if layer.weights]:
+        divided = each.parallelism.divided
+        if layers := [layer for layer in (divided.experts if divided else ()) if layer.weights]:
             own = torch.cat([layer.take_load(each.device) for layer in layers]).tolist()
             totals = iter(each.mesh.host_group.sum(own))
             loads |= {layer.name: [round(next(totals)) for _ in range(layer.count)] for layer in layers}

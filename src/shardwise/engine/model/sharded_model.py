@@ -9,16 +9,15 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from shardwise.comm import EXPERT, Mesh, ParallelGroup, PartMesh, Phase, PlaceholderMesh
-from shardwise.context_parallel import Interceptor, split_models
+from shardwise.comm import EXPERT, Mesh, ParallelGroup, Phase, PlaceholderMesh
 from shardwise.engine.autograd.offload import InputOffloader
 from shardwise.engine.model.changes import Changes
-from shardwise.engine.model.groups import ParallelGroups, open_groups
+from shardwise.engine.model.groups import ParallelGroups
+from shardwise.engine.model.parallelism import Parallelism
 from shardwise.engine.model.wiring import Wiring
 from shardwise.engine.modules.forward import chained
 from shardwise.engine.modules.hooks import ModuleHooks
 from shardwise.engine.modules.patches import patch_dtype_property
-from shardwise.engine.modules.tiling import tiled_layers
 from shardwise.engine.runtime.checksums import Checksums
 from shardwise.engine.runtime.coordinator import Coordinator
 from shardwise.engine.runtime.unit import PartUnit, Unit
@@ -28,13 +27,11 @@ from shardwise.engine.spec.units import UnitPlan, plain_name, recomputed_modules
 from shardwise.engine.storage.context import Collective, ModelContext
 from shardwise.engine.storage.flat import FlatParam, ShardedParam
 from shardwise.engine.storage.module_buffers import ModuleBuffers
-from shardwise.engine.storage.parts import PartFlat
 from shardwise.engine.storage.samples import Samples
 from shardwise.engine.tensor.scope import Caller, running_as
 from shardwise.engine.tensor.views import guard_kept_views
 from shardwise.engine.tensor.weight import sharded_param_of
 from shardwise.errors import ShardwiseError
-from shardwise.layout.parts import Groups
 
 IGNORED = "_shardwise_ignored"
 """An attribute of the parameters in `shard(ignore=...)`."""
@@ -48,7 +45,6 @@ class ShardedModel(ModelContext):
 
     changes: Changes
     checksums: Checksums | None
-    groups: ParallelGroups
 
     def __init__(
         self, module: nn.Module, plans: list[UnitPlan], mesh: Mesh, recipe: Recipe, trained: Container[torch.Tensor]
@@ -73,13 +69,10 @@ class ShardedModel(ModelContext):
         """Its last forward since the step was in train mode, with gradients."""
         self._trained_since_sync: set[nn.Module] = set()
 
-        self.divided = recipe.divide(module)
-        self._layers = self.divided.layers if self.divided else {}
-        self._layer_of = {weight: layer for layer in self._layers.values() for weight in layer.weights}
-        self._part_units: dict[Unit, PartUnit] = {}
+        self.parallelism = parallelism = Parallelism(module, recipe)
         self._units_of = self._make_units(plans, trained)
         self.flats = [flat for units in self._units_of.values() for unit in units for flat in unit.flats]
-        self.units = [each for units in self._units_of.values() for unit in units for each in self._with_part(unit)]
+        self.units = [each for own in self._units_of.values() for unit in own for each in parallelism.with_part(unit)]
         self.params = [param for flat in self.flats for param in flat.params]
         # Settled once, as a rank that joins later must open the same communicators, whatever has been unfrozen since.
         self._wants_all_to_all = options.all_to_all and any(
@@ -87,8 +80,6 @@ class ShardedModel(ModelContext):
             for flat in self.flats
         )
         self.hooks: dict[nn.Module, ModuleHooks] = {}
-        self._splits = split_models(module) if options.parallel.context > 1 else []
-        self._tiles = tiled_layers(module, options.tile_tokens, recipe.left_alone)
         self.lay_out(mesh)
 
     @property
@@ -103,7 +94,7 @@ class ShardedModel(ModelContext):
         self.params = [param for flat in self.flats for param in flat.params]
         self.spend(self.keep_bytes)
         with running_as(Caller.MODEL):  # For the parameters' own dtypes.
-            self.hooks = Wiring(self, self.buffers, self._units_of, self._part_units, self._layers).hooks
+            self.hooks = Wiring(self, self.buffers, self._units_of, self.parallelism).hooks
         offloader = InputOffloader(self.device) if self.options.offload_inputs and self.device.type != "cpu" else None
         for root in self.hooks.keys() & recomputed_modules(self.plans, self.options.recompute):
             if (wrapper := self.hooks[root].wrapper).layer is None:  # A divided layer's input is all that it saves.
@@ -140,14 +131,10 @@ class ShardedModel(ModelContext):
             flat.lay_out(mesh, divisor=mesh.shards * mesh.replicas)
         self.coordinator.register(self._buffer_sync)
         self.coordinator.register(self._change_check)
-        self.groups = groups = open_groups(mesh, self.options.parallel)
-        for group in filter(None, (groups.batch, groups.expert)):
+        self.parallelism.regroup(mesh)
+        for group in filter(None, (self.groups.batch, self.groups.expert)):
             self.coordinator.register_group(group)
-        for split in self._splits if groups.context else ():
-            split.regroup(cast(ParallelGroup, groups.context))
-        if self.divided is not None:
-            self.divided.regroup(groups.tensor, groups.expert)
-            self._lay_out_parts()
+        self.has_parts = self.parallelism.lay_out_parts(mesh, with_all_to_all=self._wants_all_to_all)
         self._intercept_calls()
         self.checksums = Checksums(self, self.flats) if self.options.checksums else None
         if self.samples is not None:  # Those of a pass that was cut short may be garbage.
@@ -157,61 +144,25 @@ class ShardedModel(ModelContext):
         self._forget_training()
 
     def _intercept_calls(self) -> None:
-        tables: list[dict[nn.Module, Interceptor]] = [
-            split.interceptors for split in self._splits if self.groups.context
-        ]
-        tables += [self.divided.routers, self._tiles, self.divided.interceptors] if self.divided else [self._tiles]
         # A part that is sharded with options of its own runs within this model's passes.
         parts = models_of(filter(None, map(sharded_param_of, self.module.parameters()))) if self.hooks else []
-        entries = {model: found for model in dict.fromkeys([self, *parts]) if (found := model._entries())}
+        entries = {model: found for model in dict.fromkeys([self, *parts]) if (found := model.parallelism.entries)}
         for module, hooks in self.hooks.items():
             within = set(module.modules()) if entries else set()
-            hooks.wrapper.interceptor = chained([table[module] for table in tables if module in table])
+            hooks.wrapper.interceptor = chained(self.parallelism.interceptors_of(module))
             hooks.wrapper.parallel_models = [model for model, own in entries.items() if not within.isdisjoint(own)]
 
-    def _entries(self) -> set[nn.Module]:
-        """A forward that starts at or around one of these modules needs the model's groups."""
-        return {entry for split in self._splits for entry in split.entries} | (
-            self.divided.entries if self.divided else set()
-        )
+    @property
+    def groups(self) -> ParallelGroups:
+        return self.parallelism.groups
 
     def groups_for(self, module: nn.Module, args: Any, kwargs: Any) -> dict[ParallelGroup, bool]:
-        groups, within = self.groups, set(module.modules()) if self._splits else set()
-        splits = (split for split in self._splits if groups.context and not within.isdisjoint(split.entries))
-        is_split = any(not split.runs_whole(args, kwargs) for split in splits)
-        # Tiles and compiled code take plain tensors. A layer that has since got a wrapper must be whole for that.
-        is_divided = self.divided is not None and self.divided.begin_forward(
-            args,
-            kwargs,
-            is_changed=bool(self.changes.added) or self.changes.is_rearranged,
-            splits_sequence=not (self._tiles or self.is_compiled),
-        )
-        joins = {groups.batch: is_split or (is_divided and groups.tensor is not None), groups.expert: is_divided}
-        return {group: each for group, each in joins.items() if group}
+        is_changed = bool(self.changes.added) or self.changes.is_rearranged
+        return self.parallelism.groups_for(module, args, kwargs, is_changed=is_changed, is_compiled=self.is_compiled)
 
     def describe_state(self) -> str:
-        switches = self.divided.adapter_switches() if self.divided else ()
+        switches = divided.adapter_switches() if (divided := self.parallelism.divided) else ()
         return f"{self.units[0].operation} {switches}"
-
-    def _lay_out_parts(self) -> None:
-        meshes: dict[ParallelGroup, PartMesh] = {}
-        for whole, unit in self._part_units.items():
-            layer = self._layer_of[whole.flats[0].params[0].parameter]
-            group = whole.divided_by = getattr(self.groups, layer.kind)
-            if group is not None and group not in meshes:
-                meshes[group] = PartMesh(self.mesh, Groups(self.mesh.shards, group.size, group.members.step))
-                if self._wants_all_to_all:
-                    meshes[group].open_all_to_all()
-            for part in cast(list[PartFlat], unit.flats):
-                weight, part.whole.part = part.whole.params[0].parameter, None if group is None else part
-                if group is not None:
-                    part.divide(self._layer_of[weight].partitions[weight], meshes[group])
-        self.has_parts = bool(meshes)
-        if any(cast(PartFlat, flat.part).needs_exchange for flat in self.flats if flat.part):
-            self.mesh.connect_pairs(gathers=True)
-
-    def _with_part(self, unit: Unit) -> list[Unit]:
-        return [unit, self._part_units[unit]] if unit in self._part_units else [unit]
 
     def spend(self, keep_bytes: int) -> None:
         """Choose what is kept beyond need. Weights come first, as a byte of them saves more traffic."""
@@ -242,7 +193,7 @@ class ShardedModel(ModelContext):
     def units_in_training(self) -> list[Unit]:
         """Of a divided unit and its part, the one that a pass on all ranks uses."""
         wholes = (unit for units in self._units_of.values() for unit in units)
-        return [unit if unit.divided_by is None else self._part_units[unit] for unit in wholes]
+        return [unit if unit.divided_by is None else self.parallelism.part_units[unit] for unit in wholes]
 
     def clear(self) -> None:
         """Let go of the shards, the gradients and all scratch memory."""
@@ -379,27 +330,28 @@ class ShardedModel(ModelContext):
         """A divided weight has a flat of its own, so that its shards line up with its parts wherever they can."""
         names = {parameter: plain_name(name) for name, parameter in self.module.named_parameters()}
         compute = self.options.precision.compute_dtypes(self.module)
+        layer_of, with_part = self.parallelism.layer_of, self.parallelism.with_part
         made: dict[UnitPlan, list[Unit]] = {}
         for plan in plans:
             units: dict[tuple[str, bool], Unit] = {}
-            divided = [parameter for parameter in plan.params if parameter in self._layer_of]
+            divided = [parameter for parameter in plan.params if parameter in layer_of]
             for parameters in (
-                [each for each in plan.params if each not in self._layer_of],
+                [each for each in plan.params if each not in layer_of],
                 *([each] for each in divided),
             ):
                 for kind, members in group_by_kind(parameters, compute, trained).items():
-                    role = self._layer_of[members[0]].kind if members[0] in self._layer_of else ""
+                    role = layer_of[members[0]].kind if members[0] in layer_of else ""
                     # Resident frozen weights never go stale, so they must not be gathered along with those that do.
                     unit = units.setdefault((role, kind.trainable and self.options.resident), Unit(self, plan.name))
                     unit.flats.append(FlatParam(self, plan.name, {member: names[member] for member in members}, kind))
                     for param in unit.flats[-1].params:
                         _inherit(param)
             made[plan] = list(units.values())
-            self._part_units |= {
+            self.parallelism.part_units |= {
                 unit: PartUnit(unit, is_of_experts=role == EXPERT) for (role, _), unit in units.items() if role
             }
-            around = {each for outer in plan.lineage() for unit in made[outer] for each in self._with_part(unit)}
-            for unit in (each for own in made[plan] for each in self._with_part(own)):
+            around = {each for outer in plan.lineage() for unit in made[outer] for each in with_part(unit)}
+            for unit in (each for own in made[plan] for each in with_part(own)):
                 unit.enclosing_units = around
         return made
 

@@ -1,13 +1,12 @@
 """Giving each module of a sharded model its hooks, and each unit the installers that put its weights into modules."""
 
-from collections.abc import Mapping
-
 from torch import nn
 
+from shardwise.engine.model.parallelism import Parallelism
 from shardwise.engine.modules.forward import ForwardWrapper, Installer
 from shardwise.engine.modules.hooks import ModuleHooks
 from shardwise.engine.modules.tables import ParamTable
-from shardwise.engine.runtime.unit import PartUnit, Unit
+from shardwise.engine.runtime.unit import Unit
 from shardwise.engine.spec.units import UnitPlan
 from shardwise.engine.storage.context import ModelContext
 from shardwise.engine.storage.flat import ShardedParam
@@ -23,16 +22,15 @@ class Wiring:
         context: ModelContext,
         buffers: ModuleBuffers,
         units: dict[UnitPlan, list[Unit]],
-        part_units: dict[Unit, PartUnit],
-        layers: Mapping[nn.Module, Layer],
+        parallelism: Parallelism,
     ) -> None:
-        self._context, self._buffers, self._part_units, self._layers = context, buffers, part_units, layers
+        self._context, self._buffers = context, buffers
+        self._part_units, self._layers = parallelism.part_units, parallelism.layers
         installers = {plan: list(map(Installer, own)) for plan, own in units.items()}
         self._installers_at = {root: own for plan, own in installers.items() for root in plan.roots}
         flats = (flat for own in units.values() for unit in own for flat in unit.flats)
         self._params = {param.parameter: param for flat in flats for param in flat.params}
-        layer_of = {weight: layer for layer in layers.values() for weight in layer.weights}
-        self._divided = {unit: layer_of[unit.flats[0].params[0].parameter] for unit in part_units}
+        self._divided = {unit: parallelism.layer_of_unit(unit) for unit in self._part_units}
         self._for_parts: dict[Layer | None, dict[Unit, Installer]] = {None: {}}
         self.hooks: dict[nn.Module, ModuleHooks] = {}
         self._visit(context.module, [], None)
