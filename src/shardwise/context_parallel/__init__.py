@@ -5,7 +5,14 @@ from shardwise.context_parallel.exchange import all_reduce, even_bounds, gather,
 from shardwise.context_parallel.models import split_models, why_unsplittable
 from shardwise.context_parallel.probe import evaluating, find_mixing, is_close, is_probing, label, unnoticed
 from shardwise.context_parallel.randomness import common_randomness, own_randomness
-from shardwise.context_parallel.split_model import Interceptor, Run, SplitModel, map_tensors, with_whole_gradients
+from shardwise.context_parallel.split_model import (
+    Interceptor,
+    Run,
+    SplitModel,
+    map_tensors,
+    with_whole_gradients,
+    with_whole_tensors,
+)
 from shardwise.context_parallel.split_tensor import Cut, SplitTensor, sum_over, whole_for
 from shardwise.context_parallel.ulysses import largest_share
 
@@ -34,4 +41,5 @@ __all__ = [
     "whole_for",
     "why_unsplittable",
     "with_whole_gradients",
+    "with_whole_tensors",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise.comm import ParallelGroup
 from shardwise.context_parallel.exchange import with_mean_gradient
+from shardwise.context_parallel.split_tensor import SplitTensor
 from shardwise.errors import ShardwiseError
 
 Run = Callable[[Callable[..., Any], Any, Any], Any]
@@ -67,6 +68,12 @@ def with_whole_gradients(group: ParallelGroup, arguments: Any) -> Any:
         return with_mean_gradient(group, tensor) if type(tensor) is Tensor and tensor.requires_grad else tensor
 
     return map_tensors(shared, arguments) if torch.is_grad_enabled() else arguments
+
+
+@torch.compiler.disable
+def with_whole_tensors(user: str, arguments: Any) -> Any:
+    """Collective over the groups of the split tensors among `arguments`."""
+    return map_tensors(lambda each: each.whole(f"{user}'s use") if isinstance(each, SplitTensor) else each, arguments)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -17,7 +17,7 @@ from shardwise.context_parallel.exchange import even_bounds, part_of_input
 from shardwise.context_parallel.hooks import changing_hooks, watching_new_hooks
 from shardwise.context_parallel.probe import LENGTH, Watch, evaluating, find_mixing, is_close, label, unnoticed
 from shardwise.context_parallel.randomness import own_randomness
-from shardwise.context_parallel.split_model import CannotSplitError, Run, map_tensors, setting
+from shardwise.context_parallel.split_model import CannotSplitError, Run, map_tensors, setting, with_whole_tensors
 from shardwise.context_parallel.split_tensor import Cut, SplitTensor
 from shardwise.context_parallel.transformers_attention import BlockCall, SplitAttention
 from shardwise.errors import ShardwiseError
@@ -66,7 +66,7 @@ class Block:
     def _forward(self, call: BlockCall, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The engine's recomputation repeats this. So a block that is not split keeps only a part of its input too."""
         if call.cut is None:
-            args, kwargs = _gathered(self.name, (args, kwargs))
+            args, kwargs = with_whole_tensors(self.name, (args, kwargs))
         # A block may checkpoint itself within its forward, and then recomputes without coming here.
         own: Any = vars(self.module).get(_CHECKPOINT)
 
@@ -184,11 +184,6 @@ def _split_again(rows: int, cut: Cut, output: Any) -> Any:
         return SplitTensor.of(cut.part_of(whole).clone(), cut) if is_hidden else whole
 
     return map_tensors(split, output)
-
-
-@torch.compiler.disable
-def _gathered(name: str, arguments: Any) -> Any:
-    return map_tensors(lambda each: each.whole(f"{name}'s use") if isinstance(each, SplitTensor) else each, arguments)
 
 
 def _token_dim(tensor: Tensor, length: int) -> int | None:

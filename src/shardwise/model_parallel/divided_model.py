@@ -13,9 +13,9 @@ from shardwise.model_parallel.division import Division
 from shardwise.model_parallel.experts import ExpertLayer, find_experts
 from shardwise.model_parallel.layer import Layer, Mode
 from shardwise.model_parallel.plan import ADOPTED_PLAN, CannotDivideError, Region, read_plan, styles_by_name
-from shardwise.model_parallel.regions import HAS_PARTS, DividedRegion
+from shardwise.model_parallel.regions import HAS_PARTS, DividedRegion, is_cache
 from shardwise.model_parallel.tensor_layers import TENSOR, Draws, TensorLayer
-from shardwise.weights.wrappers import adapter_settings, is_a, is_transformers_model
+from shardwise.weights.wrappers import adapter_settings, is_transformers_model
 
 
 class DividedModel:
@@ -118,7 +118,7 @@ class DividedModel:
     def begin_forward(self, args: Any, kwargs: Any, *, is_changed: bool, splits_sequence: bool) -> bool:
         """Whether an outermost call is to be divided. Generation is not, as each rank may have a length of its own."""
         mode, is_training = self._mode, self._model.training and torch.is_grad_enabled()
-        caches = [each for each in (*args, *kwargs.values()) if is_a(each, "transformers.cache_utils", "Cache")]
+        caches = list(filter(is_cache, (*args, *kwargs.values())))
         if any(HAS_PARTS in vars(cache) for cache in caches):
             raise ShardwiseError(
                 "This cache has only this rank's heads, as its forward was divided over a tensor group. To fill one "

@@ -15,10 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.comm import EXPERT
-from shardwise.context_parallel import Cut, Run, SplitTensor, even_bounds, is_probing, label, own_randomness
+from shardwise.context_parallel import (
+    Cut,
+    Run,
+    SplitTensor,
+    even_bounds,
+    is_probing,
+    label,
+    own_randomness,
+    with_whole_tensors,
+)
 from shardwise.layout.parts import Partition
 from shardwise.model_parallel.dispatch import dispatch
-from shardwise.model_parallel.layer import Layer, Mode, having, with_whole_tensors
+from shardwise.model_parallel.layer import Layer, Mode, having
 from shardwise.model_parallel.plan import CannotDivideError
 from shardwise.weights.quantized.format import QUANTIZED, QuantizedWeight, own_parts, quantized_in
 from shardwise.weights.wrappers import is_a
@@ -72,7 +81,7 @@ class ExpertLayer(Layer):
             raise CannotDivideError(EXPERT, f"the weights of {name} are quantized in blocks that span two experts")
         if not formats and not any(each.ndim == 3 and each.is_floating_point() for each in plain):
             raise CannotDivideError(EXPERT, f"the weights of {name} are not stacked by expert")
-        if any(each.shape[0] != self.count for each in (*plain, *formats)):
+        if {*map(len, plain), *(each.shape[0] for each in formats)} != {self.count}:
             raise CannotDivideError(EXPERT, f"{name} has weights that are not one for each of its {self.count} experts")
 
     def take_load(self, device: torch.device) -> Tensor:

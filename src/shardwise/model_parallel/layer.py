@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwise.comm import ParallelGroup, Recordings
-from shardwise.context_parallel import Run, SplitTensor, map_tensors
+from shardwise.context_parallel import Run
 from shardwise.layout.parts import Partition
 
 
@@ -80,7 +80,3 @@ def having(module: nn.Module, name: str, value: Any) -> Iterator[None]:
     finally:
         attributes.pop(name)
         attributes.update(before)
-
-
-def with_whole_tensors(name: str, arguments: Any) -> Any:
-    return map_tensors(lambda each: each.whole(f"{name}'s use") if isinstance(each, SplitTensor) else each, arguments)

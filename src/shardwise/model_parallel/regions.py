@@ -10,10 +10,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from shardwise.comm import ParallelGroup
-from shardwise.context_parallel import Run, evaluating, is_close, is_probing, label, map_tensors, unnoticed
+from shardwise.context_parallel import (
+    Run,
+    evaluating,
+    is_close,
+    is_probing,
+    label,
+    map_tensors,
+    unnoticed,
+    with_whole_tensors,
+)
 from shardwise.errors import ShardwiseError
 from shardwise.model_parallel.division import Division
-from shardwise.model_parallel.layer import Mode, having, with_whole_tensors
+from shardwise.model_parallel.layer import Mode, having
 from shardwise.model_parallel.plan import CannotDivideError, Region
 from shardwise.model_parallel.tensor_layers import TENSOR, Draws
 from shardwise.weights.wrappers import is_a
@@ -73,7 +82,7 @@ class DividedRegion:
     def _prepared(self, group: ParallelGroup, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Its layers share one gather of a split sequence."""
         args, kwargs = with_whole_tensors(self.region.name, (args, kwargs))
-        for cache in filter(_is_cache, (*args, *kwargs.values())):
+        for cache in filter(is_cache, (*args, *kwargs.values())):
             if HAS_PARTS not in vars(cache) and cache.get_seq_length(getattr(self.region.module, "layer_idx", 0) or 0):
                 cure = "Train without one, and so without prefix tuning. To generate, call model.eval() first"
                 raise CannotDivideError(TENSOR, "it is given a cache of keys and values", cure)
@@ -143,7 +152,7 @@ class DividedRegion:
                 inputs[module] = args[0]
 
         def own(value: Any) -> Any:
-            return None if _is_cache(value) else map_tensors(torch.clone, value)
+            return None if is_cache(value) else map_tensors(torch.clone, value)
 
         with ExitStack() as stack:
             for module in (*(each.module for each in self._rowwise), *self._dropouts):
@@ -172,5 +181,5 @@ def _as_computed(tensor: Tensor) -> Tensor:
     return finite.to(torch.get_autocast_dtype(kind)) if is_cast else finite
 
 
-def _is_cache(value: Any) -> bool:
+def is_cache(value: Any) -> bool:
     return is_a(value, "transformers.cache_utils", "Cache")

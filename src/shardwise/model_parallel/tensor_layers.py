@@ -22,9 +22,10 @@ from shardwise.context_parallel import (
     is_probing,
     own_randomness,
     reduce_scatter,
+    with_whole_tensors,
 )
 from shardwise.model_parallel.division import Division
-from shardwise.model_parallel.layer import Layer, Mode, having, with_whole_tensors
+from shardwise.model_parallel.layer import Layer, Mode, having
 from shardwise.model_parallel.plan import Planned
 from shardwise.weights.quantized.format import QUANTIZED, QuantizedWeight, Slice, quantized_in
 
