@@ -1,7 +1,6 @@
 """Quantized weights under tensor and expert parallelism. The oracle has the same weights in one process."""
 
 import pytest
-import torch
 
 import shardwise as sw
 from shardwise.weights.quantized.nf4 import NF4
