@@ -58,6 +58,7 @@ def test_it_resumes_on_other_ranks_and_exports_both_ways(ranks, settings, tmp_pa
         {"strategy": "grads", "eval_fraction": 0.2, "eval_every": 4, "keep_best": True},
         {"lora_targets": "q_proj,v_proj"},
         {"compile": True},
+        {"tensor": 2},
         {"precision": "bf16"},
         {"precision": "fp16"},
     ],

@@ -68,14 +68,12 @@ def add_inputs(parser: argparse.ArgumentParser, data: str) -> None:
     )
 
 
-def add_batches(parser: argparse.ArgumentParser, items: str) -> Any:
+def add_batches(parser: argparse.ArgumentParser, items: str, seq_len_help: str) -> Any:
     group = parser.add_argument_group("length and batches")
     option(group, "--steps", values.positive_int, "steps to take, going round the data as often as needed", "S")
     option(group, "--epochs", values.positive, "passes over the data (default: 1, unless --steps is given)", "E")
     option(group, "--batch-size", values.positive_int, f"{items} in a step, over all ranks", "B")
-    option(
-        group, "--seq-len", values.positive_int, "cut longer rows to this (default: cut none, and text into 2048)", "L"
-    )
+    option(group, "--seq-len", values.positive_int, seq_len_help, "L")
     option(group, "--seed", values.seed, "for the order of the data, and all else that is random", "K")
     return group
 

@@ -4,7 +4,7 @@ The router runs as it is, on the rank's own batch, so its logits and any balanci
 """
 
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -92,11 +92,7 @@ class ExpertLayer(Layer):
         self._spans = tuple(range(*ends) for ends in pairwise(even_bounds(self.count, size)))
         self._own = slice(self._spans[rank].start, self._spans[rank].stop)
         self._load = None
-        self.partitions = {weight: self._partition(weight) for weight in self.weights}
-
-    def _partition(self, weight: nn.Parameter) -> Partition:
-        rows = len(weight) // self.count  # The packed bytes and the scales of a quantized weight have many for each.
-        return Partition(tuple(weight.shape), 0, tuple(range(own.start * rows, own.stop * rows) for own in self._spans))
+        self.partitions = {weight: by_expert(weight, self._spans) for weight in self.weights}
 
     @torch.compiler.disable
     def route(self, run: Run, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -150,6 +146,12 @@ class ExpertLayer(Layer):
         for adapter in self._adapters:
             for name in filter(partial(hasattr, adapter), ("get_delta_factors", "get_delta_weight")):
                 stack.enter_context(having(adapter, name, partial(_of_experts, self._own, getattr(adapter, name))))
+
+
+def by_expert(stack: Tensor, experts: Sequence[range]) -> Partition:
+    """For ranks that have these `experts`. A quantized stack's bytes and scales have many rows for each expert."""
+    rows = len(stack) // experts[-1].stop
+    return Partition(tuple(stack.shape), 0, tuple(range(own.start * rows, own.stop * rows) for own in experts))
 
 
 def _part(cut: Cut, tensor: Tensor) -> Tensor:

@@ -15,13 +15,14 @@ def arranged(planner: Planner) -> Planner:
     """With those of the options that the request leaves open, if they make something fit, or make it faster."""
     request = planner.asked
     planner = Planner(planner.skeleton, request)
-    may_divide = not request.quantize and request.strategy != "none"
+    may_divide = request.strategy != "none"
     if request.expert is None and may_divide and (sizes := _dividing(planner, "expert", planner.skeleton.most_experts)):
         # If nothing fits yet, the largest groups leave the most room.
         planner = _best(planner, [{}, *({"expert": size} for size in sizes)]) or planner.choosing(expert=sizes[-1])
     best = _best(planner, _for_long_sequences(planner))
     way = best and best.fastest()
     # Tensor groups wait for each other in every layer. They pay only where the memory that they free is wanted.
+    may_divide &= not request.quantize  # They gather quantized weights whole, and so free little.
     if request.tensor is None and may_divide and not (way and not way.recomputed and not way.footprint.host_link):
         sizes = [size for size in _dividing(planner, "tensor", request.local_ranks) if request.local_ranks % size == 0]
         divided = [planner.choosing(tensor=size) for size in sizes if planner.skeleton.can_divide(size)]

@@ -14,6 +14,7 @@ from shardwise.comm.all_to_all import first_level_size
 from shardwise.engine import Kind, Precision, UnitPlan, group_by_kind
 from shardwise.layout.flat import lay_out
 from shardwise.layout.parts import Groups, Partition, plan_transfer
+from shardwise.model_parallel import by_expert
 from shardwise.optim import muon_parameters
 from shardwise.plan.muon import Matrices, MuonStep
 from shardwise.plan.request import Request
@@ -125,8 +126,8 @@ class Layouts:
         quantized: Sequence[nn.Parameter],
         divided: Mapping[nn.Parameter, tuple[str, Partition]],
     ) -> None:
-        self._precision, self._divided = precision, divided
         dtypes, parts = precision.compute_dtypes(model), {weight: _parts_of(weight) for weight in quantized}
+        self._precision, self._divided = precision, _as_quantized(divided, parts)
         # A layer dequantizes its weight for each product.
         self._dequantized = max(
             (weight.numel() * _bytes_of(weight.dtype, dtypes[weight]) for weight in parts), default=0
@@ -134,8 +135,9 @@ class Layouts:
         dtypes |= {part: part.dtype for own in parts.values() for part in own}
         self._params: list[list[tuple[Kind, list[nn.Parameter]]]] = []
         for plan in plans:
-            common = [part for param in plan.params if param not in divided for part in parts.get(param, [param])]
-            flats = [common, *([param] for param in plan.params if param in divided)]
+            held = [part for param in plan.params for part in parts.get(param, [param])]
+            flats = [[each for each in held if each not in self._divided]]
+            flats += [[each] for each in held if each in self._divided]
             self._params.append([item for params in flats for item in group_by_kind(params, dtypes).items()])
         self._hidden = {matrix for matrix in muon_parameters(model) if matrix.requires_grad}
         self._matrices = Matrices(self._hidden, sum(not self._hidden.isdisjoint(plan.params) for plan in plans))
@@ -260,6 +262,17 @@ def _part_of(kind: str, partition: Partition, shards: int) -> _Part:
 def _parts_of(weight: nn.Parameter) -> list[nn.Parameter]:
     parts = NF4(weight.shape, weight.dtype).empty_parts("weight")
     return [nn.Parameter(part, requires_grad=False) for part in parts.values()]
+
+
+def _as_quantized(
+    divided: Mapping[nn.Parameter, tuple[str, Partition]], parts: Mapping[nn.Parameter, list[nn.Parameter]]
+) -> dict[nn.Parameter, tuple[str, Partition]]:
+    """Of quantized weights, only stacks of experts are gathered in parts."""
+    found = {weight: each for weight, each in divided.items() if weight not in parts}
+    for weight, (kind, partition) in divided.items():
+        for part in parts.get(weight, ()) if kind != "tensor" else ():
+            found[part] = kind, by_expert(part, partition.spans)
+    return found
 
 
 def _bytes_of(*dtypes: torch.dtype) -> int:

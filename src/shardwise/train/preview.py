@@ -14,7 +14,8 @@ _MOST_CHARS = 1200
 
 def preview(job: BaseJob) -> Iterator[str]:
     yield from map(printable, job.notes)
-    yield "The loss is on what stands between « and »."
+    if (job.sample(0).labels != NO_LOSS).any():  # A prompt for reinforcement learning has no labels.
+        yield "The loss is on what stands between « and »."
     firsts = accumulate(job.data.sizes, initial=0)
     for source, first, size in zip(job.settings.sources, firsts, job.data.sizes, strict=False):
         for number in range(min(size, _PER_SOURCE)):

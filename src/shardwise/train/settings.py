@@ -113,10 +113,6 @@ class Settings:
                 "--tensor and --expert divide the weights, and --strategy none keeps them whole. Use --strategy "
                 "optimizer, with as many --replicas as there are groups."
             )
-        if self.quantize and max(self.tensor, self.expert) > 1:
-            raise ShardwiseError(
-                "--tensor and --expert cannot divide quantized weights. Leave them out, or --quantize."
-            )
         if ranks < self.min_ranks:
             raise ShardwiseError(f"--min-ranks {self.min_ranks} is more than the number of ranks, {ranks}.")
 

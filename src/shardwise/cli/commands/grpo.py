@@ -24,7 +24,7 @@ def add_parser(subparsers: Any) -> None:
     )
     training.add_inputs(parser, "PROMPTS")
     _rewards(parser)
-    training.add_batches(parser, "prompts")
+    training.add_batches(parser, "prompts", "drop prompts that leave a completion no room within this many tokens")
     _generation(parser)
     _loss(parser)
     training.add_optimizer(parser, "1e-6, or 1e-5 with LoRA")
@@ -88,6 +88,9 @@ def _grpo(args: argparse.Namespace) -> int:
     _check_functions(settings)
     _check_engine(settings)
     _check_loss(settings)
+    settings.check_pairs()
+    if settings.engine == "vllm":
+        require_extra("vllm", "vllm")
 
     from shardwise.grpo.job import GrpoJob
 
@@ -102,8 +105,6 @@ def _check_functions(settings: GrpoSettings) -> None:
 
 
 def _check_engine(settings: GrpoSettings) -> None:
-    if settings.engine == "vllm":
-        require_extra("vllm", "vllm")
     if settings.urls:
         _check_servers(settings.urls)
     refuse_idle(settings, ["engine_memory"], unless=settings.engine == "vllm", needs="--engine vllm")

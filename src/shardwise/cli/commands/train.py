@@ -16,7 +16,9 @@ def add_parser(subparsers: Any) -> None:
         description="Fine-tune a Hugging Face causal language model. Run the same command again to resume.",
     )
     training.add_inputs(parser, "DATA")
-    batches = training.add_batches(parser, "sequences")
+    batches = training.add_batches(
+        parser, "sequences", "cut longer rows to this (default: cut none, and text into 2048)"
+    )
     option(batches, "--batch-tokens", values.tokens, "tokens of plain text in a step, in place of --batch-size", "T")
     option(batches, "--max-tokens", values.tokens, "tokens to train on in all, such as 10B; needs --batch-tokens", "T")
     training.add_optimizer(parser, "2e-5, or 2e-4 with LoRA")
