@@ -1,4 +1,4 @@
-"""Making text safe to print."""
+"""Text that is to be printed."""
 
 import re
 
@@ -9,3 +9,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 def printable(text: str) -> str:
     """Spell out what a terminal would obey. File names, data and model output all end up in messages."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

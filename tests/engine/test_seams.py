@@ -1,4 +1,4 @@
-"""`ignore=`, `describe`, the profiler's labels, and the seams that other kinds of parameter and mesh plug into."""
+"""`ignore=`, `describe`, and the profiler's labels."""
 
 from unittest import mock
 
@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from shardwise.engine import sharded_param_of
-from tests.support.parity import Net, assert_same_weights, batch, check_training, one_pass, seeded, sgd, twins
+from tests.support.parity import Net, assert_same_weights, batch, check_training, one_pass, seeded, sgd
 
 
 def per_rank_head(rank):
@@ -151,16 +150,3 @@ def _labels():
 
 def test_the_profiler_shows_each_phase_with_its_unit(ranks):
     ranks.run(2, _labels)
-
-
-def _divisor():
-    plain, model = twins()
-    sharded_param_of(model.blocks[0].up.weight).flat.divisor = 1
-    for each in (plain, model):
-        one_pass(each, 0, 0)
-    assert torch.allclose(model.blocks[0].up.weight.grad, 2 * plain.blocks[0].up.weight.grad, atol=1e-6)
-    assert torch.allclose(model.blocks[1].up.weight.grad, plain.blocks[1].up.weight.grad, atol=1e-6)
-
-
-def test_each_flat_has_a_gradient_divisor_of_its_own(ranks):
-    ranks.run(2, _divisor)

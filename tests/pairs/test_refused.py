@@ -19,6 +19,7 @@ from tests.train.support import save_tiny_model
 
 TRAIN = "train MODEL DATA --out OUT --nproc 2"
 GRPO = "grpo MODEL DATA --out OUT --nproc 2 --reward examples/grpo_reward.py:closeness"
+STALE = f"{GRPO} --engine http://127.0.0.1:1 --via OUT --max-staleness 1"
 COMMANDS = [
     "run --accelerate --respawn examples/plain_loop.py",
     f"{TRAIN} --float8 --quantize nf4 --lora-rank 2",
@@ -27,7 +28,9 @@ COMMANDS = [
     f"{TRAIN} --strategy none --tensor 2",
     f"{GRPO} --copies 2 --engine vllm",
     f"{GRPO} --copies 2 --tp 2",
-    f"{GRPO} --engine http://127.0.0.1:1 --via OUT --max-staleness 1 --tool examples/grpo_reward.py:closeness",
+    f"{STALE} --tool examples/grpo_reward.py:closeness",
+    f"{STALE} --temperature 0.7",
+    f"{STALE} --updates 2 --eval-fraction 0.1 --eval-every 3",
 ]
 
 

@@ -128,6 +128,18 @@ def test_nor_do_muons_uneven_rounds(ranks, tmp_path, size):
     assert max(ranks.run(size, _muon_without_a_pool, *arguments)) <= planner.way(Choice("full")).footprint.updating
 
 
+def _gathered_bytes(settings, precision, sizes):
+    model = sw.shard(real_model(settings), precision=precision, quantize="nf4", parallel=sw.Parallel(**sizes))
+    return sum(unit.nbytes for unit in model.lm_head.weight._spec.param.context.units_in_training)
+
+
+@pytest.mark.parametrize("sizes", [{"tensor": 2}, {"expert": 2}], ids=str)
+def test_quantized_weights_are_gathered_as_planned(ranks, tmp_path, sizes):
+    planner = planner_for(tmp_path, "mixtral", {"num_local_experts": 4}, ranks=2, lora_rank=4, quantize="nf4", **sizes)
+    gathered = ranks.run(2, _gathered_bytes, planner.request.settings, planner.skeleton.precision, sizes)
+    assert planner.layouts.gathered_bytes(2) == pytest.approx(max(gathered), rel=0.02)
+
+
 def _whole_peak(settings, precision, shape):
     model = real_model(settings)
     loss, samples = _microbatch(model, shape)

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
+from shardwise.terminal import counted
+
 Reason = Literal["finished", "stopped", "signal", "min_ranks", "memory"]
 
 
@@ -36,17 +38,13 @@ class Change:
     def __str__(self) -> str:
         events = [f"Lost {', '.join(self.lost)}."] if self.lost else []
         if self.joined:
-            events.append(f"{_count(self.joined, 'rank')} joined.")
+            events.append(f"{counted(self.joined, 'rank')} joined.")
         source = "memory"
         if self.from_checkpoint:
             events.append("Every copy of some shard was lost.")
-            source = f"a checkpoint, which lost {_count(self.steps_lost, 'step')}"
-        ranks = _count(self.world_size, "rank")
+            source = f"a checkpoint, which lost {counted(self.steps_lost, 'step')}"
+        ranks = counted(self.world_size, "rank")
         return " ".join([*events, f"Recovered step {self.step} on {ranks} in {self.seconds:.1f} s, from {source}."])
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ from shardwise.errors import ShardwiseError
 from shardwise.grpo.episodes import Episode
 from shardwise.grpo.reward_forms import FORMS, RewardForm, TrainerState, form_of
 from shardwise.grpo.user_code import Outcome, UserFunction, call_all
+from shardwise.terminal import counted
 from shardwise.train.data import Prompt
-from shardwise.train.data.rows import counted, quoted
+from shardwise.train.data.rows import quoted
 
 _LARGEST: Any = 1e150  # Its square, in a standard deviation, is still finite.
 

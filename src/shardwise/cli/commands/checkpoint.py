@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise.cli import values
 from shardwise.errors import ShardwiseError
+from shardwise.terminal import counted
 
 if TYPE_CHECKING:
     from shardwise.checkpoint.offline import OpenCheckpoint
@@ -80,16 +81,16 @@ def _inspect(args: argparse.Namespace) -> int:
         metadata, plain = stored.reader.metadata, plain_of(stored)
     rows = [("format", stored.format)]
     if plain.per_rank and stored.format != "hf":
-        rows.append(("saved by", _count(len(plain.per_rank), "rank")))
+        rows.append(("saved by", counted(len(plain.per_rank), "rank")))
     if metadata.config and "model_type" in metadata.config:
         rows.append(("model type", str(metadata.config["model_type"])))
     for section in dict.fromkeys([*(key.section for key in metadata.specs), *plain.optimizers]):
         specs = {key: spec for key, spec in metadata.specs.items() if key.section == section}
-        facts = [_count(len(specs), "tensor"), _count(sum(spec.numel for spec in specs.values()), "element")]
+        facts = [counted(len(specs), "tensor"), counted(sum(spec.numel for spec in specs.values()), "element")]
         facts.append(_size(sum(spec.numel * spec.dtype.itemsize for spec in specs.values())))
         facts += [_name(dtype) for dtype, _ in Counter(spec.dtype for spec in specs.values()).most_common()]
         if section in plain.optimizers:
-            facts.append(_count(len(plain.optimizers[section].groups), "group"))
+            facts.append(counted(len(plain.optimizers[section].groups), "group"))
             facts += dict.fromkeys(key.state_key for key in specs)
         rows.append((section, ", ".join(facts)))
     if plain.trainable_only:
@@ -118,7 +119,7 @@ def _verify(args: argparse.Namespace) -> int:
     with _opened(args) as stored, _progress_bar("verifying") as progress:
         verify(stored, progress)
     specs = stored.reader.metadata.specs.values()
-    amount = f"{_count(len(specs), 'tensor')}, {_size(sum(spec.numel * spec.dtype.itemsize for spec in specs))}"
+    amount = f"{counted(len(specs), 'tensor')}, {_size(sum(spec.numel * spec.dtype.itemsize for spec in specs))}"
     if stored.format == "native":
         print(f"{args.path} is whole: {amount}, and every checksum matches.")
     else:
@@ -177,13 +178,9 @@ def _print_table(rows: list[tuple[str, str]]) -> None:
         print("".join(char if char.isprintable() else "?" for char in f"{label:<{width}}  {text}"))
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _size(count: int) -> str:
     scale, unit = next((s, u) for s, u in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (0, "")) if count >= s)
-    return f"{count / scale:.1f} {unit}" if scale else _count(count, "byte")
+    return f"{count / scale:.1f} {unit}" if scale else counted(count, "byte")
 
 
 def _name(dtype: object) -> str:

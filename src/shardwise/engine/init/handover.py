@@ -163,7 +163,7 @@ def _keep_params(source: FlatParam, flat: FlatParam) -> None:
     made, flat.params, source.params = flat.params, source.params, []
     for param, new in zip(flat.params, made, strict=True):
         param.flat, param.context, param.name = flat, flat.context, new.name
-    flat.lay_out(flat.mesh, flat.divisor)
+    flat.lay_out(flat.mesh)
     for param, new in zip(flat.params, made, strict=True):
         param.grad, param.grad_is_partial = new.grad, new.grad_is_partial
         if isinstance(param.grad, ShardedTensor):

@@ -128,7 +128,7 @@ class ShardedModel(ModelContext):
                 self.coordinator.register(flat)
                 flat.runtime, flat.gather_operation = self.coordinator, unit.operation
         for flat in self.flats:
-            flat.lay_out(mesh, divisor=mesh.shards * mesh.replicas)
+            flat.lay_out(mesh)
         self.coordinator.register(self._buffer_sync)
         self.coordinator.register(self._change_check)
         self.parallelism.regroup(mesh)
@@ -360,7 +360,6 @@ def _inherit(param: ShardedParam) -> None:
     """A parameter that is sharded already no longer shows what it was."""
     if old := sharded_param_of(param.parameter):
         param.original_class, param.hooks = old.original_class, old.hooks
-        param.global_shape, param.box = old.global_shape, old.box
 
 
 def model_of(param: ShardedParam) -> ShardedModel:

@@ -147,18 +147,13 @@ def _accumulate(grads: _Gradients, total: Tensor, allreduce_buffer: Tensor | Non
     flat, mesh, buffer = grads.flat, grads.flat.mesh, grads.buffer
     grads.upload()
     if buffer is None or not grads.is_new:
-        torch._foreach_add_(grads.parts, _parts_of(total, flat), alpha=mesh.replicas / flat.divisor)
-    elif (
-        allreduce_buffer is buffer
-        and flat.divisor == mesh.replicas
-        and not mesh.scatters
-        and buffer.dtype == total.dtype
-    ):  # This saves a copy.
+        torch._foreach_add_(grads.parts, _parts_of(total, flat), alpha=1 / mesh.shards)
+    elif allreduce_buffer is buffer and not mesh.scatters and buffer.dtype == total.dtype:  # This saves a copy.
         yield from mesh.sum_replicas(buffer, total, _waiting_for(flat))
         buffer.mul_(1 / mesh.replicas)
         allreduce_buffer = None
     else:
-        _scale_into(buffer, total, mesh.replicas / flat.divisor)
+        _scale_into(buffer, total, 1 / mesh.shards)
     if allreduce_buffer is not None:
         yield from _average(grads, allreduce_buffer)
     grads.download()

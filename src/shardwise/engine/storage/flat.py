@@ -111,7 +111,6 @@ class ShardedParam:
         self.flat, self.index, self.context, self.parameter, self.name = flat, index, flat.context, parameter, name
         self.original_class, self.shape, self.dtype = type(parameter), parameter.shape, parameter.dtype
         self.strides = torch.empty(self.shape, device="meta").stride()
-        self.global_shape = self.box = None
         self.spec = ShardSpec(self, None, self.shape.numel(), [])
         self.values = torch.empty(0, device="meta" if flat.mesh.device.type == "meta" else "cpu")
         """This rank's range, 1-D. It stays one object wherever its memory moves, and its version counts all changes."""
@@ -207,9 +206,9 @@ class FlatParam:
         self.whole: FlatParam = self
         """Itself, unless it is a `PartFlat`."""
 
-    def lay_out(self, mesh: Mesh, divisor: int) -> None:
-        """Shard it over `mesh`, whose sum of gradients is divided by `divisor`. It has no memory until `allocate`."""
-        self.mesh, self.divisor = mesh, divisor
+    def lay_out(self, mesh: Mesh) -> None:
+        """Shard it over `mesh`. It has no memory until `allocate`."""
+        self.mesh = mesh
         self.layout = lay_out([param.shape.numel() for param in self.params], mesh.shards)
         self.own = self.layout.piece_of(mesh.shard)
         narrow = self.context.options.precision.narrow_dtype(self.master_dtype, self.compute_dtype)

@@ -10,10 +10,11 @@ import xxhash
 from tqdm import tqdm
 
 from shardwise.errors import ShardwiseError
+from shardwise.terminal import counted
 from shardwise.train.data.columns import TRAINING_COLUMNS, Columns
 from shardwise.train.data.examples import Completion, Conversation, Example, examples_of, gains_template
 from shardwise.train.data.held_out import check_held_out, choose_held_out, distinct_names
-from shardwise.train.data.rows import DataWarnings, Origin, counted, printable, quoted
+from shardwise.train.data.rows import DataWarnings, Origin, printable, quoted
 from shardwise.train.data.sources import RowSource, open_sources
 from shardwise.train.data.store import Samples, Summary, TokenizedSource, cache_key, tokenized, tokenizing_recipe
 from shardwise.train.data.tokenizing import Encoder, Lengths, Sequence

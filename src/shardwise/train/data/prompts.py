@@ -9,10 +9,11 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
+from shardwise.terminal import counted
 from shardwise.train.data.examples import Completion, Conversation, prompts_of
 from shardwise.train.data.held_out import check_held_out, choose_held_out, distinct_names
 from shardwise.train.data.prompt_store import Prompt, PromptSummary, StoredPrompts, stored_prompts
-from shardwise.train.data.rows import DataWarnings, Document, Origin, counted, printable
+from shardwise.train.data.rows import DataWarnings, Document, Origin, printable
 from shardwise.train.data.sources import RowSource, open_sources
 from shardwise.train.data.store import cache_key, tokenizing_recipe
 from shardwise.train.data.tokenizing import Encoder, Lengths

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardwise.errors import ShardwiseError
+from shardwise.terminal import counted
 from shardwise.train.data.columns import COLUMNS, Columns
 
 MAX_ROW_CHARS = 10_000_000
@@ -128,7 +129,3 @@ class Reading:
     warnings: DataWarnings
     columns: Columns
     encoding: str | None
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
