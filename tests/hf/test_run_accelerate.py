@@ -9,8 +9,8 @@ import torch
 import shardwise as sw
 from shardwise.cli.accelerating import prelude
 from shardwise.cli.entry import build_parser
-from shardwise.hf.imports import when_imported
 from shardwise.hf.unchanged import _shard_options
+from shardwise.imports import when_imported
 from tests.cli.commands import SHARDWISE, run
 
 # It asks for nothing that a job of several CPU ranks needs: no cpu=True, and no use_cpu.

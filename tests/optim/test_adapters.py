@@ -50,7 +50,7 @@ def test_muon_gets_the_trainers_groups(ranks, tmp_path):
 
 
 def test_every_optim_that_is_listed_is_one_of_the_trainers():
-    from shardwise.hf.optimizers import _ELEMENTWISE, _PER_TENSOR
+    from shardwise.hf.refusals import _ELEMENTWISE, _PER_TENSOR
 
     assert {*_ELEMENTWISE, *_PER_TENSOR} <= {each.value for each in transformers.training_args.OptimizerNames}
 

@@ -15,8 +15,8 @@ from shardwise.engine import arrange, is_sharded, shard
 from shardwise.errors import ShardwiseError
 from shardwise.hf.accelerator import adapt, not_a_url
 from shardwise.hf.diffusers_ema import patch_ema_model
-from shardwise.hf.imports import when_imported
 from shardwise.hf.sharding import has_shards
+from shardwise.imports import when_imported
 from shardwise.object_store import is_url
 
 _OPTIONS = tuple(signature(shard).parameters)[1:]

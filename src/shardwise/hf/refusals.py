@@ -10,14 +10,16 @@ from shardwise.engine import arrange
 from shardwise.errors import ShardwiseError
 from shardwise.hf.accelerator import not_a_url
 from shardwise.hf.accelerator_setup import OTHER_PARALLELISM
-from shardwise.hf.optimizers import optimizer_problems
 from shardwise.hf.trainer import ShardedTrainer
 from shardwise.object_store import is_url
 
-_ARGUMENTS = {
-    "fsdp": "Shardwise takes the place of FSDP",
-    "deepspeed": "Shardwise takes the place of DeepSpeed",
-}
+# The choices of `optim` that work on a sharded model.
+_ELEMENTWISE = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+_PER_TENSOR = (
+    *("adafactor", "adamw_torch_4bit", "adamw_torch_8bit", "adamw_bnb_8bit", "adamw_8bit", "ademamix", "ademamix_8bit"),
+    *("lion_8bit", "lion_32bit", "rmsprop_bnb", "rmsprop_bnb_8bit", "rmsprop_bnb_32bit"),
+    *(f"paged_{name}_{bits}bit" for name in ("adamw", "ademamix", "lion") for bits in (8, 32)),
+)
 
 
 def check_class(trainer: Any) -> None:
@@ -41,9 +43,9 @@ def check_setup(trainer: Any, options: dict[str, Any]) -> None:
 
 def _problems(trainer: Any, options: dict[str, Any]) -> Iterator[str]:
     args, accelerator, ranks = trainer.args, trainer.accelerator, dist.get_world_size()
-    for name, reason in _ARGUMENTS.items():
+    for name, rival in (("fsdp", "FSDP"), ("deepspeed", "DeepSpeed")):
         if getattr(args, name, None):
-            yield f"Remove `{name}` from the training arguments: {reason}."
+            yield f"Remove `{name}` from the training arguments: Shardwise takes the place of {rival}."
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or accelerator.distributed_type == "MEGATRON_LM":
         yield (
             "Accelerate is set up for FSDP, DeepSpeed or Megatron-LM, whose place Shardwise takes. Start the script "
@@ -78,4 +80,15 @@ def _problems(trainer: Any, options: dict[str, Any]) -> Iterator[str]:
             f"{type(trainer).__name__} draws other completions on each rank, and the ranks of a context or tensor "
             "group need the same batch. Leave out context and tensor parallelism."
         )
-    yield from optimizer_problems(trainer)
+    yield from _optimizer_problems(trainer)
+
+
+def _optimizer_problems(trainer: Any) -> Iterator[str]:
+    optim = getattr(trainer.args.optim, "value", trainer.args.optim)
+    is_users_own = trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None
+    if not is_users_own and optim not in (*_ELEMENTWISE, *_PER_TENSOR):
+        yield (
+            f"optim={optim!r} is not known to work on a sharded model. Choose one of "
+            f"{', '.join((*_ELEMENTWISE, *_PER_TENSOR))}. If its update of each tensor depends on that tensor alone, "
+            "make it yourself, and give the Trainer `optimizers=(shardwise.per_tensor(optimizer), None)`."
+        )

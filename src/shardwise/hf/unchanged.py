@@ -15,7 +15,7 @@ from torch import nn
 from shardwise.comm import init
 from shardwise.engine import Parallel, Precision
 from shardwise.errors import ShardwiseError
-from shardwise.hf.imports import when_imported
+from shardwise.imports import when_imported
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from lightning.fabric.strategies import Strategy as AnyFabricStrategy
 from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from shardwise.engine import no_sync, strategy_of
 from shardwise.errors import ShardwiseError
-from shardwise.lightning import finetuning, last_checkpoint, megatron_state, pruning, registration
-from shardwise.lightning.averaging import average_masters
+from shardwise.lightning import last_checkpoint, megatron_state, registration
 from shardwise.lightning.base import SharedStrategy
+from shardwise.lightning.callbacks import average_masters, patch_callbacks
 from shardwise.lightning.fabric import ShardwiseFabricStrategy
 from shardwise.lightning.preparing import HALF_DTYPES, clip_by_norm, is_prepared, trains_ignored
 from shardwise.lightning.requeue import Requeue
@@ -85,13 +84,9 @@ class ShardwiseStrategy(SharedStrategy, Resuming, DDPStrategy):
         self._connect_sampler(trainer)
         average_masters(trainer.callbacks)
         self._shard_module()
-        module, plugin = self.lightning_module, self.precision_plugin
-        if any(isinstance(callback, BaseFinetuning) for callback in trainer.callbacks):
-            finetuning.compare_by_identity()
-        if any(isinstance(callback, ModelPruning) for callback in trainer.callbacks):
-            pruning.rank_whole_weights()
-        if trains_ignored(module):
-            plugin.clip_grad_by_norm = clip_by_norm
+        patch_callbacks(trainer.callbacks)
+        if trains_ignored(self.lightning_module):
+            self.precision_plugin.clip_grad_by_norm = clip_by_norm
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
