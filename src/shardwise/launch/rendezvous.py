@@ -6,7 +6,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -235,19 +235,15 @@ class RendezvousStore:
         if store.add(f"node/{node.node_rank}/claims", 1) > 1:
             raise ShardwiseError(f"The job already has --node-rank {node.node_rank}. To add ranks to it, use --join.")
         store.set(f"node/{node.node_rank}", json.dumps([self.standby, self.nproc]))
-        nodes, began, has_said = [f"node/{index}" for index in range(node.nnodes)], time.monotonic(), False
+        nodes = [f"node/{index}" for index in range(node.nnodes)]
 
         def absent() -> str:
             return ", ".join(str(index) for index, key in enumerate(nodes) if not store.check([key]))
 
-        while not store.check(nodes):
-            if time.monotonic() > began + _START_SECONDS:
-                raise ShardwiseError(f"No host with --node-rank {absent()} came in {_START_SECONDS:g} s.")
-            if time.monotonic() > began + _QUIET_SECONDS and not has_said:
-                has_said = True
-                say(f"shardwise: waiting for --node-rank {absent()}. {_IF_RUNNING}")
-            time.sleep(0.05)
-        return [tuple(json.loads(store.get(key))) for key in nodes]
+        for _ in _attempts(_START_SECONDS, 0.05, lambda: f"--node-rank {absent()}"):
+            if store.check(nodes):
+                return [tuple(json.loads(store.get(key))) for key in nodes]
+        raise ShardwiseError(f"No host with --node-rank {absent()} came in {_START_SECONDS:g} s.")
 
     def _try(self, call: Callable[[dist.Store], T], otherwise: T) -> T:
         if self._store is not None:
@@ -307,17 +303,25 @@ def _own_address(node: NodeSpec) -> str | None:
 
 
 def _await_listener(node: NodeSpec) -> None:
-    began, has_said = time.monotonic(), False
-    while True:
+    address = f"{node.address}:{node.port}"
+    for _ in _attempts(_SILENCE_SECONDS if node.join else _START_SECONDS, 0.2, lambda: f"the first host, at {address}"):
         try:
-            return probe(f"{node.address}:{node.port}", 5)
+            return probe(address, 5)
         except OSError as error:
-            if time.monotonic() > began + (_SILENCE_SECONDS if node.join else _START_SECONDS):
-                raise _no_job(node, error) from error
-            if time.monotonic() > began + _QUIET_SECONDS and not has_said:
-                has_said = True
-                say(f"shardwise: waiting for the first host, at {node.address}:{node.port}. {_IF_RUNNING}")
-            time.sleep(0.2)
+            failure = error
+    raise _no_job(node, failure) from failure
+
+
+def _attempts(seconds: float, pause: float, awaited: Callable[[], str]) -> Iterator[None]:
+    """Yields at once, and after each pause until `seconds` have passed. A long wait says once what it is for."""
+    began, has_said = time.monotonic(), False
+    yield
+    while (waited := time.monotonic() - began) <= seconds:
+        if waited > _QUIET_SECONDS and not has_said:
+            has_said = True
+            say(f"shardwise: waiting for {awaited()}. {_IF_RUNNING}")
+        time.sleep(pause)
+        yield
 
 
 def _no_job(node: NodeSpec, error: Exception) -> ShardwiseError:

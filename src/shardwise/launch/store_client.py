@@ -141,9 +141,8 @@ class StoreClient:
             raise dist.DistNetworkError(f"Nothing answers at {self.address}: {error}") from None
 
     def _guard(self) -> None:
-        waited: dict[
-            object, float
-        ] = {}  # Counted in ticks, which leaves out any time in which this process stood still.
+        # Waits are counted in ticks, which leaves out any time in which this process stood still.
+        waited: dict[object, float] = {}
         # A client that is being made connects again after a hang-up, so this goes on until its call has ended.
         while self._calls or not self._is_closed.is_set():
             time.sleep(_TICK_SECONDS)

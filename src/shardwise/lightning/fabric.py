@@ -116,9 +116,8 @@ class ShardwiseFabricStrategy(SharedStrategy, DDPStrategy):
                 _load_into(state, checkpoint, strict)
             return checkpoint if state is None else {}
         _validate_keys_for_strict_loading(state.keys(), checkpoint.keys(), strict=strict)
-        for key in sorted(
-            state, key=lambda key: isinstance(state[key], Optimizer)
-        ):  # Masters come after their weights.
+        # Optimizers come last, as their masters are loaded on top of the weights.
+        for key in sorted(state, key=lambda key: isinstance(state[key], Optimizer)):
             if key in checkpoint and _is_stateful(state[key]):
                 _load_into(state[key], checkpoint.pop(key), strict)
             elif key in checkpoint:

@@ -19,6 +19,7 @@ from shardwise.engine import (
     read_full,
     require_host_memory,
     sharded_state,
+    sharded_tensors_in,
     sync_point,
 )
 from shardwise.errors import CheckpointError, ShardwiseError
@@ -114,14 +115,8 @@ class Save:
 
 
 def _sharded_bytes(checkpoint: dict[str, Any]) -> int:
-    sizes: dict[int, int] = {}
-
-    def count(tensor: Tensor) -> Tensor:
-        sizes[id(tensor)] = tensor.numel() * tensor.dtype.itemsize if isinstance(tensor, ShardedTensor) else 0
-        return tensor
-
-    _map_tensors(count, checkpoint)
-    return sum(sizes.values())
+    distinct = {id(tensor): tensor for tensor in sharded_tensors_in(checkpoint)}
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in distinct.values())
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

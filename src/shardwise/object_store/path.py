@@ -293,8 +293,10 @@ def uploading(path: ObjectPath, size: int) -> Iterator[Upload]:
 
 def is_url(given: PathLike) -> bool:
     """Whether it names something that is not on this host, even by a scheme that `locate` refuses."""
-    url = isinstance(given, ObjectPath) or _URL.match(_text_of(given))
-    return url is True or bool(url and url["scheme"].lower() != "file")
+    if isinstance(given, ObjectPath):
+        return True
+    url = _URL.match(_text_of(given))
+    return url is not None and url["scheme"].lower() != "file"
 
 
 def locate(given: PathLike) -> AnyPath:

@@ -91,15 +91,19 @@ def main_dtype(model: nn.Module) -> torch.dtype:
     return sizes.most_common(1)[0][0] if sizes else torch.get_default_dtype()
 
 
+def fp32_patterns(model: Any, dtype: torch.dtype | None) -> list[str]:
+    """Regular expressions for the keys that `from_pretrained` leaves in fp32 when it loads in the 16-bit `dtype`."""
+    if is_transformers_model(model):
+        return [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+    if is_diffusers_model(model):
+        return [rf"(^|\.){re.escape(name)}($|\.)" for name in model._keep_in_fp32_modules or ()]
+    return []
+
+
 def kept_in_fp32(model: nn.Module) -> list[Tensor]:
     """The 16-bit tensors that `from_pretrained` would have left in fp32."""
-    base: Any = base_of(model)[1]
-    if is_transformers_model(base):
-        patterns = [glob.replace("*", ".*") for glob in base._get_dtype_plan(main_dtype(base))]
-    elif is_diffusers_model(base):
-        patterns = [rf"(^|\.){re.escape(name)}($|\.)" for name in base._keep_in_fp32_modules or ()]
-    else:
-        return []
+    base = base_of(model)[1]
+    patterns = fp32_patterns(base, main_dtype(base))
     return [
         tensor
         for name, tensor in saved_tensors(base).items()

@@ -30,6 +30,7 @@ from shardwise.comm import joining
 from shardwise.engine import ShardedState, full_tensors, sharded_state, sync_point
 from shardwise.errors import CheckpointError
 from shardwise.object_store import AnyPath, PathLike, locate
+from shardwise.weights.matching import fp32_patterns
 from shardwise.weights.wrappers import base_of, is_a, is_diffusers_model, is_transformers_model
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -187,10 +188,9 @@ def _plan(state: ShardedState, dtype: torch.dtype | None, lora: str) -> _Plan:
         plan.add(*transformers_model.as_saved(outline))
         plan.write_config = lambda folder: transformers_model.write_config(folder, outline, dtype)
         plan.has_config = True
-        plan.keep_fp32 = transformers_model.fp32_patterns(model, dtype)
     elif is_diffusers_model(model):
         plan.stem, plan.write_config = DIFFUSERS_MODEL, model.save_config
-        plan.keep_fp32 = [rf"(^|\.){re.escape(name)}(\.|$)" for name in model._keep_in_fp32_modules or ()]
+    plan.keep_fp32 = fp32_patterns(model, dtype)
     return plan
 
 

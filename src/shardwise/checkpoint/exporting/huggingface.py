@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardwise.checkpoint.exporting.destination import MODEL, refuse_other_kind, weight_file_pattern
 from shardwise.checkpoint.live.finite import Finiteness, finiteness, not_finite
+from shardwise.checkpoint.schema.contents import bytes_of
 from shardwise.checkpoint.storage.replacing import replacing
 from shardwise.checkpoint.storage.staging import Staging
 from shardwise.comm import HostGroup
@@ -158,9 +159,7 @@ def _chunks(name: str, tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryvie
         if found and (cast.isinf() & chunk.isfinite()).any():
             name_of_dtype = str(dtype).removeprefix("torch.")
             raise CheckpointError(f"{name!r} has values too large for {name_of_dtype}. Export it in a wider dtype.")
-        # A copy with a fresh stride: `contiguous` keeps any stride on one element, which a view as bytes refuses.
-        packed = cast if cast.stride() == (1,) else cast.clone(memory_format=torch.contiguous_format)
-        yield packed.cpu().view(torch.uint8).numpy().data
+        yield bytes_of(cast.cpu().contiguous())
 
 
 def _json(value: Any) -> str:

@@ -81,14 +81,6 @@ def _must_untie(outline: Outline) -> bool:
     return not all(_declared_ties(outline).values()) and not getattr(model.config, "is_encoder_decoder", False)
 
 
-def fp32_patterns(model: Any, dtype: torch.dtype | None) -> list[str]:
-    """Keys that `from_pretrained(dtype=dtype)` would keep in fp32."""
-    patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    if dtype == torch.float16:
-        patterns += model._keep_in_fp32_modules or ()
-    return [pattern.replace("*", ".*") for pattern in patterns]
-
-
 def write_config(folder: Path, outline: Outline, dtype: torch.dtype | None) -> None:
     model: Any = outline.module
     config = deepcopy(model.config)

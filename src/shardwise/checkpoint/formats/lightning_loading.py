@@ -8,7 +8,6 @@ import enum
 import io
 import pathlib
 import sys
-from collections.abc import Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -17,20 +16,11 @@ from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from shardwise.checkpoint.formats.lightning_file import HYPERPARAMETER_TYPES, HYPERPARAMETERS
 from shardwise.checkpoint.formats.registry import readable_format_in
+from shardwise.checkpoint.formats.stand_ins import StandIn, leaves, stand_in
 from shardwise.errors import CheckpointError
 from shardwise.object_store import AnyPath, ObjectPath
 
 _ZIP_MAGIC = b"PK\x03\x04"
-
-
-class _Unknown:
-    """Stands for a class or function that is not allowed, and for whatever the file makes with it."""
-
-    def __init__(self, *args: Any) -> None:
-        self.args = args
-
-    def __setstate__(self, state: Any) -> None:
-        pass
 
 
 def is_single_file(path: AnyPath) -> bool:
@@ -81,8 +71,8 @@ def _restricted_load(source: pathlib.Path | IO[bytes]) -> Any:
         names, is_local = [], False
     if not isinstance(source, pathlib.Path):
         source.seek(0)
-    allowed: list[Any] = [(_harmless(name) or type(name, (_Unknown,), {}), name) for name in names]
-    with safe_globals([*allowed, _Unknown]):
+    allowed: list[Any] = [(_harmless(name) or stand_in(name), name) for name in names]
+    with safe_globals([*allowed, StandIn]):
         # Mapped, so that the ranks of a host share one copy, and each reads only what it uses.
         return torch.load(source, map_location="cpu", weights_only=True, mmap=is_local)
 
@@ -93,7 +83,7 @@ def _harmless(name: str) -> Any:
     if name in ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"):
         return _numpy_number
     if name == "builtins.getattr":  # How pickle reaches nested classes and methods, and in some Pythons enums' members.
-        return lambda owner, member: owner[member] if isinstance(owner, enum.EnumMeta) else _Unknown
+        return lambda owner, member: owner[member] if isinstance(owner, enum.EnumMeta) else StandIn
     found = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
     is_path = found is pathlib.PosixPath or found is pathlib.PurePosixPath
     return found if is_path or (isinstance(found, enum.EnumMeta) and len(found)) else None
@@ -101,13 +91,11 @@ def _harmless(name: str) -> Any:
 
 def _numpy_number(dtype: Any, data: bytes) -> Any:
     """Unlike numpy's own function, this makes no objects."""
-    return np.frombuffer(data, dtype.args[0] if isinstance(dtype, _Unknown) else dtype)[0]
+    return np.frombuffer(data, dtype.arguments[0] if isinstance(dtype, StandIn) else dtype)[0]
 
 
 def _unknown_in(value: Any) -> str | None:
-    kind = value if isinstance(value, type) else type(value)
-    if issubclass(kind, _Unknown):
-        return "a class" if kind is _Unknown else kind.__name__
-    if isinstance(value, Mapping):
-        value = [*value, *value.values()]
-    return next(filter(None, map(_unknown_in, value)), None) if isinstance(value, list | tuple | set) else None
+    for leaf in leaves(value):
+        if issubclass(kind := leaf if isinstance(leaf, type) else type(leaf), StandIn):
+            return "a class" if kind is StandIn else kind.__name__
+    return None

@@ -1,11 +1,15 @@
-"""Inert classes in the place of those that a foreign pickle names, so that nothing is imported or run."""
+"""Reading a foreign pickle. Inert classes stand in for those that it names, so that nothing is imported or run."""
 
 import enum
 import pickletools
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
 import torch
+
+DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+"""By the name that a pickle gives, such as `torch.float32`."""
 
 
 class StandIn:
@@ -31,6 +35,24 @@ def check_memo(data: bytes) -> None:
     for opcode, argument, _ in pickletools.genops(data):
         if opcode.name in ("PUT", "LONG_BINPUT") and isinstance(argument, int) and argument > len(data):
             raise ValueError("it refers to more objects than it can hold")
+
+
+def counts(values: Any) -> tuple[int, ...]:
+    if not all(type(value) is int and 0 <= value < 2**63 for value in values):
+        raise ValueError("a size or an offset is not a count")
+    return tuple(values)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """All in `value` that is no container, keys included. A container may hold itself."""
+    pending, seen = [value], {}
+    while pending:
+        item = pending.pop()
+        if not isinstance(item, Mapping | list | tuple | set):
+            yield item
+        elif id(item) not in seen:
+            seen[id(item)] = item  # Kept, so that no other takes its id.
+            pending += [*item, *item.values()] if isinstance(item, Mapping) else item
 
 
 def as_plain(value: Any) -> Any:

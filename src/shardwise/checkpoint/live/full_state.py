@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from shardwise.checkpoint.formats.dcp.tree import EXTRA_STATE
 from shardwise.checkpoint.formats.lightning_file import MASTERS, sections_of, with_master
 from shardwise.checkpoint.live.statefuls import Statefuls
-from shardwise.checkpoint.schema.contents import MODEL, Key, Metadata, OptimizerData, Plain, Spec
+from shardwise.checkpoint.schema.contents import EXTRA_STATE, MODEL, Key, Metadata, OptimizerData, Plain, Spec
 from shardwise.checkpoint.schema.rank_names import refuse_rank_names
 from shardwise.engine import COUNTERS, plain_name
 from shardwise.errors import CheckpointError

@@ -104,12 +104,9 @@ class Checkpoints:
             finish_earlier_saves()
         self.claim(host_group)
         with host_group.raise_on_all_ranks(CheckpointError, doing):
-            begun = (
-                [step for step in self._folders.numbered() if self._folders.is_ours(step)]
-                if host_group.rank == 0
-                else []
-            )
-            complete = self.steps() if host_group.rank == 0 else []
+            begun, complete = [], []
+            if host_group.rank == 0:
+                begun, complete = list(filter(self._folders.is_ours, self._folders.numbered())), self.steps()
         begun, complete = host_group.exchange([begun, complete])[0]
         damaged: dict[int, str] = {}
         for step in begun:
@@ -261,7 +258,10 @@ class Checkpoints:
 
 
 class _Guard:
-    """What must agree before a rename or a deletion."""
+    """The lock and the fence, which must both allow a rename or a deletion.
+
+    They are apart from `Checkpoints` so that no cycle refers to that, and dropping it frees the folder at once.
+    """
 
     def __init__(self, folder: AnyPath) -> None:
         self.lock = lock_for(folder)

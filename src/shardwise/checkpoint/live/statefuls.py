@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Key, Metadata, Spec
+from shardwise.checkpoint.schema.contents import EXTRA_STATE, MODEL, OPTIMIZER, Key, Metadata, Spec
 from shardwise.comm import HostGroup
 from shardwise.engine import (
     EMA,
@@ -192,7 +192,7 @@ class _SharedState(NamedTuple):
 def _extra_states(root: nn.Module) -> Iterator[tuple[str, _ExtraState]]:
     for prefix, module in root.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
-            yield plain_name(f"{prefix}._extra_state".lstrip(".")), _ExtraState(module)
+            yield plain_name(f"{prefix}.{EXTRA_STATE}".lstrip(".")), _ExtraState(module)
 
 
 def _config_of(module: nn.Module) -> dict[str, Any] | None:

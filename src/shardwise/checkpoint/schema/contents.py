@@ -15,6 +15,8 @@ import xxhash
 
 MODEL = "model"
 OPTIMIZER = "optimizer"
+EXTRA_STATE = "_extra_state"
+"""Ends the `state_dict` key of a module's `get_extra_state`. A checkpoint has that as the object `<section>:<key>`."""
 
 
 class Key(NamedTuple):

@@ -3,11 +3,11 @@
 import errno
 import os
 import time
-from collections.abc import Callable, Container
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shardwise.errors import CheckpointError
+from shardwise.errors import CheckpointError, DamagedError
 
 
 def files_under(folder: Path, *, within: Container[str] | None = None) -> list[str]:
@@ -75,3 +75,18 @@ def raise_if_transient(error: BaseException) -> None:
         if is_system_error or isinstance(cause, MemoryError) or "can't allocate memory" in str(cause):
             raise cause
         cause = cause.__cause__ or cause.__context__
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Around a parser. Whatever it fails with is damage to `source`, unless the disk or memory has failed."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise_if_transient(error)
+        reason = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise DamagedError(
+            f"{source} is damaged or unsafe to load: {reason}. Copy it again, or use another checkpoint."
+        ) from error

@@ -50,7 +50,18 @@ class FolderStaging(Staging):
         return self._new
 
     def begin(self) -> None:
-        _begin(self._new, self._cleanup)
+        staged, folder = self._new.parents[:2]
+        created = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in created:
+            sync(path.parent)
+        with _locked(folder):
+            _clear_leftovers(folder)
+            self._new.mkdir(parents=True)
+            # Held until the save ends or its process dies: that is how other saves tell it from a leftover.
+            alive = os.open(staged / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            self._cleanup.callback(_discard, staged, alive)
+            try_flock(alive)
 
     def writing(self) -> AbstractContextManager[object]:
         # On a shared file system, rank 0's folder may not show here yet.
@@ -61,7 +72,45 @@ class FolderStaging(Staging):
         return {name: sync(self._new / name) for name in self._names}
 
     def commit(self, sizes: dict[str, int]) -> None:
-        _commit(self, sizes)
+        new, marker, owns, deadline = self._new, self.marker, self.owns, time.monotonic() + file_timeout()
+        staged, folder = new.parents[:2]
+        for name, size in sizes.items():
+            if not wait_until(lambda: size_seen(new / name) == size, deadline):  # noqa: B023
+                raise CheckpointError(
+                    f"Rank 0 does not see the whole of {new / name} after {file_timeout():g} s. Save to a file "
+                    "system that all ranks share; if it is only slow, raise SHARDWISE_FILE_TIMEOUT."
+                )
+        names = set(files_under(new)) | set(sizes)
+        if marker not in names:
+            raise CheckpointError(f"The save to {folder} did not write {marker}.")
+        for name in names - set(sizes):
+            sync(new / name)
+        with _locked(folder):
+            _clear_leftovers(folder, keep=staged)
+            subfolders = {
+                name for name in os.listdir(folder) if re.fullmatch(owns, f"{name}/") or (new / name).is_dir()
+            }
+            present = set(files_under(folder, within=subfolders))
+            obsolete = sorted(name for name in present - names if re.fullmatch(owns, name))
+            # Files that carry no token may be opened without the marker, so they must not come or go on their own.
+            by_marker = all(re.search(TOKEN, name) for name in (names | set(obsolete)) - {marker})
+            if by_marker or not (present & names or obsolete):
+                try:
+                    _move_up(new, folder, marker, obsolete)
+                except OSError:
+                    if (new / marker).exists():  # Not committed, so nothing refers to what has moved.
+                        _delete(folder, sorted(names - {marker}))
+                    raise
+            elif prepare_switch(staged, changed := [*sorted(names), *obsolete]):
+                switch(staged, changed)
+            else:
+                draft = staged / f"{_JOURNAL}.draft"
+                draft.write_text(json.dumps({"marker": marker, "obsolete": obsolete}))
+                sync(draft)
+                draft.replace(staged / _JOURNAL)
+                for each in (new, staged, folder):
+                    sync(each)
+                _replay(staged)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -74,21 +123,6 @@ def finish_interrupted(folder: Path) -> None:
             _clear_leftovers(folder)
 
 
-def _begin(new: Path, cleanup: ExitStack) -> None:
-    staged, folder = new.parents[:2]
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in created:
-        sync(path.parent)
-    with _locked(folder):
-        _clear_leftovers(folder)
-        new.mkdir(parents=True)
-        # Held until the save ends or its process dies: that is how other saves tell it from a leftover.
-        alive = os.open(staged / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        cleanup.callback(_discard, staged, alive)
-        try_flock(alive)
-
-
 def _discard(staged: Path, alive: int) -> None:
     os.close(alive)
     if not _is_committing(staged):
@@ -97,46 +131,6 @@ def _discard(staged: Path, alive: int) -> None:
 
 def _is_committing(staged: Path) -> bool:
     return (staged / _JOURNAL).exists() or is_switching(staged)
-
-
-def _commit(staging: Staging, sizes: dict[str, int]) -> None:
-    new, owns, deadline = staging.local_folder(), staging.owns, time.monotonic() + file_timeout()
-    staged, folder = new.parents[:2]
-    for name, size in sizes.items():
-        if not wait_until(lambda: size_seen(new / name) == size, deadline):  # noqa: B023
-            raise CheckpointError(
-                f"Rank 0 does not see the whole of {new / name} after {file_timeout():g} s. Save to a file system that "
-                "all ranks share; if it is only slow, raise SHARDWISE_FILE_TIMEOUT."
-            )
-    names = set(files_under(new)) | set(sizes)
-    if staging.marker not in names:
-        raise CheckpointError(f"The save to {folder} did not write {staging.marker}.")
-    for name in names - set(sizes):
-        sync(new / name)
-    with _locked(folder):
-        _clear_leftovers(folder, keep=staged)
-        subfolders = {name for name in os.listdir(folder) if re.fullmatch(owns, f"{name}/") or (new / name).is_dir()}
-        present = set(files_under(folder, within=subfolders))
-        obsolete = sorted(name for name in present - names if re.fullmatch(owns, name))
-        # Files that carry no token may be opened without the marker, so they must not come or go on their own.
-        by_marker = all(re.search(TOKEN, name) for name in (names | set(obsolete)) - {staging.marker})
-        if by_marker or not (present & names or obsolete):
-            try:
-                _move_up(new, folder, staging.marker, obsolete)
-            except OSError:
-                if (new / staging.marker).exists():  # Not committed, so nothing refers to what has moved.
-                    _delete(folder, sorted(names - {staging.marker}))
-                raise
-        elif prepare_switch(staged, changed := [*sorted(names), *obsolete]):
-            switch(staged, changed)
-        else:
-            draft = staged / f"{_JOURNAL}.draft"
-            draft.write_text(json.dumps({"marker": staging.marker, "obsolete": obsolete}))
-            sync(draft)
-            draft.replace(staged / _JOURNAL)
-            for each in (new, staged, folder):
-                sync(each)
-            _replay(staged)
 
 
 def _move_up(new: Path, folder: Path, marker: str, obsolete: list[str]) -> None:

@@ -121,8 +121,7 @@ class Archive(io.RawIOBase):
         members = {member.filename.partition("/")[2]: (at, member.file_size) for member, at in self._members()}
         if "byteorder" in members and b"".join(self._blocks(*members["byteorder"])) != b"little":
             raise ValueError("it was written on a big-endian machine")
-        self.seek(0)
-        tensor = torch.load(cast(IO[bytes], self), map_location="meta", weights_only=True)
+        tensor = self._load_on_meta()
         if (
             not isinstance(tensor, torch.Tensor)
             or tensor.layout != torch.strided
@@ -150,6 +149,15 @@ class Archive(io.RawIOBase):
         self.readinto(bytes_of(landing))
         if not in_place:
             out.copy_(landing.as_strided(wanted.sizes, stored.strides))
+
+    def _load_on_meta(self) -> Any:
+        self.seek(0)
+        try:
+            return torch.load(cast(IO[bytes], self), map_location="meta", weights_only=True)
+        except Exception as error:
+            if "weights_only" in str(error):  # torch advises weights_only=False, which is not on offer.
+                raise ValueError("it holds more than a tensor") from error
+            raise
 
     def _members(self) -> Iterator[tuple[zipfile.ZipInfo, int]]:
         """Each member of the zip, and where its data begins."""

@@ -8,16 +8,15 @@ from pathlib import Path
 
 from shardwise.checkpoint.storage.bucket_files import BucketFiles
 from shardwise.checkpoint.storage.disk import file_timeout, size_seen, wait_until
+from shardwise.checkpoint.storage.open_files import OpenFiles
 from shardwise.errors import CheckpointError, DamagedError
 from shardwise.object_store import PART_BYTES, AnyPath, ObjectPath
-
-_MAX_OPEN_FILES = 256
 
 
 class OnDisk:
     def __init__(self, folder: Path, leads: bool) -> None:
         self._folder, self._leads = folder, leads
-        self._descriptors: dict[str, int] = {}
+        self._descriptors = OpenFiles[int](os.close)
 
     def check(self, needed: Mapping[str, int]) -> None:
         for name, size in needed.items():
@@ -28,16 +27,11 @@ class OnDisk:
             return file.read()
 
     def reader_of(self, name: str, needed: int) -> Callable[[memoryview, int], int]:
-        # Files stay open, so that a save which replaces them between verifying and reading does no harm.
-        if name not in self._descriptors:
-            if len(self._descriptors) >= _MAX_OPEN_FILES:
-                os.close(self._descriptors.pop(next(iter(self._descriptors))))
-            self._descriptors[name] = self._open(name, needed)
-        return lambda into, offset: os.preadv(self._descriptors[name], [into], offset)
+        descriptor = self._descriptors.get(name, lambda: self._open(name, needed))
+        return lambda into, offset: os.preadv(descriptor, [into], offset)
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        self._descriptors.close()
 
     def _open(self, name: str, needed: int) -> int:
         path = self._folder / name

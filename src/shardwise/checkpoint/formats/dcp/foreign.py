@@ -8,10 +8,10 @@ from shardwise.checkpoint.formats.dcp.index import METADATA
 from shardwise.checkpoint.formats.dcp.reader import StoreReader
 from shardwise.checkpoint.formats.dcp.sidecar import ItemRef
 from shardwise.checkpoint.formats.dcp.store import Store
-from shardwise.checkpoint.formats.dcp.tree import EXTRA, EXTRA_STATE, section_of, top_key
+from shardwise.checkpoint.formats.dcp.tree import EXTRA, section_of, top_key
 from shardwise.checkpoint.schema import plain
-from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Key, Metadata, OptimizerData, Plain
-from shardwise.engine import COUNTERS
+from shardwise.checkpoint.schema.contents import EXTRA_STATE, MODEL, OPTIMIZER, Key, Metadata, OptimizerData, Plain
+from shardwise.engine import COUNTERS, plain_name
 from shardwise.errors import CheckpointError
 
 Tree = dict[Any, Any]
@@ -103,7 +103,7 @@ def _flat(node: Tree, prefix: str = "") -> Tree:
     """A model's entries by `state_dict` key. Extra state may be a tree itself."""
     flat: Tree = {}
     for key, child in node.items():
-        name = f"{prefix}{key}".replace("_orig_mod.", "")
+        name = plain_name(f"{prefix}{key}")
         flat |= (
             _flat(child, f"{name}.") if isinstance(child, dict) and not name.endswith(EXTRA_STATE) else {name: child}
         )

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.checkpoint.formats.stand_ins import check_memo, stand_in
-from shardwise.checkpoint.storage.disk import raise_if_transient
-from shardwise.errors import DamagedError
+from shardwise.checkpoint.formats.stand_ins import DTYPES, check_memo, counts, stand_in
+from shardwise.checkpoint.storage.disk import blaming
 from shardwise.layout.boxes import Box, tiles
 
 METADATA = ".metadata"
@@ -19,7 +18,6 @@ TreePath = tuple[str | int, ...]
 """Where a value sat in the nested state dict: keys of dicts, and indices of lists."""
 
 _MAX_AXES = 16
-_DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _DCP = "torch.distributed.checkpoint"
 _PATHS = {"Path", "PosixPath", "PurePosixPath", "WindowsPath"}
 _RECORDS = {
@@ -98,19 +96,15 @@ def encode_index(index: Index) -> bytes:
 
 def decode_index(data: bytes, source: str) -> Index:
     """Parse and check `.metadata`. `source` names it in errors."""
-    try:
+    with blaming(source):
         check_memo(data)
         return _index_of(_RestrictedUnpickler(io.BytesIO(data)).load().state)
-    except Exception as error:
-        raise_if_transient(error)
-        reason = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise DamagedError(f"{source} is damaged or unsafe to load: {reason}. Use another checkpoint.") from error
 
 
 class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and name in _DTYPES:
-            return _DTYPES[name]
+        if dtype := DTYPES.get(f"{module}.{name}"):
+            return dtype
         if (module, name) == ("torch", "Size"):
             return tuple
         if name in _RECORDS.get(module, ()):
@@ -133,9 +127,9 @@ def _index_of(fields: dict[str, Any]) -> Index:
         if type(entry).__name__ == "BytesStorageMetadata":
             index.values[name] = extent(name, None)
             continue
-        shape, properties = _counts(entry.state["size"]), entry.state["properties"].state
+        shape, properties = counts(entry.state["size"]), entry.state["properties"].state
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        boxes = [Box(_counts(chunk.state["offsets"]), _counts(chunk.state["sizes"])) for chunk in entry.state["chunks"]]
+        boxes = [Box(counts(chunk.state["offsets"]), counts(chunk.state["sizes"])) for chunk in entry.state["chunks"]]
         if not isinstance(dtype, torch.dtype) or len(shape) > _MAX_AXES:
             raise ValueError(f"{name} has an impossible dtype or shape")
         if not tiles(shape, boxes):
@@ -158,13 +152,7 @@ def _extent_of(name: str, info: dict[str, Any]) -> Extent:
     file = PurePosixPath(info["relative_path"])
     if file.is_absolute() or ".." in file.parts or not file.parts or "\0" in str(file):
         raise ValueError(f"the path {str(file)!r} of {name} points outside the folder")
-    return Extent(str(file), *_counts((info["offset"], info["length"])))
-
-
-def _counts(values: Any) -> tuple[int, ...]:
-    if not all(type(value) is int and 0 <= value < 2**63 for value in values):
-        raise ValueError("a size or an offset is not a count")
-    return tuple(values)
+    return Extent(str(file), *counts((info["offset"], info["length"])))
 
 
 def _is_tree_path(path: Any) -> bool:

@@ -13,7 +13,7 @@ from shardwise.checkpoint.formats.dcp.index import METADATA, Chunk, Extent, Tens
 from shardwise.checkpoint.formats.dcp.sidecar import Sidecar, sidecar_name, token_of
 from shardwise.checkpoint.schema.contents import checksum
 from shardwise.checkpoint.storage.bucket_staging import PLACEHOLDER
-from shardwise.checkpoint.storage.disk import raise_if_transient
+from shardwise.checkpoint.storage.disk import blaming
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError, DamagedError
 from shardwise.layout.boxes import Box, boxes_of
@@ -140,14 +140,8 @@ class Store:
     @contextmanager
     def _archive(self, name: str, extent: Extent) -> Iterator[Archive]:
         read_at = self._files.reader_of(extent.file, self._sizes[extent.file])
-        try:
+        with blaming(f"{name} in {self.folder / extent.file}"):
             yield Archive(read_at, extent)
-        except Exception as error:
-            raise_if_transient(error)
-            raise DamagedError(
-                f"{name} in {self.folder / extent.file} is damaged or unsafe to load: {_reason(error)}. "
-                "Use another checkpoint."
-            ) from error
 
     def _verify(self, archive: Archive, extent: Extent) -> None:
         if extent not in self._verified:
@@ -174,8 +168,3 @@ class _ChunkFinder:
         start, stop = box.span(self._shape)
         near = self._chunks[bisect_right(self._furthest_stops, start) : bisect_left(self._starts, stop)]
         return [(chunk, shared) for chunk in near if (shared := chunk.box.intersect(box)) is not None]
-
-
-def _reason(error: Exception) -> str:
-    # torch's own message advises weights_only=False, which is not on offer.
-    return "it holds more than a tensor" if "weights_only" in str(error) else str(error)

@@ -9,12 +9,10 @@ import torch
 from shardwise.checkpoint.formats.dcp.index import TreePath
 from shardwise.checkpoint.formats.dcp.sidecar import ItemRef
 from shardwise.checkpoint.formats.dcp.writer import Naming
-from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Contents
+from shardwise.checkpoint.schema.contents import EXTRA_STATE, MODEL, OPTIMIZER, Contents
 from shardwise.errors import CheckpointError
 
 EXTRA = "extra"
-EXTRA_STATE = "_extra_state"
-"""Ends the `state_dict` key of what a module's `get_extra_state` gives. Ours is the object `<section>:<that key>`."""
 
 
 def top_key(section: str) -> str:

@@ -8,7 +8,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -16,13 +16,13 @@ import torch
 
 from shardwise.checkpoint.formats.deepspeed.pickles import SavedTensor, decode, with_tensors
 from shardwise.checkpoint.schema.contents import bytes_of
-from shardwise.checkpoint.storage.disk import raise_if_transient
-from shardwise.errors import CheckpointError, DamagedError
+from shardwise.checkpoint.storage.disk import blaming, raise_if_transient
+from shardwise.checkpoint.storage.open_files import OpenFiles
+from shardwise.errors import CheckpointError
 from shardwise.object_store import AnyPath
 
 _BLOCK_BYTES = 16 << 20
 _BUFFER_BYTES = 16 << 10
-_MAX_OPEN_FILES = 256
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -51,7 +51,7 @@ class Files:
         self.starts: dict[Member, int] = {}
         self.faults: dict[Member, str | None] = {}
         """For each member that has been checked, here or on another rank, what is wrong with it."""
-        self._open: dict[str, io.BufferedReader] = {}
+        self._open = OpenFiles[io.BufferedReader](lambda file: file.close())
 
     def archive(self, name: str) -> "Archive":
         with self.blaming(name):
@@ -107,23 +107,10 @@ class Files:
         return stored.as_strided(saved.shape, saved.strides)
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1].close()
+        self._open.close()
 
-    @contextmanager
-    def blaming(self, name: str) -> Iterator[None]:
-        """Whatever goes wrong in making sense of a file is that file's fault."""
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except Exception as error:
-            raise_if_transient(error)
-            reason = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
-            raise DamagedError(
-                f"{self.folder / name} is damaged or unsafe to load: {reason}. "
-                "Copy it again, or use another checkpoint."
-            ) from error
+    def blaming(self, name: str) -> AbstractContextManager[None]:
+        return blaming(self.folder / name)
 
     def _checked_blocks(self, member: Member) -> Iterator[bytearray]:
         start, crc = self._start(member), 0
@@ -154,11 +141,7 @@ class Files:
             view = view[count:]
 
     def _file(self, name: str) -> io.BufferedReader:
-        if name not in self._open:
-            if len(self._open) >= _MAX_OPEN_FILES:
-                self._open.pop(next(iter(self._open))).close()
-            self._open[name] = cast(io.BufferedReader, (self.folder / name).open("rb", _BUFFER_BYTES))
-        return self._open[name]
+        return self._open.get(name, lambda: cast(io.BufferedReader, (self.folder / name).open("rb", _BUFFER_BYTES)))
 
 
 @dataclass

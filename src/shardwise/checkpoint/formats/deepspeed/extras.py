@@ -6,10 +6,8 @@ from typing import Any
 
 from shardwise.checkpoint.formats.deepspeed.archive import Archive, Files
 from shardwise.checkpoint.formats.deepspeed.pickles import unknown_in
-from shardwise.checkpoint.schema.contents import MODEL, Plain
+from shardwise.checkpoint.schema.contents import EXTRA_STATE, MODEL, Plain
 from shardwise.object_store import AnyPath
-
-EXTRA_STATE = "_extra_state"
 
 # These describe the files, so they would be wrong in any other save. DeepSpeed merges `client_state` in among them.
 _OF_THE_FORMAT = {

@@ -16,7 +16,8 @@ from shardwise.checkpoint.formats.deepspeed.archive import Archive, Member, Span
 from shardwise.checkpoint.formats.deepspeed.folder import OPTIMIZER_FILE, PARALLEL_CURE, Listing, mixed
 from shardwise.checkpoint.formats.deepspeed.names import model_archive
 from shardwise.checkpoint.formats.deepspeed.optimizer import SavedOptimizer, saved_optimizer
-from shardwise.checkpoint.formats.deepspeed.pickles import SavedTensor, counts
+from shardwise.checkpoint.formats.deepspeed.pickles import SavedTensor
+from shardwise.checkpoint.formats.stand_ins import counts
 from shardwise.errors import CheckpointError
 
 MASTER = ""

@@ -8,7 +8,7 @@ import io
 import math
 import pickle
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise.checkpoint.formats.stand_ins import StandIn, check_memo, stand_in
+from shardwise.checkpoint.formats.stand_ins import DTYPES, StandIn, check_memo, counts, leaves, stand_in
 
-_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _STORAGES = {
     "torch.FloatStorage": torch.float32,
     "torch.BFloat16Storage": torch.bfloat16,
@@ -85,7 +84,7 @@ class _Unpickler(pickle.Unpickler):
         full_name = f"{module.replace('__builtin__', 'builtins')}.{name}"
         if full_name == "collections.OrderedDict":
             return OrderedDict
-        return _DTYPES.get(full_name) or stand_in(full_name, _Record)
+        return DTYPES.get(full_name) or stand_in(full_name, _Record)
 
     def persistent_load(self, identity: Any) -> Any:
         _, kind, key, _, _ = identity
@@ -96,18 +95,6 @@ def decode(data: bytes) -> Any:
     """Raises `ValueError`, among others, if the pickle is damaged."""
     check_memo(data)
     return _Translation().of(_Unpickler(io.BytesIO(data)).load())
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    """All in decoded data that is no container, keys included."""
-    pending, seen = [value], set()
-    while pending:
-        item = pending.pop()
-        if not isinstance(item, dict | list | tuple | set):
-            yield item
-        elif id(item) not in seen:
-            seen.add(id(item))
-            pending += [*item, *item.values()] if isinstance(item, dict) else item
 
 
 def unknown_in(value: Any) -> str | None:
@@ -199,9 +186,3 @@ class _Translation:
             return Unknown("a conjugated or negated tensor")
         offset, shape, strides = self.of(view)
         return SavedTensor(key, dtype, counts([offset])[0], counts(shape), counts(strides))
-
-
-def counts(values: Any) -> tuple[int, ...]:
-    if not all(type(value) is int and 0 <= value < 2**63 for value in values):
-        raise ValueError("a size or an offset is not a count")
-    return tuple(values)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise.checkpoint.formats.deepspeed.archive import Archive, Files, Member, Span
-from shardwise.checkpoint.formats.deepspeed.extras import EXTRA_STATE, Surroundings, plain_of
+from shardwise.checkpoint.formats.deepspeed.extras import Surroundings, plain_of
 from shardwise.checkpoint.formats.deepspeed.folder import PARALLEL_CURE, Listing, list_files
 from shardwise.checkpoint.formats.deepspeed.names import model_archive
 from shardwise.checkpoint.formats.deepspeed.optimizer import optimizer_data
 from shardwise.checkpoint.formats.deepspeed.partitions import MASTER, Layout, Placement, span_from_json
 from shardwise.checkpoint.formats.deepspeed.pickles import SavedTensor
 from shardwise.checkpoint.formats.deepspeed.provenance import compare_steps, compare_weights
-from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Key, Metadata, Plain, Spec
+from shardwise.checkpoint.schema.contents import EXTRA_STATE, MODEL, OPTIMIZER, Key, Metadata, Plain, Spec
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError
 from shardwise.object_store import AnyPath

@@ -7,13 +7,13 @@ from dataclasses import replace
 from shardwise.checkpoint.formats.dcp.reader import StoreReader
 from shardwise.checkpoint.formats.dcp.sidecar import ItemRef
 from shardwise.checkpoint.formats.dcp.store import Store
-from shardwise.checkpoint.formats.dcp.tree import EXTRA_STATE, split_owner, top_key
+from shardwise.checkpoint.formats.dcp.tree import split_owner, top_key
 from shardwise.checkpoint.formats.dcp.writer import Naming, write_folder
 from shardwise.checkpoint.formats.megatron.common import small_files
 from shardwise.checkpoint.formats.megatron.foreign import open_foreign
 from shardwise.checkpoint.formats.megatron.names import ModelKeys, Spelling, extra_state_item, wrapper_prefix
 from shardwise.checkpoint.formats.megatron.optimizer import MASTER_STATE_KEYS
-from shardwise.checkpoint.schema.contents import MODEL, Contents, Key, Metadata, Plain, Spec
+from shardwise.checkpoint.schema.contents import EXTRA_STATE, MODEL, Contents, Key, Metadata, Plain, Spec
 from shardwise.comm import HostGroup
 from shardwise.object_store import AnyPath
 

@@ -17,7 +17,7 @@ from shardwise.checkpoint.formats.megatron.optimizer import common_entries
 from shardwise.checkpoint.formats.stand_ins import as_plain, stand_in
 from shardwise.checkpoint.schema import plain
 from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Plain
-from shardwise.checkpoint.storage.disk import raise_if_transient
+from shardwise.checkpoint.storage.disk import blaming
 from shardwise.errors import CheckpointError, DamagedError
 
 BACKENDS, COMMON = "metadata.json", "common.pt"
@@ -71,15 +71,12 @@ def read_common(store: Store) -> dict[Any, Any]:
 
 
 def _decode(data: bytes, source: str) -> Any:
-    try:
+    with blaming(source):
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
                 raise ValueError("it is compressed, which torch.save never does")
             if any(member.CRC for member in archive.infolist()) and archive.testzip():
                 raise ValueError("its CRC is wrong")
         needed = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-    except Exception as error:
-        raise_if_transient(error)
-        raise DamagedError(f"{source} is damaged or unsafe to load: {error}. Use another checkpoint.") from error
     with torch.serialization.safe_globals([(stand_in(name), name) for name in needed if _STOOD_IN_FOR.fullmatch(name)]):
         return as_plain(plain.loads(data, source))

@@ -9,12 +9,11 @@ import torch
 from shardwise.checkpoint.formats.dcp.reader import StoreReader
 from shardwise.checkpoint.formats.dcp.sidecar import ItemRef
 from shardwise.checkpoint.formats.dcp.store import Store
-from shardwise.checkpoint.formats.dcp.tree import EXTRA_STATE
 from shardwise.checkpoint.formats.megatron.common import check_backend, read_common
 from shardwise.checkpoint.formats.megatron.names import extra_state_name, unstack
 from shardwise.checkpoint.formats.megatron.optimizer import MASTER_STATE_KEYS, SHARDING, take_optimizer
 from shardwise.checkpoint.schema import plain
-from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER, Key, Metadata, Plain
+from shardwise.checkpoint.schema.contents import EXTRA_STATE, MODEL, OPTIMIZER, Key, Metadata, Plain
 from shardwise.errors import CheckpointError
 
 _STATE_ITEM = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.([^.]+)\.(.+)")

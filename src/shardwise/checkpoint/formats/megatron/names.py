@@ -12,8 +12,7 @@ from math import prod
 from typing import NamedTuple
 
 from shardwise.checkpoint.formats.dcp.sidecar import ItemRef
-from shardwise.checkpoint.formats.dcp.tree import EXTRA_STATE
-from shardwise.checkpoint.schema.contents import Spec
+from shardwise.checkpoint.schema.contents import EXTRA_STATE, Spec
 
 _BLOCK = r"(?:.*\.)?(?:decoder|encoder)\.layers\."
 _LAYER = re.compile(rf"({_BLOCK})(\d+)\.(.+)")

@@ -18,6 +18,7 @@ from shardwise.checkpoint.schema import plain
 from shardwise.checkpoint.schema.contents import Key, Metadata, Plain, bytes_of, checksum
 from shardwise.checkpoint.storage.bucket_files import BucketFiles
 from shardwise.checkpoint.storage.disk import file_timeout, size_seen, wait_until
+from shardwise.checkpoint.storage.open_files import OpenFiles
 from shardwise.comm import HostGroup
 from shardwise.errors import CheckpointError, DamagedError
 from shardwise.layout.planner import Copy, Span
@@ -25,7 +26,6 @@ from shardwise.object_store import AnyPath, ObjectPath
 
 # A file that no rank is known to see is more likely gone than late, so it gets only this share of the usual timeout.
 _SHARE_OF_TIMEOUT = 0.05
-_MAX_OPEN_FILES = 256
 _MADV_POPULATE_READ = 22
 
 
@@ -147,12 +147,11 @@ class NativeReader(ABC):
 class DiskReader(NativeReader):
     _folder: Path
 
-    def __init__(self, folder: Path, document: bytes, *, leads: bool = True) -> None:
+    def __init__(self, folder: Path, document: bytes, *, leads: bool) -> None:
         super().__init__(folder, document)
         # Rank 0 checks first that all files are there. If another rank then misses one, its file system is behind.
         self._absent = DamagedError if leads else CheckpointError
-        # An open file stays readable when a later save deletes it.
-        self._descriptors: dict[str, int] = {}
+        self._descriptors = OpenFiles[int](os.close)
 
     def read(self, key: Key, start: int, out: torch.Tensor) -> None:
         data, itemsize = bytes_of(out), out.dtype.itemsize
@@ -162,8 +161,7 @@ class DiskReader(NativeReader):
             self._read_into(name, offset + copy.in_source.start * itemsize, into)
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        self._descriptors.close()
 
     def _check_files(self) -> None:
         deadline = time.monotonic() + file_timeout() * _SHARE_OF_TIMEOUT
@@ -171,11 +169,7 @@ class DiskReader(NativeReader):
             self._descriptor(name, deadline)
 
     def _descriptor(self, name: str, deadline: float | None = None) -> int:
-        if name not in self._descriptors:
-            if len(self._descriptors) == _MAX_OPEN_FILES:
-                os.close(self._descriptors.pop(next(iter(self._descriptors))))
-            self._descriptors[name] = self._open(name, deadline or time.monotonic() + file_timeout())
-        return self._descriptors[name]
+        return self._descriptors.get(name, lambda: self._open(name, deadline or time.monotonic() + file_timeout()))
 
     def _open(self, name: str, deadline: float) -> int:
         path, size = self._folder / name, self._manifest.files[name].size
