@@ -1,5 +1,6 @@
 """`shardwise checkpoint`."""
 
+import errno
 import json
 import os
 import pty
@@ -213,3 +214,21 @@ def test_memory_does_not_grow_with_depth(ranks, tmp_path):
         sw.save(tmp_path / str(layers) / "saved", model)
         (growth[layers],) = ranks.run(1, _growth_by_command, tmp_path / str(layers))
     assert max(growth[24]) < 24 << 20, growth
+
+
+def test_a_copy_of_a_lightning_file_that_fails_leaves_the_file_that_was_there(tmp_path, monkeypatch):
+    source, target = tmp_path / "new.ckpt", tmp_path / "old.ckpt"
+    torch.save({"model": {"weight": torch.ones(2)}}, source)
+    target.write_bytes(b"old")
+    convert = ["checkpoint", "convert", str(source), str(target), "--to", "lightning"]
+
+    def fill_the_disk(original, file, length):
+        file.write(original.read(10))
+        raise OSError(errno.ENOSPC, "No space left")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.copyfileobj", fill_the_disk)
+        assert main(convert) == 1
+    assert target.read_bytes() == b"old" and sorted(tmp_path.iterdir()) == [source, target]
+    assert main(convert) == 0
+    assert target.read_bytes() == source.read_bytes()

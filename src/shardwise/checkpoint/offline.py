@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from shardwise.checkpoint.schema.contents import MODEL, Contents, Key, Metadata,
 from shardwise.checkpoint.schema.rank_names import refuse_rank_names
 from shardwise.comm import HostGroup, trim_heap
 from shardwise.errors import CheckpointError
-from shardwise.object_store import AnyPath, ObjectPath, uploading
+from shardwise.object_store import AnyPath
 from shardwise.weights.files import read_entries, read_json, read_range, weight_files
 from shardwise.weights.quantized.keys import parts_by_weight
 
@@ -152,10 +151,7 @@ def _copy_file(source: AnyPath, target: AnyPath, weights_only: bool) -> None:
     with HostGroup.alone().raise_on_all_ranks(CheckpointError, f"Could not convert {source}"):
         lightning_file.require_file_path(target)
         if not weights_only:
-            if isinstance(target, Path):
-                target.parent.mkdir(parents=True, exist_ok=True)
-            copy = uploading(target, source.stat().st_size) if isinstance(target, ObjectPath) else target.open("wb")
-            with source.open("rb") as original, copy as file:
+            with source.open("rb") as original, lightning_file.replacing_file(target, source.stat().st_size) as file:
                 shutil.copyfileobj(original, file, 64 << 20)
             return
         checkpoint, left_out = lightning_loading.read_file(source, source)

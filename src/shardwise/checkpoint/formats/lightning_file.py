@@ -1,21 +1,23 @@
 """A checkpoint as the one dict, in one file, that Lightning's Trainer or Fabric would have saved."""
 
-import os
 import pickle
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
 from shardwise.checkpoint.formats.dcp.archive import ArchiveWriter
+from shardwise.checkpoint.formats.stand_ins import leaves
 from shardwise.checkpoint.schema.contents import MODEL, OPTIMIZER
+from shardwise.checkpoint.storage.disk import sync
 from shardwise.errors import CheckpointError
-from shardwise.object_store import AnyPath, ObjectPath, uploading
+from shardwise.object_store import AnyPath, ObjectPath, Upload, uploading
 
 FILE = "lightning"
 """This format's name."""
@@ -95,25 +97,24 @@ def draft_beside(path: Path) -> Path:
 
 
 def write_file(path: AnyPath, checkpoint: dict[str, Any]) -> None:
-    """Replace the file at `path` only once the new one is whole and durable."""
+    size = sum(leaf.numel() * leaf.itemsize for leaf in leaves(checkpoint) if isinstance(leaf, Tensor))
+    with replacing_file(path, size) as file:
+        ArchiveWriter(file, path.name).add(checkpoint)
+
+
+@contextmanager
+def replacing_file(path: AnyPath, size: int) -> Iterator[BinaryIO | Upload]:
+    """A new file of about `size` bytes, which replaces the one at `path` only once it is whole and durable."""
     if isinstance(path, ObjectPath):
-        with uploading(path, _bytes_in(checkpoint)) as upload:
-            ArchiveWriter(upload, path.name).add(checkpoint)
+        with uploading(path, size) as upload:
+            yield upload
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft_beside(path)
     try:
         with open(draft, "wb") as file:
-            torch.save(checkpoint, file)
-            file.flush()
-            os.fsync(file.fileno())
+            yield file
+        sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, Tensor):
-        return value.numel() * value.itemsize
-    children = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return sum(map(_bytes_in, children))
