@@ -3,9 +3,11 @@
 import time
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from s3fs import S3FileSystem
 
+import shardwise as sw
 from shardwise.lightning import ShardwiseCheckpointIO, ShardwiseStrategy
 from tests.lightning.support import Regression, assert_same, own, sharded_trainer, trained_plainly
 from tests.lightning.test_checkpoints import Scored
@@ -33,6 +35,20 @@ def keep_best(url, format, background):
 def test_top_k_and_last_and_a_resume(ranks, bucket, format, background):
     ranks.run(2, with_variables, bucket.variables, keep_best, bucket.url("run"), format, background)
     assert {key.split("/")[1] for key in bucket.objects()} == {"epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"}
+
+
+def start_from(url):
+    with torch.device("meta"):
+        module = Regression()
+    sharded_trainer(ShardwiseStrategy(weights=url)).validate(module, own(), verbose=False)
+    assert_same(module, Regression())
+
+
+def test_weights_may_be_a_checkpoint_or_an_export_in_a_bucket(ranks, bucket):
+    sw.save(bucket.url("saved"), Regression())
+    sw.export(bucket.url("exported"), Regression())
+    for name in ("saved", "exported", "exported/model.safetensors"):
+        ranks.run(2, with_variables, bucket.variables, start_from, bucket.url(name))
 
 
 def keep_two_of_one_name(url):

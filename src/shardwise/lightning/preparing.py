@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +29,7 @@ from shardwise.engine import (
 )
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.lightning import megatron_state
+from shardwise.object_store import locate
 from shardwise.weights.quantized.format import is_packed, parts_in
 from shardwise.weights.wrappers import ignored_by_ddp
 
@@ -153,7 +153,7 @@ def _computing_in(dtype: torch.dtype, precision: Any, setting: str) -> Any:
 def _is_checkpoint(weights: Any) -> bool:
     if not isinstance(weights, str | os.PathLike):
         return False
-    path = Path(weights).expanduser()
+    path = locate(weights)
     return formats.is_single_file(path) or formats.format_in(path) is not None
 
 
