@@ -213,12 +213,12 @@ def test_a_save_that_fails_on_one_rank_changes_nothing(ranks, tmp_path, format):
 
 
 def save_until_killed(folder, format, operations):
-    """The kill comes just before the file operation with this number."""
+    """The kill comes just before the change with this number. One at a read would leave the same files."""
     counter = itertools.count()
 
     def count(event, arguments):
-        changes = event in ("open", "os.rename", "os.remove", "os.mkdir") and str(folder) in str(arguments[0])
-        if changes and next(counter) == operations:
+        changes = event in ("os.rename", "os.remove", "os.mkdir") or (event == "open" and arguments[2] & os.O_CREAT)
+        if changes and str(folder) in str(arguments[0]) and next(counter) == operations:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(count)
