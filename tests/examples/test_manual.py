@@ -1,20 +1,17 @@
 """The manual: each page opens with commands that run, and each link leads somewhere."""
 
 import re
-import shlex
-import subprocess
-import sys
 import tarfile
 
 import pytest
 
-from tests.cli.commands import SHARDWISE, run
-from tests.examples.support import HUB_MODEL, ROOT
+from tests.examples.manual import FENCED, lines_to_run, run_lines
+from tests.examples.support import ROOT
 
 PAGES = sorted(path.name for path in (ROOT / "docs").glob("*.md"))
 WITH_LINKS = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples/README.md", *(ROOT / "docs").glob("*.md")]
 FOR_LOOKING_UP = {"README.md", "glossary.md"}
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+NEEDS_VLLM = {"rollout-servers.md"}  # tests/grpo/test_servers.py runs it.
 
 
 def with_a_bucket(request, folder):
@@ -35,38 +32,10 @@ It returns the text to replace in the commands, and the variables to run them wi
 """
 
 
-def lines_to_run(page):
-    """Those of the page's first block, or of all the tutorial's."""
-    text = (ROOT / "docs" / page).read_text()
-    first, *rest = FENCED.finditer(text)
-    assert first[1] == "sh" and text.count("\n", 0, first.start()) < 15, "The page does not open with a command."
-    blocks = [first, *(block for block in rest if block[1] == "sh" and page == "tutorial.md")]
-    return [line for block in blocks for line in block[2].replace("\\\n", "").splitlines()]
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in FOR_LOOKING_UP])
-def test_the_commands_that_open_a_page_run(request, clone, tiny, page):
-    replacements, variables = SET_UP[page](request, clone) if page in SET_UP else ({}, {})
-    variables = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(clone / "cache"), **variables}
-    for config in (ROOT / "examples").glob("*.yaml"):
-        (clone / config.name).write_text(HUB_MODEL.sub(str(tiny), config.read_text()))
-        replacements[f"examples/{config.name}"] = config.name
-    for line in lines_to_run(page):
-        for old, new in replacements.items():
-            line = line.replace(old, new)
-        match shlex.split(HUB_MODEL.sub(str(tiny), line), comments=True):
-            case [] | ["pip", "install", *_]:
-                continue
-            case ["make", *arguments]:  # CI makes the targets itself.
-                subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True, timeout=30)
-                continue
-            case ["shardwise", *arguments]:
-                done = run(*SHARDWISE, *arguments, cwd=clone, **variables)
-            case ["python", script, *arguments] if script.startswith("examples/"):
-                done = run(sys.executable, script, *arguments, cwd=clone, **variables)
-            case _:
-                pytest.fail(f"This test cannot run: {line}")
-        assert bool(done.code) == ("# Fails" in line), f"{line}\n{done.stderr}"
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in FOR_LOOKING_UP | NEEDS_VLLM])
+def test_the_commands_that_open_a_page_run(request, tmp_path, tiny, page):
+    replacements, variables = SET_UP[page](request, tmp_path) if page in SET_UP else ({}, {})
+    run_lines(lines_to_run(page), tmp_path, tiny, replacements, variables)
 
 
 def anchors(path):

@@ -1,6 +1,7 @@
 """`shardwise grpo --engine URL` on real vLLM servers. `make test-vllm` installs vLLM and runs these."""
 
 import os
+import re
 import signal
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from shardwise.grpo.job import GrpoJob
 from shardwise.rollout import Rollout
 from shardwise.train.train_state import TrainState
 from tests.cli.commands import SHARDWISE, Command, run
+from tests.examples.manual import lines_to_run, run_lines
 from tests.grpo.test_interruptions import SAMPLES, _kill_at, assert_same_run
 from tests.grpo.test_run import grpo_on
 from tests.rollout.servers import KEY, VllmServer
@@ -112,3 +114,11 @@ def test_a_run_that_draws_ahead_outlives_a_server_and_rank_0(settings, tmp_path)
     job = GrpoJob.prepare(settings)
     asked = [str(job.prompts.items[index].origin) for step in range(1, 81) for index in job.order.batch(step).repeat(4)]
     assert [row["origin"] for row in rows(settings, SAMPLES)] == asked
+
+
+def test_the_commands_that_open_the_manuals_page_run(served, tmp_path):
+    """The fixture has started the server as the first line does, with options for a small machine."""
+    start, *rest = lines_to_run("rollout-servers.md")
+    assert re.fullmatch(r"python -m shardwise\.rollout\.server \S+ --port 8000", start)
+    tiny_words = {"http://127.0.0.1:8000": served.engine, "examples/grpo_reward.py:closeness": served.reward[0]}
+    run_lines(rest, tmp_path, served.model, tiny_words, {"VLLM_API_KEY": KEY})

@@ -135,7 +135,8 @@ def _gathered_bytes(settings, precision, sizes):
 
 @pytest.mark.parametrize("sizes", [{"tensor": 2}, {"expert": 2}], ids=str)
 def test_quantized_weights_are_gathered_as_planned(ranks, tmp_path, sizes):
-    planner = planner_for(tmp_path, "mixtral", {"num_local_experts": 4}, ranks=2, lora_rank=4, quantize="nf4", **sizes)
+    config = {"num_local_experts": 4, "vocab_size": 8}  # The plan is for `train`, which gathers the head whole.
+    planner = planner_for(tmp_path, "mixtral", config, ranks=2, lora_rank=4, quantize="nf4", **sizes)
     gathered = ranks.run(2, _gathered_bytes, planner.request.settings, planner.skeleton.precision, sizes)
     assert planner.layouts.gathered_bytes(2) == pytest.approx(max(gathered), rel=0.02)
 
