@@ -111,6 +111,9 @@ class Planner:
         ways = [self._recomputing_least(way) for way in self.leanest if self.fits(way)]
         if not ways:
             return None
+        # The rates make frozen weights on the host look free, but they take much of its memory and slow each start.
+        if any(not way.footprint.offloaded for way in ways):
+            ways = [way for way in ways if not way.choice.offload]
         # Traffic hides behind compute and a host's update does not, so state is never offloaded only to keep more.
         return self._keeping(min(ways, key=lambda way: _charge(way if way.footprint.offloaded else self._keeping(way))))
 

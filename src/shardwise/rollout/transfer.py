@@ -11,6 +11,7 @@ from shardwise.checkpoint.exporting import Outline, Rule, Stream, Tensors, dequa
 from shardwise.engine import ShardedState, sharded_state
 from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.rollout.trainer import Trainer
+from shardwise.terminal import first_few
 from shardwise.weights.quantized.format import parts_in
 from shardwise.weights.wrappers import is_transformers_model
 
@@ -148,4 +149,4 @@ def _ticking_off(tensors: Stream, unread: set[str]) -> Iterator[tuple[str, Tenso
 
 
 def listed(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return first_few(sorted(names))

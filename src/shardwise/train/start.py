@@ -37,7 +37,8 @@ def train(settings: Settings, nproc: int | None = None, kind: type[BaseJob] = Jo
     ranks = launched or nproc or default_nproc()
     if not launched and 0 < torch.cuda.device_count() < ranks:
         raise sw.ShardwiseError(
-            f"--nproc {ranks} needs a GPU for each rank, and there are {torch.cuda.device_count()}."
+            f"--nproc {ranks} needs a GPU for each rank, and this host has {torch.cuda.device_count()}. Leave out "
+            "--nproc. To try several ranks on the CPU, hide the GPUs with CUDA_VISIBLE_DEVICES=''."
         )
     if not sw.joining():
         settings.check_ranks(ranks)

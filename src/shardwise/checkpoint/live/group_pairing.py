@@ -5,6 +5,7 @@ import warnings
 from shardwise.checkpoint.live.statefuls import Statefuls
 from shardwise.checkpoint.schema.unlisted_groups import Options, differing_options, pair
 from shardwise.errors import CheckpointError
+from shardwise.terminal import first_few
 
 
 def saved_options(
@@ -37,7 +38,7 @@ def _warn_of_unusual_decay(statefuls: Statefuls, section: str, live: list[Option
     if unusual:
         warnings.warn(
             f"By default Megatron decays all parameters but biases and other vectors. {section} does otherwise with "
-            f"{', '.join(unusual[:3])}{f' and {len(unusual) - 3} more' if len(unusual) > 3 else ''}. The checkpoint "
+            f"{first_few(unusual)}. The checkpoint "
             "does not say which were decayed, so your grouping stays: check that it is the saved run's.",
             stacklevel=2,
         )

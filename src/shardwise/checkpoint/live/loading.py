@@ -36,6 +36,7 @@ from shardwise.errors import CheckpointError
 from shardwise.layout.flat import blocks_in
 from shardwise.object_store import AnyPath, PathLike, locate
 from shardwise.optim import MOMENTS, AdamW, MomentPlacement, segments_of
+from shardwise.terminal import first_few
 
 _SCRATCH_BYTES = 32 << 20
 
@@ -161,7 +162,7 @@ def _require_complete(folder: AnyPath, match: Match) -> None:
     advice = "Load it on as many ranks, with the same ignore=, or pass strict=False to load the rest."
     refuse_rank_names(match.unexpected, advice)
     problems = [
-        f"{what} {', '.join(names[:5])}" + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+        f"{what} {first_few(names, 5)}"
         for what, names in (("it lacks", match.missing), ("there is no place for its", match.unexpected))
         if names
     ]
