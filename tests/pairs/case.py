@@ -106,7 +106,9 @@ class Case:
         config = transformers.AutoConfig.from_pretrained(base)
         if base.name == "mixture" and self.precision != "fp32":  # Rounding would send a few tokens to other experts.
             config.num_experts_per_tok = config.num_experts
-        model = load(base, "double" if self.quantization == "bitsandbytes" else None, config=config).train()
+        experts = "eager" if torch.cuda.is_available() else None  # The emulator lacks the grouped product's kernels.
+        kind = "double" if self.quantization == "bitsandbytes" else None
+        model = load(base, kind, config=config, experts_implementation=experts).train()
         for block in model.model.layers if self.compile else ():
             block.compile(backend="eager")
         if self.lora:

@@ -40,7 +40,9 @@ class Stage:
         torch._dynamo.reset()
         if "s3fs" in sys.modules:  # Lightning's instance from an earlier test would have that test's endpoint.
             sys.modules["s3fs"].S3FileSystem.clear_instance_cache()
-        with using(self.variables):
+        # On an emulated GPU, bitsandbytes would have Inductor compile its kernels.
+        stance = {"force_backend": "eager"} if self.case.compile else {"stance": "force_eager"}
+        with using(self.variables), torch.compiler.set_stance(**stance):
             model = self.case.build(self.base)
             SCRIPTS["elastic" if self.case.elastic and self.case.adapter == "loop" else self.case.adapter](self, model)
         self._check_features(model)
