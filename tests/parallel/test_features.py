@@ -73,6 +73,21 @@ def test_compiled(ranks):
     ranks.run(2, check_compiled)
 
 
+@torch.compiler.set_stance("force_eager")
+def check_compiled_lora(sizes):
+    """Compiled blocks get plain tensors as weights, which PEFT would put back as buffers."""
+    plain, model = with_lora(mixture()), with_lora(with_compiled_blocks(mixture()))
+    divide(model, **sizes)
+    for _ in range(2):
+        check_pass(model, plain, partial(batch, "plain"))
+    assert list(model.state_dict()) == list(plain.state_dict())
+
+
+@pytest.mark.parametrize("sizes", [{}, {"expert": 2}], ids=str)
+def test_lora_on_experts_in_compiled_blocks(ranks, sizes):
+    ranks.run(2, check_compiled_lora, sizes)
+
+
 def check_low_precision():
     small = partial(build, "llama", initializer_range=0.1)
     for options in ({}, {"residual": True}):

@@ -30,7 +30,7 @@ from shardwise.model_parallel.dispatch import dispatch
 from shardwise.model_parallel.layer import Layer, Mode, having
 from shardwise.model_parallel.plan import CannotDivideError
 from shardwise.weights.quantized.format import QUANTIZED, QuantizedWeight, own_parts, quantized_in
-from shardwise.weights.wrappers import is_a
+from shardwise.weights.wrappers import is_param_wrapper
 
 
 def find_experts(model: nn.Module, left_alone: Container[object] = ()) -> dict[str, nn.Module]:
@@ -46,9 +46,7 @@ def find_experts(model: nn.Module, left_alone: Container[object] = ()) -> dict[s
 
 def _wrappers(module: Any) -> list[Any]:
     """From `module` to the experts within it."""
-    return (
-        [module, *_wrappers(module.base_layer)] if is_a(module, "peft.tuners.lora.layer", "ParamWrapper") else [module]
-    )
+    return [module, *_wrappers(module.base_layer)] if is_param_wrapper(module) else [module]
 
 
 def _is_experts(module: nn.Module) -> bool:

@@ -59,6 +59,11 @@ def is_a(module: object, library: str, class_name: str) -> bool:
     return sys.modules.get(library) is not None and isinstance(module, getattr(sys.modules[library], class_name))
 
 
+def is_param_wrapper(module: object) -> bool:
+    """PEFT's LoRA on a bare parameter, such as a stack of experts. It parametrizes that anew in each forward."""
+    return is_a(module, "peft.tuners.lora.layer", "ParamWrapper")
+
+
 def is_transformers_model(module: nn.Module) -> bool:
     return is_a(module, "transformers.modeling_utils", "PreTrainedModel")
 

@@ -35,7 +35,7 @@ class UnshardedWeights:
         for param, view in self.views.items():
             if attributes := user_attributes(param):
                 vars(view).update(attributes)
-            if no_subclass:
+            if no_subclass and param.parameter not in param.context.parametrized:
                 mark_grad_observed(view)
             else:
                 view.__class__, view._is_param = UnshardedWeight, True

@@ -22,7 +22,7 @@ from shardwise.weights.quantized.choice import is_conv1d, quantized_parameters
 from shardwise.weights.quantized.format import Format, is_packed, quantized_in
 from shardwise.weights.quantized.nf4 import NF4
 from shardwise.weights.sources import InMemory, TensorSource
-from shardwise.weights.wrappers import is_a
+from shardwise.weights.wrappers import is_a, is_param_wrapper
 
 Places = dict[nn.Parameter, list[tuple[nn.Module, str]]]
 
@@ -112,7 +112,7 @@ def _chosen(model: nn.Module, quantize: object, ignored: Container[object]) -> l
             "requires_grad_(False) on those layers, before shard. A subclass of nn.Linear with a forward of its own, "
             "such as Falcon's, is never quantized."
         )
-    if any(is_a(module, "peft.tuners.lora.layer", "ParamWrapper") for module in model.modules()):
+    if any(map(is_param_wrapper, model.modules())):
         warnings.warn(
             "quantize= leaves stacked experts with LoRA on them as they are, and they may be most of this model. To "
             "quantize them too, put LoRA only on linear layers, such as the attention's.",

@@ -8,7 +8,6 @@ from functools import cache, wraps
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from shardwise.engine.tensor.scope import Caller, running_as, scope, scoped
 from shardwise.engine.tensor.sharded import Role, ShardedTensor
@@ -101,22 +100,11 @@ def patch_peft() -> None:
     """After a merge, PEFT compares the addresses of the embedding and the head, to see if they are still tied."""
     if (tuner := getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", None)) is not None:
         _patch_tuner(tuner)
-        _patch_parametrize()
 
 
 @cache
 def _patch_tuner(tuner: Any) -> None:
     tuner._unload_and_optionally_merge = comparing_addresses()(tuner._unload_and_optionally_merge)
-
-
-@cache
-def _patch_parametrize() -> None:
-    """LoRA on experts registers a parametrization in each forward, and torch then sets the weight to itself.
-
-    Under torch.compile a gathered weight is a plain tensor, whose version counter would show that as an edit.
-    """
-    inner = parametrize._maybe_set
-    parametrize._maybe_set = lambda dest, src: None if dest is src else inner(dest, src)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What the parameters and units of one model share. FSDP2's counterpart is `FSDPCommContext`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count
@@ -17,6 +17,7 @@ from shardwise.comm import BufferPool, CommStream, ComputeStream, Mesh, Parallel
 from shardwise.engine.spec.options import Options
 from shardwise.engine.storage.samples import Samples, is_enabled
 from shardwise.errors import ShardwiseError
+from shardwise.weights.wrappers import is_param_wrapper
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _NO_CONTEXT = nullcontext()
@@ -64,6 +65,9 @@ class ModelContext(ABC):
         self.ended: str | None = None
         """The call that ended the sharding, if one has."""
         self.is_compiled = False
+        wrappers: Iterable[Any] = filter(is_param_wrapper, module.modules())
+        self.parametrized = {each for wrapper in wrappers for each in wrapper.get_base_layer().parameters()}
+        """Weights that PEFT takes out of their module and puts back in each forward. They must pass for parameters."""
         self.ran_since_step = False
         """The model has run since its last step, so a loss or a metric may read its weights."""
         self.may_have_views = False

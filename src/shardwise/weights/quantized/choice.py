@@ -10,7 +10,7 @@ from torch import nn
 from shardwise.weights.adapters import adapter_tensors
 from shardwise.weights.quantized.format import quantized_in
 from shardwise.weights.quantized.nf4 import DTYPES
-from shardwise.weights.wrappers import base_of, is_a, original_name
+from shardwise.weights.wrappers import base_of, is_a, is_param_wrapper, original_name
 
 
 def quantized_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -54,9 +54,8 @@ def _heads(model: nn.Module, adapters: set[Any]) -> Iterator[nn.Parameter]:
 
 def _wrapped_by_peft(model: nn.Module) -> Iterator[nn.Parameter]:
     """PEFT copies `modules_to_save`, and swaps `target_parameters` for other tensors in each forward."""
-    wrappers = ("peft.utils.other", "AuxiliaryTrainingWrapper"), ("peft.tuners.lora.layer", "ParamWrapper")
     for module in model.modules():
-        if any(is_a(module, *wrapper) for wrapper in wrappers):
+        if is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper") or is_param_wrapper(module):
             yield from module.parameters()
 
 
