@@ -1,10 +1,12 @@
 import sys
+import warnings
 
 import pytest
 
 from shardwise import ShardwiseError, __version__
 from shardwise.cli import main
 from shardwise.cli.commands import run as run_command
+from shardwise.launch import console
 from shardwise.terminal import printable
 from tests.cli.commands import run
 
@@ -76,3 +78,13 @@ def test_tracebacks_come_only_on_request(error, line, monkeypatch, capsys):
 def test_printable_keeps_text_and_spells_out_controls():
     assert printable("naïve 日本語\tok\n") == "naïve 日本語\tok\n"
     assert printable("\x9b2J\r\u202e\udcff") == r"\x9b2J\r\u202e\udcff"
+
+
+def test_only_shardwises_own_warnings_lose_their_file_and_line(capsys):
+    with warnings.catch_warnings(record=True) as others:
+        warnings.simplefilter("always")
+        console.tidy_warnings()
+        warnings.warn_explicit("Ours.", UserWarning, console.__file__, 1)
+        warnings.warn_explicit("A reward's.", UserWarning, __file__, 1)
+    assert capsys.readouterr().err == "shardwise: Ours.\n"
+    assert [str(each.message) for each in others] == ["A reward's."]

@@ -13,6 +13,7 @@ import signal
 import sys
 from pathlib import Path
 
+from shardwise.launch.console import tidy_warnings
 from shardwise.launch.credentials import PROGRAM_VARIABLE, program_digest
 from shardwise.launch.failure import Failure
 from shardwise.launch.signals import STOP_SIGNALS
@@ -31,6 +32,7 @@ def _run(kind: str, target: str, arguments: list[str]) -> None:
         # A function of ours handles Ctrl-C once it has something to save. Until then it should just end, and
         # KeyboardInterrupt could not break into a wait for other ranks.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        tidy_warnings()
         status = pkgutil.resolve_name(target)(*arguments)
         raise SystemExit(status)
 

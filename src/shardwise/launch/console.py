@@ -1,8 +1,12 @@
 """Messages for the person at the terminal."""
 
+import logging
 import os
 import sys
+import warnings
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from shardwise.errors import ShardwiseError
 from shardwise.terminal import printable
@@ -10,6 +14,7 @@ from shardwise.terminal import printable
 TRACEBACK_VARIABLE = "SHARDWISE_TRACEBACK"
 
 _LONGEST_MESSAGE = 1500
+_PACKAGE = Path(__file__).parents[1]
 
 
 def say(text: str) -> None:
@@ -18,6 +23,21 @@ def say(text: str) -> None:
     with suppress(OSError):
         sys.stderr.write(printable(text) + "\n")
         sys.stderr.flush()
+
+
+def tidy_warnings() -> None:
+    """For the processes of a command, whose user has written no Python that a file and a line could point to."""
+    show = warnings.showwarning
+
+    def show_ours_plainly(message: Warning | str, category: Any, filename: str, *rest: Any, **options: Any) -> None:
+        if Path(filename).is_relative_to(_PACKAGE):
+            say(f"shardwise: {message}")
+        else:
+            show(message, category, filename, *rest, **options)
+
+    warnings.showwarning = show_ours_plainly
+    # On some CPUs it asks users to trust a kernel from the hub, which training never calls.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def describe(error: BaseException) -> str:

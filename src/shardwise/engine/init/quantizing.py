@@ -114,8 +114,9 @@ def _chosen(model: nn.Module, quantize: object, ignored: Container[object]) -> l
         )
     if any(map(is_param_wrapper, model.modules())):
         warnings.warn(
-            "quantize= leaves stacked experts with LoRA on them as they are, and they may be most of this model. To "
-            "quantize them too, put LoRA only on linear layers, such as the attention's.",
+            "Quantizing leaves stacked experts with LoRA on them as they are, and they may be most of this model. To "
+            "quantize them too, put LoRA only on linear layers, such as the attention's: see LoraConfig's "
+            "target_modules, or --lora-targets.",
             stacklevel=1,
         )
     return chosen

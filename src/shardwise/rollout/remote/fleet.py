@@ -266,7 +266,10 @@ class Fleet:
         """Once, and on rank 0 alone, which is the only one to watch before there is a target."""
         is_news = server.problem is None and str(problem) != self._refusals.get(server)
         if is_news and (self.target is None or self.target.updates_servers):
-            log.warning("The vLLM server %s %s It is not used until that changes.", server.url, problem)
+            is_starting = self.target is None and not isinstance(problem, UnfitError)
+            waiting = f"Waiting up to {self.timeout:g} s for a server to come up."
+            then = waiting if is_starting else "It is not used until that changes."
+            log.warning("The vLLM server %s %s %s", server.url, problem, then)
         if isinstance(problem, UnfitError):
             self._refusals[server] = str(problem)
         server.problem = problem

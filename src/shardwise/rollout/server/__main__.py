@@ -7,6 +7,8 @@ import sys
 from shardwise.comm.loopback import LOOPBACK, is_loopback
 from shardwise.errors import ShardwiseError, require_extra
 
+# `vllm serve` may start several front ends, and an update must pause all requests at once.
+_ONE_API_SERVER = "vllm.entrypoints.launchers.api_server.entry"
 _OURS = (
     *("--worker-extension-cls", "shardwise.rollout.server.worker.Extension"),
     *("--weight-transfer-config", '{"backend": "shardwise"}'),
@@ -39,7 +41,7 @@ def main() -> None:
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # The update routes exist only with this.
     os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)  # Where its own processes listen for one another.
     named = ["--model", options.model, "--host", options.host, "--port", options.port]
-    os.execv(sys.executable, [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *named, *_OURS, *others])
+    os.execv(sys.executable, [sys.executable, "-m", _ONE_API_SERVER, *named, *_OURS, *others])
 
 
 if __name__ == "__main__":

@@ -72,8 +72,8 @@ def source_for(trainer: Trainer, converter: WeightConverter, state: ShardedState
         return shards
     if state.host_group.rank == 0:
         warnings.warn(
-            "Each sync gathers this model's weights: a server can merge only plain LoRA, and neither dequantizes nor "
-            "joins tensors. Only what has changed is published all the same.",
+            "Each sync gathers this model's weights, which is right but slower: a server can merge only plain LoRA, "
+            "and neither dequantizes nor joins tensors. Only what has changed is published all the same.",
             stacklevel=1,
         )
     return GatheredWeights(trainer, converter)
