@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
@@ -115,7 +116,8 @@ class OtherPause(torch.nn.Module):
 
 def works_alone(folder, work):
     torch.compile(Net(), backend="eager")(torch.ones(4)) if work == "compile" else None  # Its imports come first.
-    with diagnosing(folder, SECONDS):
+    # A lone evaluation first waits for the others, by default for as long as this test lets a rank stand still.
+    with diagnosing(folder, SECONDS), mock.patch("shardwise.comm.agreement._LEAST_PATIENCE_SECONDS", 0.1):
         training, end = Training(), time.monotonic() + 2.5 * SECONDS
         training.step()
         if dist.get_rank() == 0 and work == "save":

@@ -45,16 +45,18 @@ def check(case, pool, bases, request):
     assert error < tolerance, name
 
 
-def quick(count):
-    return [pytest.param(case, id=str(case), marks=[pytest.mark.slow] * (at >= count)) for at, case in enumerate(CASES)]
+def quick(*chosen):
+    return [
+        pytest.param(case, id=str(case), marks=[pytest.mark.slow] * (at not in chosen)) for at, case in enumerate(CASES)
+    ]
 
 
-@pytest.mark.parametrize("case", quick(4))
+@pytest.mark.parametrize("case", quick(0, 1, 2, 3))
 def test_on_cpu_ranks(ranks, bases, request, case):
     check(case, ranks, bases, request)
 
 
-@pytest.mark.parametrize("case", quick(0))
+@pytest.mark.parametrize("case", quick(2))
 def test_on_emulated_gpus(gpus, bases, request, case):  # noqa: F811
     check(case, gpus, bases, request)
 

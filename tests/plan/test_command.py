@@ -162,9 +162,10 @@ def test_a_smaller_step_than_the_one_offered_does_not_fit(tmp_path):
         assert planner.changed(**{name: offered[name] - step}).fastest() is None, name
 
 
+@pytest.mark.slow
 def test_frozen_weights_that_fit_the_devices_stay_there(plan):
     code, out, _ = plan(LLAMA_70B, "--ranks 8 --memory 80GB --lora-rank 16 --tensor 4 --replicas 1")
-    assert code == 0 and not train_flags(out).offload
+    assert code == 0 and "offload" not in vars(train_flags(out))
 
 
 @pytest.mark.slow

@@ -89,7 +89,8 @@ def refuses_own_initialisation():
     for build, cause in {
         Zeroed: "head.weight was written to",
         Applied: "Applied, whose constructor initialises",
-        Truncated: "Truncated, whose constructor initialises",
+        # Only in later versions of torch does trunc_normal_ leave a meta tensor's version as it is.
+        Truncated: "(Truncated, whose constructor initialises|head.weight was written to)",
         Assigned: "Assigned, whose constructor initialises",
         Replaced: "head.weight was copied, or put in the place",
         Tied: "tied between Embedding and Linear",
