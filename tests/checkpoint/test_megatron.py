@@ -262,7 +262,11 @@ def held_by_megatron(optimizer, param, distributed):
 
 @pytest.mark.parametrize(
     ("options", "distributed"),
-    [({}, False), pytest.param(MODELS["llama"] | BF16, False, marks=pytest.mark.slow), (MODELS["tied"] | BF16, True)],
+    [
+        pytest.param({}, False, marks=pytest.mark.slow),
+        pytest.param(MODELS["llama"] | BF16, False, marks=pytest.mark.slow),
+        (MODELS["tied"] | BF16, True),
+    ],
     ids=["fp32", "mixed precision", "distributed"],
 )
 def test_one_checkpoint_trains_on_in_each_version_and_comes_back(ranks, old_ranks, tmp_path, options, distributed):

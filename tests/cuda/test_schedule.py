@@ -28,7 +28,7 @@ NOT_FOR_STREAMS = {
     "comm.streams.Stopwatch.seconds: self._end.synchronize()": "it only makes a timing include the device's work",
     "train.train_state.TrainState.download: pending.synchronize()": "test_command.py would read NaN without it",
     "rollout.phases.Phases.measure: drain(device)": "it only makes a timing include the device's work",
-    "checkpoint.storage.folder_staging.commit: keep staged": "files",
+    "checkpoint.storage.folder_staging.FolderStaging.commit: keep staged": "files",
     "comm.abort.abort_gloo: backend.recv([torch.empty(1, device='cpu')], peer, _UNUSED_TAG)"
     ".wait(timedelta(milliseconds=1))": "its timeout is what closes the connections",
     "comm.local_group.LocalGroup.maximum: self._host_group.wait([swap], what)": "host memory",

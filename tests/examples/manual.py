@@ -10,6 +10,8 @@ import pytest
 from tests.cli.commands import SHARDWISE, run
 from tests.examples.support import HUB_MODEL, ROOT
 
+FOR_LOOKING_UP = {"README.md", "glossary.md"}
+"""The pages that have no command."""
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
 

@@ -5,12 +5,11 @@ import tarfile
 
 import pytest
 
-from tests.examples.manual import FENCED, lines_to_run, run_lines
+from tests.examples.manual import FENCED, FOR_LOOKING_UP, lines_to_run, run_lines
 from tests.examples.support import ROOT
 
 PAGES = sorted(path.name for path in (ROOT / "docs").glob("*.md"))
 WITH_LINKS = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples/README.md", *(ROOT / "docs").glob("*.md")]
-FOR_LOOKING_UP = {"README.md", "glossary.md"}
 NEEDS_VLLM = {"rollout-servers.md"}  # tests/grpo/test_servers.py runs it.
 
 

@@ -47,8 +47,8 @@ def test_the_python_code_trains_a_model(ranks, tiny, tmp_path, code):
 
 @pytest.mark.parametrize("argv", [argv for argv in COMMANDS if argv[0] == "shardwise"], ids=lambda argv: argv[1])
 def test_the_shardwise_commands_run(clone, tiny, argv):
-    """On fresh interpreters, from the first import to the last destructor, as a new user runs them."""
-    shardwise(clone, *(HUB_MODEL.sub(str(tiny), word) for word in argv[1:]), preload=None)
+    """`make test-install` runs the like on fresh interpreters, from the first import to the last destructor."""
+    shardwise(clone, *(HUB_MODEL.sub(str(tiny), word) for word in argv[1:]))
     if "--out" in argv:
         assert (clone / argv[argv.index("--out") + 1] / "model/model.safetensors").is_file()
 

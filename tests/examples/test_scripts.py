@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from examples import demo, grpo_demo
+from tests.examples.manual import FOR_LOOKING_UP, lines_to_run
 from tests.examples.support import ROOT, as_main, shardwise
 
 SCRIPTS = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
@@ -25,9 +26,10 @@ def test_the_index_lists_every_example():
     assert [name for name in SCRIPTS if f"]({name})" not in index] == []
 
 
-@pytest.mark.parametrize("script", [name for name in SCRIPTS if name not in WITH_THEIR_OWN_TEST])
-def test_an_example_that_needs_no_arguments_runs(clone, script):
-    assert "step" in launch(clone, script).lower()
+def test_every_example_is_run_here_or_by_the_manuals_test():
+    pages = [path.name for path in (ROOT / "docs").glob("*.md") if path.name not in FOR_LOOKING_UP]
+    words = {word for page in pages for line in lines_to_run(page) for word in line.split()}
+    assert [name for name in SCRIPTS if name not in WITH_THEIR_OWN_TEST and f"examples/{name}" not in words] == []
 
 
 def test_the_plain_loop_learns_and_resumes_at_another_world_size(ranks, clone):

@@ -42,6 +42,7 @@ def test_trl(ranks, tiny, tmp_path, name):
     assert_same_run(ranks.run(2, run, tmp_path / "split", options=SPLIT)[0], plain, only=COMPARED)
 
 
+@pytest.mark.slow
 def test_the_trainer_with_tensor_groups(ranks, tiny, tmp_path):
     run, options = partial(run_script, causal_trainer, tiny, then=predictions), {"parallel": sw.Parallel(tensor=2)}
     (plain,) = ranks.run(1, run, tmp_path / "plain")

@@ -35,7 +35,10 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+SLOW = ("context", "tensor")  # Each is also a part of a quick layout.
+
+
+@pytest.mark.parametrize("layout", [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in LAYOUTS])
 def test_matches_one_process(ranks, settings, layout):
     size, options = LAYOUTS[layout]
     settings = replace(settings, **options)
