@@ -120,5 +120,6 @@ def test_the_commands_that_open_the_manuals_page_run(served, tmp_path):
     """The fixture has started the server as the first line does, with options for a small machine."""
     start, *rest = lines_to_run("rollout-servers.md")
     assert re.fullmatch(r"python -m shardwise\.rollout\.server \S+ --port 8000", start)
-    tiny_words = {"http://127.0.0.1:8000": served.engine, "examples/grpo_reward.py:closeness": served.reward[0]}
-    run_lines(rest, tmp_path, served.model, tiny_words, {"VLLM_API_KEY": KEY})
+    reward = served.reward[0].replace(":share", ":varied")  # The tiny model never says the page's answers.
+    replacements = {"http://127.0.0.1:8000": served.engine, "examples/grpo_reward.py:closeness": reward}
+    run_lines(rest, tmp_path, served.model, replacements, {"VLLM_API_KEY": KEY})
