@@ -186,6 +186,7 @@ LAYOUTS = {
     "layout", [name if name.startswith("QLoRA,") else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
 )
 def test_the_reference_suits_each_way_to_train(ranks, settings, layout):
+    ranks.run(2, torch.compiler.reset)  # A job starts without the graphs of another model.
     _check_case(ranks, settings, ALL | {"importance": "truncate"} | LAYOUTS[layout], sizes=[2])
 
 
