@@ -4,13 +4,17 @@ import ctypes
 import gc
 import re
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 class Stopwatch:
@@ -70,6 +74,27 @@ class PeakMemory:
 
 def highest(peaks: list[float | None]) -> float | None:
     return max((peak for peak in peaks if peak is not None), default=None)
+
+
+class LiveBytes(TorchDispatchMode):
+    """Follows all tensor memory that operations first touch within it, the idle buffers of pools included."""
+
+    def __init__(self, old: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.seen = weakref.WeakSet(tensor.untyped_storage() for tensor in old)
+        self.new: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.peak = 0
+
+    def now(self) -> int:
+        return sum(storage.nbytes() for storage in self.new)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta and tensor.untyped_storage() not in self.seen:
+                self.new.add(tensor.untyped_storage())
+        self.peak = max(self.peak, self.now())
+        return result
 
 
 def bytes_written() -> int:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from tests.support.live_bytes import LiveBytes
+from benchmarks.meters import LiveBytes
 from tests.support.parity import STRATEGIES, Net, average_gradients, batch, seeded, twins
 
 pytestmark = pytest.mark.skipif(not find_spec("torchao"), reason="torchao is not installed")

@@ -7,9 +7,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
+from benchmarks.meters import LiveBytes
 from shardwise.engine import sharded_param_of
 from tests.engine.changing import check_resumes, passes, train
-from tests.support.live_bytes import LiveBytes
 from tests.support.parity import STRATEGIES, Net, assert_same_weights, batch, one_pass, seeded, sgd, twins
 
 BF16 = sw.Precision(compute=torch.bfloat16)

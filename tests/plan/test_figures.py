@@ -12,18 +12,15 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
+from benchmarks.meters import LiveBytes
+from benchmarks.plan import microbatch, peak_bytes, real_model, saved_bytes, without_a_pool
 from benchmarks.state import STRATEGIES, state_bytes
-from shardwise.comm import BufferPool
 from shardwise.comm.communicators import P2PCommunicator
 from shardwise.engine import kept_for, models_of, own_part, release_buffers, sharded_params_in
 from shardwise.plan.footprint import Choice
 from shardwise.plan.search import PROCESS_BYTES
-from shardwise.train.data import Sample
-from shardwise.train.loss import TokenLoss
 from shardwise.train.optimizers import make_optimizer
-from shardwise.train.packing import can_pack
-from tests.plan.support import planner_for, real_model
-from tests.support.live_bytes import LiveBytes
+from tests.plan.support import planner_for
 
 OPTIONS = [
     {},
@@ -115,8 +112,7 @@ def test_muons_step_borrows_no_more_than_planned(ranks, tmp_path, size):
 
 
 def _muon_without_a_pool(*arguments):
-    """As on a GPU, whose allocator takes back each buffer that is idle."""
-    with mock.patch.object(BufferPool, "take", lambda _, numel, dtype, **options: torch.empty(numel, dtype=dtype)):
+    with without_a_pool():
         return _muon_in_small_rounds(*arguments)
 
 
@@ -141,24 +137,12 @@ def test_quantized_weights_are_gathered_as_planned(ranks, tmp_path, sizes):
     assert planner.layouts.gathered_bytes(2) == pytest.approx(max(gathered), rel=0.02)
 
 
-def _whole_peak(settings, precision, shape):
-    model = real_model(settings)
-    loss, samples = _microbatch(model, shape)
-    sw.shard(model, precision=precision, quantize=settings.quantize, recompute=True)
-    optimizer, shards = make_optimizer(model, settings), [sw.local(each) for each in model.parameters()]
-    with loss.running(), LiveBytes(shards) as live:
-        for _ in range(2):
-            optimizer.zero_grad()
-            loss(samples)[0].backward()
-            optimizer.step()
-    return live.peak + sum(each.nbytes for each in shards)
-
-
 @pytest.mark.slow
 def test_the_peak_with_nf4_is_near_what_a_rank_has(ranks, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 16}
     planner = planner_for(tmp_path, config=sizes, ranks=2, lora_rank=4, quantize="nf4", precision="fp32")
-    measured = max(ranks.run(2, _whole_peak, planner.request.settings, planner.skeleton.precision, planner.shape))
+    arguments = planner.request.settings, planner.skeleton.precision, planner.shape
+    measured = max(ranks.run(2, peak_bytes, *arguments, microbatches=1, recompute=True))
     assert measured <= planner.way(Choice("full"), 16).peak <= 1.15 * measured
 
 
@@ -277,9 +261,9 @@ def _kept(settings, precision, keep_bytes):
     """The gathered weights and gradient buckets that are there between two microbatches of the second step."""
     model = sw.shard(real_model(settings), precision=precision, keep_bytes=keep_bytes)
     optimizer, tokens = sw.AdamW(model.parameters()), torch.arange(2)[None]
-    for microbatch in range(5):
+    for turn in range(5):
         model(input_ids=tokens, labels=tokens).loss.backward()
-        if microbatch == 2:
+        if turn == 2:
             optimizer.step()
     (sharded,) = models_of(sharded_params_in(model.parameters()))
     weights = [buffer for unit in sharded.units if unit.gathered for buffer in unit.gathered.buffers.values()]
@@ -296,27 +280,6 @@ def test_the_used_part_of_keep_bytes_is_what_a_rank_holds(ranks, tmp_path):
         assert held == [planner.way(Choice("full"), keep_bytes=budget).footprint.kept] * 2
 
 
-def _microbatch(model, shape):
-    """The loss as `train` takes it, and samples in which every token has a label."""
-    ids = np.arange(shape[1] + 1)
-    loss = TokenLoss(model, torch.device("cpu"), packs=can_pack(model.config, shape[1]))
-    return loss, loss.upload([Sample(ids, ids)] * shape[0])
-
-
-def _saved(settings, precision, shape, recompute, **options):
-    model, saved = real_model(settings), set()
-    loss, samples = _microbatch(model, shape)
-    sw.shard(model, precision=precision, recompute=recompute, **options)
-
-    def note(tensor):
-        saved.add(tensor.untyped_storage())
-        return tensor
-
-    with loss.running(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss(samples)
-    return sum(storage.nbytes() for storage in saved if not hasattr(storage, "_shardwise_flat"))
-
-
 @pytest.mark.parametrize(
     ("family", "options"), [("llama", {}), ("llama", {"lora_rank": 4}), ("mixtral", {}), ("gemma2", {})], ids=str
 )
@@ -324,13 +287,15 @@ def test_activations_are_what_autograd_saves(ranks, tmp_path, family, options):
     planner = planner_for(tmp_path, family, **options)
     assert planner.activations.traced
     for recompute, planned in zip((False, 1, 2, True), planner.activations.saved, strict=True):
-        (saved,) = ranks.run(1, _saved, planner.request.settings, planner.skeleton.precision, planner.shape, recompute)
+        (saved,) = ranks.run(
+            1, saved_bytes, planner.request.settings, planner.skeleton.precision, planner.shape, recompute
+        )
         assert planned == pytest.approx(saved, rel=0.02), recompute
 
 
 def test_short_sequences_stand_for_mambas_long_ones(ranks, tmp_path):
     planner = planner_for(tmp_path, "mamba", {"num_hidden_layers": 2}, seq_len=64, precision="fp32")
-    (saved,) = ranks.run(1, _saved, planner.request.settings, planner.skeleton.precision, planner.shape, False)
+    (saved,) = ranks.run(1, saved_bytes, planner.request.settings, planner.skeleton.precision, planner.shape, False)
     assert planner.activations.traced and saved <= planner.activations.saved[0] <= 1.05 * saved
 
 
@@ -340,7 +305,7 @@ def test_so_are_those_of_a_split_sequence_and_of_tiles(ranks, tmp_path, context,
         tmp_path, ranks=context, context=context, tile_tokens=tile_tokens, seq_len=256, precision="fp32"
     )
     arguments = planner.request.settings, planner.skeleton.precision, planner.shape, False
-    saved = ranks.run(context, _saved, *arguments, parallel=sw.Parallel(context=context), tile_tokens=tile_tokens)
+    saved = ranks.run(context, saved_bytes, *arguments, parallel=sw.Parallel(context=context), tile_tokens=tile_tokens)
     embeddings = 256 * 96 * 4 * (context > 1)  # The model holds them, and not autograd.
     assert planner.activations.saved[0] - embeddings == pytest.approx(max(saved), rel=0.04)
 
@@ -352,14 +317,14 @@ def test_so_are_those_of_divided_layers(ranks, tmp_path, family, sizes):
     size = math.prod(sizes.values())
     planner = planner_for(tmp_path, family, ranks=size, seq_len=256, **sizes)
     arguments = planner.request.settings, planner.skeleton.precision, planner.shape, False
-    saved = ranks.run(size, _saved, *arguments, parallel=sw.Parallel(**sizes))
+    saved = ranks.run(size, saved_bytes, *arguments, parallel=sw.Parallel(**sizes))
     embeddings = 256 * 96 * 2 * ("tensor" in sizes)
     assert planner.activations.saved[0] - embeddings == pytest.approx(sum(saved) / size, rel=0.04)
 
 
 def _peak_of_a_step(settings, precision, shape, recompute):
     model = real_model(settings)
-    loss, samples = _microbatch(model, shape)
+    loss, samples = microbatch(model, shape)
     sw.shard(model, precision=precision, recompute=recompute)
     with loss.running(), LiveBytes(map(sw.local, model.parameters())) as live:
         loss(samples)[0].backward()
@@ -383,7 +348,7 @@ def test_the_peak_has_a_chunk_of_logits_and_not_all(tmp_path, family, options):
     config = {"vocab_size": 8000, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
     planner = planner_for(tmp_path, family, config, micro_batch_tokens=512, **options)
     model = real_model(planner.request.settings).to(planner.skeleton.precision.compute)
-    loss, samples = _microbatch(model, planner.shape)
+    loss, samples = microbatch(model, planner.shape)
     with loss.running(), LiveBytes(model.parameters()) as live:
         loss(samples)
     planned = planner.activations.peaks[0]
@@ -393,6 +358,6 @@ def test_the_peak_has_a_chunk_of_logits_and_not_all(tmp_path, family, options):
 
 def test_a_model_that_needs_values_gets_a_rough_estimate(ranks, tmp_path):
     planner = planner_for(tmp_path, "jetmoe", {"kv_channels": 24}, precision="fp32")
-    (saved,) = ranks.run(1, _saved, planner.request.settings, planner.skeleton.precision, planner.shape, False)
+    (saved,) = ranks.run(1, saved_bytes, planner.request.settings, planner.skeleton.precision, planner.shape, False)
     assert not planner.activations.traced
     assert planner.activations.saved[0] == pytest.approx(saved, rel=0.25)

@@ -8,12 +8,12 @@ import torch
 import transformers
 
 import shardwise as sw
+from benchmarks.meters import LiveBytes
 from shardwise.comm import Mesh
 from shardwise.engine import quantized_parameters
 from shardwise.weights.quantized.nf4 import QUANTIZED_BYTES
 from tests.quantization.support import adapted, load, on_meta, save_base, slow
 from tests.quantization.test_option import EXPERTS
-from tests.support.live_bytes import LiveBytes
 
 LIKE_70B = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "num_key_value_heads": 1}
 LIKE_70B |= {"num_hidden_layers": 8, "vocab_size": 400, "attention_bias": False}

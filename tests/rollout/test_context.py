@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 import shardwise as sw
+from benchmarks.meters import LiveBytes
 from examples import rollouts
 from tests.rollout.support import PROMPTS, PlainEngine, assert_greedy, build, pair, with_lora
-from tests.support.live_bytes import LiveBytes
 
 
 def sharded_of(model):
