@@ -7,8 +7,9 @@ a figure is the median, over the cycles after the warm-up, of the slowest rank's
 2. Save to another folder in the background, and take a training step. "Held up" is the time in the call, plus any wait
    for the copy before the update: Shardwise lets the copy overlap the forward and backward passes. "With the next step"
    runs from the call to the end of that step, so it also shows what the writer takes from the training thread.
-3. Load, in turn, the first or the second of these checkpoints, from the page cache. Every rank's weights and optimizer
-   state, which the step changed, must then hash to what they were at the save.
+3. Load, in turn, the first or the second of these checkpoints, from the page cache. Its files are read once before, as
+   the system may have evicted some. Every rank's weights and optimizer state, which the step changed, must then hash to
+   what they were at the save.
 4. Gather every weight on every rank, one at a time. Afterwards, untimed, the gathered weights are checked.
 
 DCP gets cached plans and a process group of its own for the background. It runs twice: with `async_save`'s default
@@ -16,6 +17,7 @@ stager, which the limits refer to, and with one that reuses its memory and overl
 """
 
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -187,6 +189,8 @@ def _cycle(settings: Settings, device: torch.device, name: str, folder: Path) ->
         future.result()
         if fingerprint(saver) == saved:
             raise BenchmarkError("The step changed nothing, so the load cannot be checked.")
+        if dist.get_rank() == 0:
+            _fill_page_cache(paths[cycle % 2])
         with watch.time("load"):
             saver.load(paths[cycle % 2])
         if fingerprint(saver) != saved:
@@ -200,6 +204,12 @@ def _cycle(settings: Settings, device: torch.device, name: str, folder: Path) ->
     _check_gather(saver, device)
     held = [call + wait for call, wait in zip(watch.seconds["call"], watch.seconds["wait"], strict=True)]
     return {**watch.seconds, "held": held}
+
+
+def _fill_page_cache(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
+            shutil.copyfileobj(file, nowhere)
 
 
 def fingerprint(saver: Native | Dcp) -> int:

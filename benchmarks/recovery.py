@@ -12,7 +12,7 @@ peer's figure is the one above, although torchrun would not outlive that.
 
 Copies: a plain loop of that step and `Elastic(copies=2)` take turns, and the figure is the ratio of their median steps
 after the warm-up. Each turn has fresh processes, or a plain loop would be spared its page faults by the heap that
-copies leave.
+copies leave. A machine's speed drifts between turns by more than the copies cost, so the table shows their range.
 """
 
 import json
@@ -27,7 +27,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from statistics import median
 from typing import IO, Any, NamedTuple
@@ -201,18 +201,20 @@ def _fsdp2_job(settings: Settings, folder: Path) -> None:
 
 
 def _compare_steps(settings: Settings) -> Table:
-    table = Table("The cost of the copies", [f"{settings.tokens[0]} tokens per rank", "Time", "Ratio", "Peak memory"])
-    times: dict[str, list[float]] = {_PLAIN: [], _COPIES: []}
+    columns = [f"{settings.tokens[0]} tokens per rank", "Time", "Ratio", "Range of the turns", "Peak memory"]
+    table = Table("The cost of the copies", columns)
+    turns: dict[str, list[list[float]]] = {_PLAIN: [], _COPIES: []}
     peaks: dict[str, list[float | None]] = {_PLAIN: [], _COPIES: []}
     for label in (_PLAIN, _COPIES, _COPIES, _PLAIN) * settings.rounds:
         by_rank, peak_by_rank = zip(*run_ranks(f"steps: {label}", _steps, settings, label), strict=True)
-        times[label] += slowest(list(by_rank))
+        turns[label].append(slowest(list(by_rank)))
         peaks[label] += peak_by_rank
-    for label, samples in times.items():
-        against = ratio(median(samples), median(times[_PLAIN]))
-        table.rows.append([label, seconds(median(samples)), against, mebibytes(highest(peaks[label]))])
-    table.samples = times
-    table.limit("The step with copies", median(times[_COPIES]), median(times[_PLAIN]), STEP_LIMIT)
+    times = {label: median(chain(*own)) for label, own in turns.items()}
+    for label, own in times.items():
+        spread = " to ".join(seconds(pick(map(median, turns[label]))) for pick in (min, max))
+        table.rows.append([label, seconds(own), ratio(own, times[_PLAIN]), spread, mebibytes(highest(peaks[label]))])
+    table.samples = turns
+    table.limit("The step with copies", times[_COPIES], times[_PLAIN], STEP_LIMIT)
     return table
 
 

@@ -3,8 +3,8 @@
 import gc
 import statistics
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +30,7 @@ from shardwise.optim import MOMENTS
 
 SHAPES = {"70B": Shape(8192, 28672, 80), "405B": Shape(16384, 53248, 126)}
 SIZES = (8, 16, 512, 4096)
-_TIMED_STEPS = 3
+_TIMED_STEPS = 21
 
 
 def _shardwise(model: nn.Module, **options: Any) -> Callable[[], Any]:
@@ -48,18 +48,22 @@ def _fsdp2(model: nn.Module) -> Callable[[], Any]:
 CONTENDERS = {"shardwise": _shardwise, "fsdp2": _fsdp2}
 
 
-def measure_step(
-    contender: str, shape: Shape, ranks: int, steps: int = _TIMED_STEPS, **options: Any
-) -> dict[str, float]:
-    """The counts of one step, after a first that learns the schedule, and the median of its seconds."""
-    model = llama(shape)
+def measure_steps(
+    contenders: Iterable[str], shape: Shape, ranks: int, steps: int = _TIMED_STEPS, **options: Any
+) -> dict[str, dict[str, float]]:
+    """For each, the counts of one step and the median of its seconds, after a first step that learns the schedule.
+
+    The contenders take turns, so that a slow spell of the machine falls on all of them.
+    """
     with simulated(ranks) as counts:
-        began = time.perf_counter()
-        clip = CONTENDERS[contender](model, **options)
-        setup, samples = time.perf_counter() - began, []
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        device = Device(counts)
-        for _ in range(1 + steps):
+        device, jobs, setups = Device(counts), {}, {}
+        for name in contenders:
+            model, began = llama(shape), time.perf_counter()
+            clip = CONTENDERS[name](model, **options)
+            setups[name] = time.perf_counter() - began
+            jobs[name] = model, clip, torch.optim.AdamW(model.parameters(), fused=True)
+        samples, found = defaultdict(list), {}
+        for name, (model, clip, optimizer) in [*jobs.items()] * (1 + steps):
             counts.clear()
             began = time.perf_counter()
             with device:
@@ -67,8 +71,12 @@ def measure_step(
                 clip()
                 optimizer.step()
                 optimizer.zero_grad()
-            samples.append(time.perf_counter() - began)
-        return Counter(counts) | Counter(setup=setup, seconds=statistics.median(samples[1:]))
+            samples[name].append(time.perf_counter() - began)
+            found[name] = Counter(counts)
+    return {
+        name: own | Counter(setup=setups[name], seconds=statistics.median(samples[name][1:]))
+        for name, own in found.items()
+    }
 
 
 def placements(shape: Shape, ranks: int) -> dict[Key, Placement]:
@@ -137,8 +145,8 @@ def _timed(function: Callable[..., Any], *args: Any) -> float:
 
 
 def _measure(shape: Shape, ranks: int) -> dict[str, Any]:
-    results: dict[str, Any] = {name: dict(measure_step(name, shape, ranks)) for name in CONTENDERS}
-    results["lockstep"] = dict(measure_step("shardwise", shape, ranks, 1, lockstep=True))
+    results: dict[str, Any] = measure_steps(CONTENDERS, shape, ranks)
+    results["lockstep"] = measure_steps(["shardwise"], shape, ranks, 1, lockstep=True)["shardwise"]
     old, new = placements(shape, ranks), placements(shape, ranks - 1)
     document = manifest_for(old, ranks)
     load = _timed(plan_load, document, new, ranks // 2)

@@ -33,13 +33,17 @@ def counting_calls(function, *args, within=""):
         sys.setprofile(None)
 
 
+def _one_step(shape, size):
+    return scale.measure_steps(["shardwise"], shape, size, 1)["shardwise"]
+
+
 def _steps():
     dist.destroy_process_group()
-    scale.measure_step("shardwise", SHALLOW, 16, 1)  # What is done once in a process.
+    _one_step(SHALLOW, 16)  # What is done once in a process.
     found = {}
     for shape, size in product((SHALLOW, DEEP), (16, 512)):
         gc.collect()  # An earlier model would add calls to each step, and more when it is collected.
-        found[shape, size] = counting_calls(scale.measure_step, "shardwise", shape, size, 1)
+        found[shape, size] = counting_calls(_one_step, shape, size)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return found
 
@@ -91,7 +95,7 @@ def test_agreement_grows_with_the_logarithm_of_the_ranks_and_not_with_the_model(
 
 def _traffic(size):
     dist.destroy_process_group()
-    found = [scale.measure_step(contender, DEEP, size, 1) for contender in scale.CONTENDERS]
+    found = list(scale.measure_steps(scale.CONTENDERS, DEEP, size, 1).values())
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return found
 
