@@ -113,6 +113,7 @@ def test_a_slow_average_follows_its_gradients_up_and_down():
             for optimizer in optimizers:
                 optimizer.step()
         ratios = (decoded(optimizers[0].state[ours], "exp_avg_sq") / optimizers[1].state[theirs]["exp_avg_sq"]).sqrt()
+        print(f"After {steps} steps at {size}: mean {ratios.mean() - 1:+.1%}, standard deviation {ratios.std():.1%}")
         assert abs(ratios.mean() - 1) < 0.05
         assert ratios.std() < 0.1
         assert (ours - theirs).norm() < 0.1 * theirs.norm()
