@@ -74,7 +74,7 @@ def measure_steps(
             samples[name].append(time.perf_counter() - began)
             found[name] = Counter(counts)
     return {
-        name: own | Counter(setup=setups[name], seconds=statistics.median(samples[name][1:]))
+        name: {**own, "setup": setups[name], "seconds": statistics.median(samples[name][1:])}
         for name, own in found.items()
     }
 
